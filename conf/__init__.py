@@ -1,0 +1,1 @@
+"""The Hydra config groups, loaded as `pkg://sweep.conf`."""

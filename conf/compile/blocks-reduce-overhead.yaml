@@ -1,0 +1,5 @@
+# Each repeated layer, replayed as CUDA graphs.
+defaults: ["false", _self_]
+
+scope: blocks
+mode: reduce-overhead

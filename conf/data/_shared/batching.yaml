@@ -1,0 +1,7 @@
+# @package data
+# What the other options share.
+batching: pad       # pad, or pack: several documents in each row of seq_len tokens
+pad_multiple: 8     # padded lengths are rounded up to this, which bounds the number of shapes
+max_items: 1024     # most examples in a micro-batch under token_budget
+workers: 0          # DataLoader processes
+pin_memory: true    # on a GPU

@@ -1,0 +1,5 @@
+# Your own workload: a function that returns a sweep.Workload.
+kind: custom
+factory: null       # FILE.py:NAME or package.module:NAME
+args: {}            # its keyword arguments, as in model.args.width=256,512
+parameters: null

@@ -1,0 +1,12 @@
+# Any Hugging Face model. It is built from its config, so no weights are downloaded.
+kind: hf
+name: null                # a Hub name, a folder or a config.json
+config: {}                # changes to its config, as in model.config.num_hidden_layers=4
+task: auto                # or causal-lm, masked-lm, seq2seq-lm, sequence-classification,
+                          # image-classification
+pretrained: false         # load the weights too
+trust_remote_code: false
+imports: []               # packages that register other architectures
+lora: {}                  # arguments of peft.LoraConfig, as in model.lora.r=8
+seq_len: 512              # or the model's context, if that is shorter
+parameters: null

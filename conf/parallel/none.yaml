@@ -1,0 +1,3 @@
+# One process on one device.
+kind: none
+world_size: 1

@@ -1,0 +1,5 @@
+# Full precision everywhere.
+defaults: [auto, _self_]
+
+compute: fp32
+tf32: false

@@ -1,0 +1,199 @@
+"""What the user asked for: flags and overrides, and the checked trials that they describe."""
+
+import dataclasses
+import itertools
+import math
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from sweep.batches import BatchPlan, plan_batch
+from sweep.config.compose import Composer, Config
+from sweep.config.overrides import Setting, parse_override, refuse_large_grid
+from sweep.config.sources import shadowed_files
+from sweep.errors import BadInput, nearest
+from sweep.schema import Count, check
+from sweep.spec import KEYS, CustomModel, HfModel, SyntheticData, TrialSpec, parse_spec
+
+# These describe a whole run, so a list makes no sense for them.
+RUN_KEYS = ("out", "time_budget", "devices", "repeats", "report.", "hydra")
+_BATCH_KEYS = ("batch_size", "accumulation", "global_batch_size", "token_budget")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    config: Config
+    spec: TrialSpec
+    varied: dict[str, str]
+    command: str  # measures this configuration alone
+
+
+class Request:
+    def __init__(
+        self,
+        overrides: Sequence[str],
+        *,
+        multirun: bool = False,
+        config_dirs: Sequence[str] = (),
+        config_file: str | None = None,
+    ) -> None:
+        self.multirun = multirun
+        self.stay_local = False  # set inside a cluster job, which must not submit others
+        self.config_dirs, self.config_file = tuple(config_dirs), config_file
+        self.flags = [word for folder in config_dirs for word in ("--config-dir", folder)]
+        self.flags += [config_file] if config_file else []
+        folders = (*config_dirs, *([str(Path(config_file).parent)] if config_file else []))
+        self.overrides = tuple(overrides)
+        if config_file and not Path(config_file).is_file():
+            raise BadInput(f"{config_file} does not exist; check the path.")
+        self.composer = Composer(folders, config_file)
+        self.warnings = shadowed_files(folders)
+        self._file_keys = self.composer.file_keys()
+        self.axes: dict[str, list[Setting]] = {}
+        for line in overrides:
+            self._add(parse_override(line, self.composer.loader))
+
+    def _add(self, values: list[Setting]) -> None:
+        key = values[0].key
+        if key in self.axes and [s.value for s in self.axes[key]] != [s.value for s in values]:
+            self.warnings.append(f"{key} is given twice; the last one counts.")
+        self.axes[key] = values
+        if len(values) > 1 and key.startswith(RUN_KEYS):
+            raise BadInput(f"{key} holds for the whole run; give it one value.")
+        if key.startswith("hydra") and not key.startswith(("hydra/launcher", "hydra.launcher.")):
+            raise BadInput(f"{key} has no effect here; of Hydra's settings only the launcher has.")
+        if self.composer.is_group(key):
+            for setting in values:
+                self.composer.check_option(setting)
+        elif values[0].prefix in ("+", "++") and key.split(".")[0] not in {*KEYS, "hydra"}:
+            advice = nearest(key, KEYS)
+            advice = f" {advice}" if advice.startswith("Did") else ""
+            self.warnings.append(f"{key} is not a setting, so it only labels the trials.{advice}")
+
+    @property
+    def swept(self) -> list[str]:
+        return [key for key, values in self.axes.items() if len(values) > 1]
+
+    @property
+    def first(self) -> list[Setting]:
+        return [values[0] for values in self.axes.values()]
+
+    def gives(self, key: str) -> bool:
+        """Whether the user set `key`, or a part of it."""
+        return any(
+            given == key or given.startswith(f"{key}.") for given in (*self.axes, *self._file_keys)
+        )
+
+    def refuse_lists(self, allowed: Sequence[str] = ()) -> None:
+        for key in self.swept:
+            if key not in allowed:
+                values = ",".join(setting.text for setting in self.axes[key][:8])
+                raise BadInput(
+                    f"{key}={values} is a list; add -m to run each value, "
+                    "or put quotes around it if it is one value."
+                )
+
+    def combinations(self) -> Iterator[tuple[Setting, ...]]:
+        refuse_large_grid(math.prod(len(values) for values in self.axes.values()))
+        return itertools.product(*self.axes.values())
+
+    def grid(self) -> list[Trial]:
+        combinations = self.combinations()
+        # Each value once first, so that a bad one is found without composing the whole grid.
+        for key in self.swept if len(self.swept) > 1 else ():
+            for setting in self.axes[key][1:]:
+                self.trial([*self.first, setting])
+        return [self.trial(settings, self.swept) for settings in combinations]
+
+    def command(self, verb: str = "") -> str:
+        words = [verb] * bool(verb) + ["-m"] * self.multirun
+        return shlex.join(["python", "-m", "sweep", *words, *self.flags, *self.overrides])
+
+    def config(self, settings: Sequence[Setting]) -> Config:
+        """The resolved config. Of two settings for one key, the later counts."""
+        by_key = {setting.key: setting for setting in settings}
+        config = self.composer.compose(list(by_key.values()))
+        _name_compile(config, by_key)
+        self._plan_batch(config, by_key)
+        return config
+
+    def trial(self, settings: Sequence[Setting], varied: Sequence[str] = ()) -> Trial:
+        by_key = {setting.key: setting for setting in settings}
+        config = self.config(settings)
+        spec = parse_spec(config)
+        _check_files(spec)
+        words = [str(s) for key, s in by_key.items() if not key.startswith(RUN_KEYS[:3])]
+        return Trial(
+            config=config,
+            spec=spec,
+            varied={key: by_key[key].label for key in varied if key in by_key},
+            command=shlex.join(["python", "-m", "sweep", *self.flags, *words]),
+        )
+
+    def _plan_batch(self, config: Config, given: dict[str, Setting]) -> None:
+        if config.get("token_budget") == "auto" or isinstance(
+            config.get("global_batch_size"), list
+        ):
+            raise BadInput(
+                "token_budget=auto and a range for global_batch_size are for `tune`; "
+                "give one number."
+            )
+        size, accumulation, total, budget = (
+            check(Count | None, config.get(key), key) for key in _BATCH_KEYS
+        )
+        # A file's values yield to the command line: a new batch size keeps the file's global batch.
+        if given.keys() & {*_BATCH_KEYS, "parallel", "parallel.world_size"}:
+            if "accumulation" in given and "global_batch_size" not in given:
+                total = None
+            elif "accumulation" not in given and total is not None:
+                accumulation = None
+            if "batch_size" in given and "token_budget" not in given:
+                budget = None
+        plan = plan_batch(
+            BatchPlan(batch_size=size, accumulation=accumulation, global_batch_size=total),
+            token_budget=budget,
+            world_size=check(Count, config["parallel"].get("world_size"), "parallel.world_size"),
+            size_is_given="batch_size" in given
+            or ("batch_size" in self._file_keys and not given.keys() & set(_BATCH_KEYS)),
+        )
+        config.update(dataclasses.asdict(plan), token_budget=budget)
+
+
+def read_spec(config_file: str) -> TrialSpec:
+    """A saved config, whose model and data files need not be on this machine."""
+    return parse_spec(Request([], config_file=config_file).config([]))
+
+
+def _name_compile(config: Config, given: dict[str, Setting]) -> None:
+    """Keep the `compile` column true to what runs, whichever keys turned it on or off."""
+    node = config["compile"]
+    scope, mode = node.get("scope"), node.get("mode")
+    if scope is None and mode is None:
+        node["preset"] = "false"
+        return
+    if node["preset"] == "false" and "compile" in given:
+        raise BadInput(
+            "compile=false contradicts compile.scope and compile.mode; sweep presets "
+            "instead, as in compile=false,blocks,reduce-overhead."
+        )
+    node.update(scope=scope or "model", mode=mode or "default")
+    if node["preset"] == "false" or given.keys() & {"compile.scope", "compile.mode"}:
+        parts = ["blocks"] * (scope == "blocks") + [str(mode)] * (node["mode"] != "default")
+        node["preset"] = "-".join(parts) or "true"
+
+
+def _check_files(spec: TrialSpec) -> None:
+    files: dict[str, str | None] = {}
+    if not isinstance(spec.data, SyntheticData):
+        files = {"data.path": spec.data.path, "data.eval_path": spec.data.eval_path}
+    if isinstance(spec.model, CustomModel):
+        source = spec.model.factory.rpartition(":")[0]
+        files["model.factory"] = source if source.endswith(".py") else None
+    for key, path in files.items():
+        if path is not None and not Path(path).expanduser().is_file():
+            raise BadInput(f"{key}: {path} is not a file; check the path from {Path.cwd()}.")
+    name = spec.model.name if isinstance(spec.model, HfModel) else None
+    is_path = name and (name.startswith(("/", ".", "~")) or name.endswith(".json"))
+    if name and is_path and not Path(name).expanduser().exists():
+        raise BadInput(f"model.name: {name} does not exist; check the path from {Path.cwd()}.")

@@ -1,0 +1,80 @@
+"""Where config files come from: the built-in groups and the user's own folder."""
+
+import io
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra import version
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra._internal.sources_registry import SourcesRegistry
+from hydra._internal.utils import create_config_search_path
+from hydra.core.utils import setup_globals
+from hydra.plugins.config_source import ConfigResult
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from sweep.errors import BadInput
+from sweep.text import read_text
+
+BUILT_IN = Path(str(resources.files("sweep.conf")))
+
+
+def parse_yaml(text: str, path: Path | str) -> Any:
+    try:
+        return OmegaConf.load(io.StringIO(text))
+    except (yaml.YAMLError, OmegaConfBaseException, OSError) as error:
+        reason = " ".join(str(error).replace('"<file>"', "the file").split())
+        raise BadInput(f"{path} is not a valid config: {reason}") from None
+
+
+def read_yaml(path: Path | str) -> dict[str, Any]:
+    data: Any = OmegaConf.to_container(parse_yaml(read_text(path), path))
+    if not isinstance(data, dict):
+        raise BadInput(f"{path} must hold keys and values, not a list.")
+    return data
+
+
+class _AnyEncodingSource(FileConfigSource):
+    """Hydra's own file source reads UTF-8 without a byte order mark, and nothing else."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "stepsweep"
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        path = Path(self.path, self._normalize_file_name(config_path))
+        text = read_text(path)
+        return ConfigResult(
+            config=parse_yaml(text, path),
+            path=f"{self.scheme()}://{self.path}",
+            provider=self.provider,
+            header=self._get_header_dict(text[:512]),
+        )
+
+
+def make_loader(config_dirs: tuple[str, ...]) -> ConfigLoaderImpl:
+    """A loader of our own. Hydra's global one may belong to the app that imported us."""
+    setup_globals()
+    if version.VersionBase.instance().getbase() is version._UNSPECIFIED_:
+        version.setbase("1.3")
+    search_path = create_config_search_path("pkg://sweep.conf")
+    SourcesRegistry.instance().register(_AnyEncodingSource)
+    for folder in config_dirs:
+        if not Path(folder).is_dir():
+            raise BadInput(f"--config-dir {folder} is not a folder; check the path.")
+        search_path.append("user", f"stepsweep://{Path(folder).resolve()}")
+    return ConfigLoaderImpl(search_path)
+
+
+def shadowed_files(config_dirs: tuple[str, ...]) -> list[str]:
+    """A warning for each of the user's group files that a built-in one hides."""
+    return [
+        f"{theirs} is ignored, because a built-in option has the same name; rename it."
+        for ours in sorted(BUILT_IN.glob("*/*.yaml"))
+        for folder in config_dirs
+        if (theirs := Path(folder) / ours.relative_to(BUILT_IN)).exists()
+        and not theirs.samefile(ours)
+    ]

@@ -1,0 +1,114 @@
+"""A run folder on disk. Reading one parses JSON and executes nothing."""
+
+import contextlib
+import itertools
+import json
+import os
+from collections.abc import Callable, Iterator
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from sweep.errors import BadInput, RunError
+from sweep.records import (
+    FORMAT_VERSION,
+    NewerFormat,
+    Record,
+    dump_record,
+    parse_record,
+    to_json,
+    without_version,
+)
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn a full disk or a read-only folder into a message."""
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"Cannot write {path}: {error.strerror or error}. What was saved before is whole; "
+            "make room or allow writing, then run the same command again."
+        ) from None
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    """Readers find the old file or the new one, whenever this process dies."""
+    data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
+    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    with writing(path):
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with draft.open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                draft.unlink()
+            raise
+
+
+def new_folder(kind: str) -> Path:
+    stamp = f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{kind}"
+    with writing(Path("outputs")):
+        for number in itertools.count(1):
+            folder = Path("outputs", stamp if number == 1 else f"{stamp}-{number}")
+            try:
+                folder.mkdir(parents=True)
+            except FileExistsError:
+                if not folder.is_dir():
+                    raise
+            else:
+                return folder
+    raise AssertionError
+
+
+def attempt_path(folder: Path, trial: int, attempt: int, suffix: str) -> Path:
+    return folder / "trials" / f"{trial:04d}-{attempt}{suffix}"
+
+
+def save_record(folder: Path, record: Record) -> None:
+    path = attempt_path(folder, record.trial, record.attempt, ".json")
+    write_atomically(path, dump_record(record))
+
+
+def read_records(folder: Path, warn: Callable[[str], None]) -> Iterator[Record]:
+    """Every whole record, by trial and attempt. Each damaged one is named to `warn`."""
+
+    def order(path: Path) -> list[tuple[int, str]]:
+        return [(len(part), part) for part in path.stem.split("-")]
+
+    for path in sorted((folder / "trials").glob("[0-9]*.json"), key=order):
+        try:
+            yield parse_record(path.read_text(encoding="utf-8"), str(path))
+        except NewerFormat:
+            raise
+        except (ValueError, OSError, RecursionError) as error:
+            warn(
+                f"{path} is damaged and left out ({error}). "
+                "The run's command with the same `out` measures that trial again."
+            )
+
+
+def save_manifest(folder: Path, manifest: dict[str, Any]) -> None:
+    text = to_json({"format_version": FORMAT_VERSION, **manifest}, indent=1)
+    write_atomically(folder / "run.json", text + "\n")
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """What the run was asked to do, and on which machine. Empty if there is no run.json."""
+    path = folder / "run.json"
+    try:
+        return without_version(json.loads(path.read_text(encoding="utf-8")), str(path))
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except NewerFormat:
+        raise
+    except (ValueError, OSError) as error:
+        raise BadInput(
+            f"{path} is damaged ({error}). Delete it to report on the trials, "
+            "and use a new `out` to measure more."
+        ) from None
