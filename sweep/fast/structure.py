@@ -1,0 +1,52 @@
+"""Find a model's repeated layers and its head, and change what a module's forward does."""
+
+import functools
+from collections.abc import Callable, Iterator
+from types import MethodType
+from typing import Any
+
+from torch import nn
+
+Forward = Callable[..., Any]
+
+
+def find_layers(model: nn.Module) -> list[nn.Module]:
+    """The members of the outermost lists that hold one kind of composite module."""
+    children = list(model.children())
+    if (
+        isinstance(model, nn.ModuleList | nn.Sequential)
+        and len({type(child) for child in children}) == 1
+        and not isinstance(children[0], nn.ModuleList)
+        and len(list(children[0].children())) > 1
+    ):
+        return children
+    return [layer for child in children for layer in find_layers(child)]
+
+
+def find_head(model: nn.Module) -> nn.Module | None:
+    if callable(getter := getattr(model, "get_output_embeddings", None)):
+        head = getter()
+    else:
+        head = getattr(model, "lm_head", None) or getattr(model, "head", None)
+    return head if isinstance(head, nn.Module) else None
+
+
+def parts_beside(model: nn.Module, head: nn.Module) -> Iterator[nn.Module]:
+    """The largest callable submodules that do not contain `head`."""
+    for child in model.children():
+        if child is head:
+            continue
+        if head in set(child.modules()) or type(child).forward is nn.Module.forward:
+            yield from parts_beside(child, head)
+        else:
+            yield child
+
+
+def wrap_forward(module: nn.Module, wrap: Callable[[Forward], Forward]) -> None:
+    """Replace `module.forward` by `wrap(forward)`, both taking the module first.
+
+    Parameter names stay as they are, hooks stay outside, and a deep copy binds to the copy.
+    """
+    bound = module.forward
+    plain = getattr(bound, "__func__", None) or (lambda _, *args, **kwargs: bound(*args, **kwargs))
+    module.forward = MethodType(functools.wraps(plain, updated=())(wrap(plain)), module)

@@ -1,0 +1,56 @@
+"""Cross-entropy and its gradient in one GPU kernel. Import this only where Triton is installed."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+BLOCK, WARPS = 8192, 16
+
+
+@triton.jit
+def _kernel(
+    logits: tl.tensor,
+    targets: tl.tensor,
+    losses: tl.tensor,
+    gain: tl.float32,
+    ignore_index: tl.constexpr,
+    classes: tl.constexpr,
+    width: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    """One program for each row. Its second pass finds the row still in the L2 cache."""
+    number = tl.program_id(0).to(tl.int64)
+    row = logits + number * width
+    target = tl.load(targets + number)
+    counted = target != ignore_index
+    valid = (target >= 0) & (target < classes)
+    chosen = tl.load(row + target, mask=valid, other=float("nan")).to(tl.float32)
+    peak, total = -float("inf"), 0.0
+    for start in range(0, width, block):
+        columns = start + tl.arange(0, block)
+        x = tl.load(row + columns, mask=columns < width, eviction_policy="evict_last")
+        x = tl.where(columns < classes, x.to(tl.float32), -float("inf"))
+        higher = tl.maximum(peak, tl.max(x))
+        total = total * tl.exp(peak - higher) + tl.sum(tl.exp(x - higher))
+        peak = higher
+    log_total = peak + tl.log(total)
+    tl.store(losses + number, tl.where(counted, log_total - chosen, 0.0))
+    tl.debug_barrier()  # every thread has read the target's logit before any overwrites it
+    for start in range(0, width, block):
+        columns = start + tl.arange(0, block)
+        x = tl.load(row + columns, mask=columns < width, eviction_policy="evict_first")
+        gradient = tl.exp(x.to(tl.float32) - log_total) - (columns == target).to(tl.float32)
+        gradient = tl.where(counted & (columns < classes), gradient * gain, 0.0)
+        tl.store(row + columns, gradient, mask=columns < width)
+
+
+def losses_and_gradients(
+    logits: Tensor, target: Tensor, losses: Tensor, classes: int, ignore_index: int, gain: float
+) -> None:
+    """Fill `losses`, and overwrite `logits` by `gain` times the summed loss's gradient."""
+    rows, width = logits.shape
+    block = min(BLOCK, triton.next_power_of_2(width))
+    warps = max(1, WARPS * block // BLOCK)
+    _kernel[(rows,)](
+        logits, target, losses, gain, ignore_index, classes, width, block, num_warps=warps
+    )

@@ -1,0 +1,1 @@
+"""Models, losses and data: everything that a training step works on."""
