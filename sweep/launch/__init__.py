@@ -1,0 +1,1 @@
+"""Start, watch and end workers. Nothing here imports torch into the coordinator."""

@@ -1,0 +1,63 @@
+"""Pick the launcher from Hydra's `hydra/launcher` and from how this process was started."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from sweep.config.request import Request
+from sweep.errors import BadInput
+from sweep.launch.cluster import Cluster, ClusterLauncher
+from sweep.launch.local import LocalLauncher
+from sweep.launch.tasks import Launcher, Listener, modules_to_preload
+from sweep.launch.team import TeamLauncher, follow, membership
+from sweep.progress import Progress
+from sweep.spec import TrialSpec
+
+_ADDRESS_FILE = ".team"
+
+
+def cluster_for(request: Request, folder: Path) -> Cluster | None:
+    if request.stay_local or not (
+        request.config_file or any(k[:5] == "hydra" for k in request.axes)
+    ):
+        return None
+    node = request.composer.hydra_node(request.first)["launcher"]
+    if node["_target_"].endswith(".BasicLauncher"):
+        return None
+    if "submitit" not in node["_target_"]:
+        raise BadInput(
+            "hydra/launcher must be basic, submitit_slurm or submitit_local. Trials already run "
+            "in processes of their own; devices=all runs one on each GPU."
+        )
+    return Cluster(node, folder)
+
+
+def choose_launcher(
+    request: Request,
+    specs: Sequence[TrialSpec],
+    folder: Path,
+    listener: Listener,
+    *,
+    may_compile: bool,
+) -> Launcher:
+    if cluster := cluster_for(request, folder):
+        return ClusterLauncher(cluster, listener)
+    preload = modules_to_preload(specs, may_compile)
+    if member := membership():
+        return TeamLauncher(preload, listener, member, folder / _ADDRESS_FILE)
+    return LocalLauncher(preload, listener)
+
+
+def follow_leader(request: Request, command: str) -> bool:
+    """Under torchrun or srun, serve rank 0 if this is another rank. Says whether it was."""
+    if (member := membership()) is None:
+        return False
+    out = request.composer.compose(request.first)["out"]
+    if out is None or (command == "tune" and request.multirun and request.swept):
+        raise BadInput(
+            f"This is one of {member.size} ranks, so it needs one run and `out`: "
+            "a folder that all of them see."
+        )
+    if member.rank:
+        address_file = Path(out).expanduser() / _ADDRESS_FILE
+        follow(member, address_file, ["torch._dynamo"], Progress(quiet=True))
+    return member.rank > 0

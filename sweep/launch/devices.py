@@ -1,0 +1,50 @@
+"""Which of the machine's devices a run uses."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from sweep.errors import BadInput
+from sweep.spec import TrialSpec
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str  # for torch
+    lock: str  # the same in every process, whatever CUDA_VISIBLE_DEVICES says
+    card: str
+    total_bytes: int | None = None
+
+
+def usable_devices(spec: TrialSpec, machine: dict[str, Any]) -> list[Device]:
+    gpus = [
+        Device(f"cuda:{index}", f"GPU-{gpu['uuid']}", gpu["name"], gpu["bytes"])
+        for index, gpu in enumerate(machine["gpus"])
+    ]
+    if spec.device == "cpu" or (spec.device == "auto" and not gpus and spec.devices is None):
+        return [Device("cpu", "cpu", machine["cpu"])]
+    if spec.devices == "all":
+        key, indices = "devices=all", list(range(max(1, len(gpus))))
+    elif spec.devices is not None:
+        key, indices = f"devices={list(spec.devices)}", list(dict.fromkeys(spec.devices))
+    elif ":" in spec.device:
+        key, indices = f"device={spec.device}", [int(spec.device.partition(":")[2])]
+    else:  # one trial at a time, on as many GPUs as it needs
+        key = f"device={spec.device}"
+        indices = list(range(max(1, min(len(gpus), spec.parallel.world_size))))
+    if not indices or max(indices) >= len(gpus):
+        raise BadInput(
+            f"{key}, but torch {machine['torch']} sees {len(gpus)} GPUs here; "
+            "check CUDA_VISIBLE_DEVICES, or use device=cpu."
+        )
+    return [gpus[index] for index in indices]
+
+
+def claim(devices: list[Device], busy: set[Device], ranks: int) -> list[Device] | None:
+    """A device for each rank, all of one kind, or None if they are not free now."""
+    free = [device for device in devices if device not in busy]
+    if free and free[0].name == "cpu":
+        return free * ranks
+    for card in dict.fromkeys(device.card for device in free):
+        if len(alike := [device for device in free if device.card == card]) >= ranks:
+            return alike[:ranks]
+    return None

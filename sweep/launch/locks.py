@@ -1,0 +1,45 @@
+"""Locks that the kernel releases when their holder dies: one for a device, one for a folder."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from sweep.errors import RunError
+from sweep.store import writing
+
+
+@contextlib.contextmanager
+def holding_devices(names: Sequence[str], on_wait: Callable[[str], None]) -> Iterator[None]:
+    # Not TMPDIR, which differs between the users and jobs that share a machine.
+    folder = Path(os.environ.get("STEPSWEEP_LOCK_DIR") or "/tmp/stepsweep-locks")
+    with contextlib.ExitStack() as held:
+        with writing(folder):
+            if not folder.is_dir():
+                folder.mkdir(parents=True, exist_ok=True)
+                with contextlib.suppress(PermissionError):  # another user made it just now
+                    folder.chmod(0o777)
+            for name in sorted(set(names)):  # one order, so that two runs cannot deadlock
+                lock = FileLock(folder / f"{name}.lock", mode=0o666)
+                try:
+                    held.enter_context(lock.acquire(blocking=False))
+                except Timeout:
+                    on_wait(f"Waiting for another stepsweep run to finish with {name}.")
+                    held.enter_context(lock.acquire(poll_interval=0.2))
+        yield
+
+
+@contextlib.contextmanager
+def holding_folder(folder: Path) -> Iterator[None]:
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            held = FileLock(folder / ".lock").acquire(blocking=False)
+        except Timeout:
+            raise RunError(
+                f"Another run is writing to {folder}; wait for it, or choose another `out`."
+            ) from None
+    with held:
+        yield

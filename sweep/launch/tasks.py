@@ -1,0 +1,66 @@
+"""What launchers take and give."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from sweep.jobs import Job
+from sweep.spec import CustomModel, TrialSpec
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Task:
+    job: Job
+    spec: TrialSpec
+    label: str
+    log: Path | None
+    seconds: float  # its time limit
+    deadline: float | None = None  # on the monotonic clock; what is still running is interrupted
+    memory_bytes: float | None = None  # a guess, for jobs that may share a device
+
+
+Finished = tuple[Task, dict[str, Any]]
+
+
+class Listener(Protocol):
+    def running(self, label: str, phase: str) -> None: ...
+
+    def forget(self, label: str) -> None: ...
+
+    def note(self, message: str) -> None: ...
+
+
+class Launcher(Protocol):
+    slots: int  # trials at once
+
+    def prepare(self, specs: Sequence[TrialSpec], configs: Sequence[Any]) -> dict[str, Any]:
+        """Check what needs a worker, take the devices, and describe the machine."""
+
+    def run(self, tasks: Iterable[Task]) -> Iterator[Finished]:
+        """On Ctrl-C, this gives what was running as interrupted, and then raises."""
+
+    def compile_ahead(self, tasks: Sequence[Task]) -> Iterator[Finished]: ...
+
+    def longest_example(self, config: dict[str, Any]) -> int: ...
+
+    def close(self) -> None: ...
+
+
+def modules_to_preload(specs: Sequence[TrialSpec], may_compile: bool = False) -> list[str]:
+    """Libraries that every worker would import, and that are known to survive a fork."""
+    modules = ["torch._dynamo"]
+    if may_compile or any(spec.compile.enabled for spec in specs):
+        modules += ["torch._inductor.compile_fx", "torch._inductor.scheduler"]
+    kinds = {spec.model.kind for spec in specs}
+    factories = {s.model.factory for s in specs if isinstance(s.model, CustomModel)}
+    for path in (Path(factory.rpartition(":")[0]) for factory in factories):
+        source = path.read_text(errors="replace") if path.is_file() else ""
+        kinds |= set(re.findall(r"^\s*(?:import|from) (transformers|timm)\b", source, re.MULTILINE))
+    if kinds & {"hf", "transformers"}:
+        modules += ["transformers.modeling_layers", "transformers.models.auto.modeling_auto"]
+        modules += ["transformers.modeling_utils", "transformers.models.llama.modeling_llama"]
+    if any(spec.parallel.kind == "fsdp" for spec in specs):
+        modules += ["torch.distributed.fsdp"]
+    return modules + ["timm"] * ("timm" in kinds)

@@ -1,0 +1,25 @@
+"""The worker's line to the coordinator. What was sent survives the worker's death."""
+
+from typing import IO, Any
+
+from sweep.records import to_json
+
+
+class Channel:
+    def __init__(self, stream: IO[str]) -> None:
+        self._stream = stream
+        self._warnings: dict[str, str] = {}
+        self.phase = "start"
+
+    def send(self, **fields: Any) -> None:
+        """Set fields of the record. A later value replaces an earlier one."""
+        self._stream.write(to_json(fields) + "\n")
+        self._stream.flush()
+
+    def enter(self, phase: str) -> None:
+        self.phase = phase
+        self.send(phase=phase)
+
+    def warn(self, name: str, message: str) -> None:
+        self._warnings[name] = message
+        self.send(warnings=self._warnings)

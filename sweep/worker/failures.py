@@ -1,0 +1,101 @@
+"""Say what an exception means: its status, one line for the table, and the user's frames."""
+
+import errno
+import re
+import sysconfig
+import traceback
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sweep.errors import BadInput, RunError, Unsupported
+
+_OUT_OF_MEMORY = re.compile(
+    r"(CUDA|HIP|NCCL|Triton|cuDNN|cuBLAS)\b.{0,80}\bout of memory"
+    r"|\bout of memory.{0,20}(CUDA|Tried to allocate)"
+    r"|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation|Failed to CUDA (c|m)alloc"
+    r"|CU[A-Z]+_(STATUS_)?(INTERNAL_ERROR_(DEVICE|HOST)_)?ALLOC(ATION)?_FAILED"
+    r"|DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc"
+    r"|Cannot allocate memory|DataLoader worker .* killed by signal: Killed",
+    re.IGNORECASE | re.DOTALL,
+)
+_NO_TOOLCHAIN = ("InvalidCxxCompiler", "TritonMissing", "GPUTooOldForTriton")
+_NO_ATTENTION_KERNEL = ("No available kernel", "No viable backend for scaled_dot_product_attention")
+_OURS = str(Path(__file__).parents[1]) + "/"
+_LIBRARIES = (_OURS, sysconfig.get_path("stdlib"), "<")
+_MESSAGE_CHARACTERS, _TRACEBACK_CHARACTERS = 600, 20_000
+
+
+class OverCap(RuntimeError):
+    """The measured peak is above the cap."""
+
+
+class Diverged(RuntimeError):
+    """The loss is not finite, or fp16 skips its updates."""
+
+
+class Stopped(RuntimeError):
+    """`train` was asked to stop, and did."""
+
+
+_STATUSES = {OverCap: "oom", Diverged: "diverged", Stopped: "interrupted"}
+
+
+def _causes(error: BaseException) -> list[BaseException]:
+    found, pending = [], [error]
+    while pending:
+        if (current := pending.pop()) not in found:
+            found.append(current)
+            inner = getattr(current, "inner_exception", None)
+            linked = (current.__cause__, current.__context__, inner)
+            grouped = current.exceptions if isinstance(current, BaseExceptionGroup) else ()
+            pending += [other for other in (*linked, *grouped) if isinstance(other, BaseException)]
+    return found
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    return (
+        isinstance(error, torch.OutOfMemoryError | MemoryError | OverCap)
+        or getattr(error, "errno", None) == errno.ENOMEM
+        or (isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error))))
+    )
+
+
+def _first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), "")[:_MESSAGE_CHARACTERS]
+
+
+def describe(error: BaseException, phase: str) -> dict[str, Any]:
+    """The record's fields for a trial that ended with `error`."""
+    causes = _causes(error)
+    if isinstance(error, BadInput | RunError):
+        return {"status": "error", "message": str(error), "bad_input": isinstance(error, BadInput)}
+    if isinstance(error, OverCap | Diverged | Stopped):
+        return {"status": _STATUSES[type(error)], "message": str(error)}
+    if memory := next(filter(_is_out_of_memory, causes), None):
+        reason = _first_line(memory).split(" GPU ")[0] or type(memory).__name__
+        return {"status": "oom", "message": f"Out of memory in {phase}: {reason}"}
+    for cause in causes:
+        if isinstance(cause, Unsupported) or type(cause).__name__ in _NO_TOOLCHAIN:
+            return {"status": "unsupported", "message": _first_line(cause)}
+        if any(text in str(cause) for text in _NO_ATTENTION_KERNEL):
+            message = "This attention kernel cannot take these inputs; use attention=auto."
+            return {"status": "unsupported", "message": message}
+    message = f"{type(error).__name__}: {_first_line(error)}".removesuffix(": ")
+    if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
+        message, phase = f"Compiling failed. {message}", "compile"
+    return {"status": "error", "message": message, "phase": phase, "traceback": _user_frames(error)}
+
+
+def _user_frames(error: BaseException) -> str:
+    """The traceback cut down to the user's own code, if it passes through any."""
+    summary = traceback.TracebackException.from_exception(error)
+    own = [
+        frame
+        for frame in summary.stack
+        if not frame.filename.startswith(_LIBRARIES) and "-packages/" not in frame.filename
+    ]
+    if own:
+        summary.stack = traceback.StackSummary.from_list(own)
+    return "".join(summary.format())[-_TRACEBACK_CHARACTERS:]

@@ -1,0 +1,48 @@
+"""What the driver knows about a GPU. Every answer is None where NVML is missing or declines."""
+
+from typing import Any
+
+# Reaching the power limit is how a busy GPU normally runs, so it is not listed.
+_SLOWDOWNS = {0x08: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "the power brake"}
+
+
+class Nvml:
+    def __init__(self, uuid: str) -> None:
+        """By UUID, since NVML's order ignores CUDA_VISIBLE_DEVICES and may differ from CUDA's."""
+        self._handle = None
+        try:
+            import pynvml
+
+            pynvml.nvmlInit()
+            self._library = pynvml
+            self._handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
+        except Exception:  # no package, no library, no driver or no permission
+            return
+
+    def _ask(self, query: str, *, of_device: bool = True) -> Any:
+        if self._handle is None:
+            return None
+        try:
+            return getattr(self._library, query)(*[self._handle] * of_device)
+        except (self._library.NVMLError, AttributeError):
+            return None
+
+    def process_bytes(self) -> dict[int, int | None] | None:
+        """Memory by process id. In a container the ids may be the host's."""
+        processes = self._ask("nvmlDeviceGetComputeRunningProcesses")
+        return None if processes is None else {p.pid: p.usedGpuMemory for p in processes}
+
+    def used_bytes(self) -> int | None:
+        memory = self._ask("nvmlDeviceGetMemoryInfo")
+        return None if memory is None else int(memory.used)
+
+    def joules(self) -> float | None:
+        millijoules = self._ask("nvmlDeviceGetTotalEnergyConsumption")
+        return None if millijoules is None else millijoules / 1000
+
+    def slowdowns(self) -> set[str]:
+        reasons = self._ask("nvmlDeviceGetCurrentClocksThrottleReasons") or 0
+        return {name for bit, name in _SLOWDOWNS.items() if reasons & bit}
+
+    def driver(self) -> str | None:
+        return self._ask("nvmlSystemGetDriverVersion", of_device=False)  # type: ignore[no-any-return, unused-ignore]
