@@ -1,0 +1,79 @@
+"""One look for every plot."""
+
+import contextlib
+import io
+import textwrap
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import matplotlib as mpl
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+
+from sweep.text import printable
+
+from .blocks import Plot
+
+# Okabe and Ito's palette, which people with any common colour blindness can tell apart.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+MARKERS = ("o", "s", "^", "D", "v", "P", "h")
+GREY = "#B0B0B0"
+_STYLE = {
+    "text.parse_math": False,  # a model may be called $x$
+    "text.usetex": False,
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.titlelocation": "left",
+    "axes.titleweight": "bold",
+    "axes.titlesize": 10,
+    "grid.color": "#E8E8E8",
+    "legend.frameon": False,
+    "legend.fontsize": 8,
+    "svg.hashsalt": "stepsweep",
+}
+
+
+@contextlib.contextmanager
+def style() -> Iterator[None]:
+    with mpl.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type, unused-ignore]
+        warnings.filterwarnings("ignore", "Glyph|constrained_layout")
+        yield
+
+
+def new_axes(x_label: str, y_label: str, *, height: float = 3.7) -> Any:
+    axes = Figure(figsize=(6.2, height), layout="constrained").subplots()
+    axes.set(xlabel=label(x_label), ylabel=label(y_label))
+    return axes
+
+
+def label(text: str, width: int = 80, lines: int = 2) -> str:
+    return "\n".join(textwrap.wrap(printable(text), width, max_lines=lines, placeholder="…"))
+
+
+def thousands(axis: Any) -> None:
+    axis.set_major_formatter(EngFormatter(sep=""))
+
+
+def memory_unit(sizes: Sequence[float]) -> tuple[str, float]:
+    return ("GiB", 2**30) if max(sizes, default=0) >= 2**30 else ("MiB", 2**20)
+
+
+def finish(axes: Any, name: str, title: str) -> Plot:
+    axes.set_title(label(title, 70))
+    figure = axes.figure
+    handles, names = axes.get_legend_handles_labels()
+    if handles:
+        longest = max(len(line) for text in names for line in text.splitlines())
+        columns = max(1, min(len(names), 95 // (longest + 10)))
+        rows = -(-len(names) // columns) + sum(text.count("\n") for text in names)
+        figure.set_figheight(figure.get_figheight() + 0.16 * rows)
+        figure.legend(handles, names, loc="outside lower center", ncols=columns)
+    png, svg = io.BytesIO(), io.BytesIO()
+    figure.savefig(png, format="png", dpi=150)
+    figure.set_layout_engine("none")  # it is laid out now
+    figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
+    return Plot(name, title, png.getvalue(), svg.getvalue())

@@ -1,0 +1,161 @@
+"""The answer: what stands at the top of a report and at the end of the terminal's output."""
+
+from collections import Counter
+
+from sweep.sizes import format_size
+from sweep.verdict import Entry
+
+from .blocks import Headline, interval, number, settings_of
+from .load import Run
+from .ranking import screened_rate
+from .table import gain_over_start
+
+
+def headline_of(run: Run) -> Headline:
+    best = run.best
+    if best is None:
+        return _without_best(run)
+    record, memory = best.record, best.record.memory
+    processes = len(best.attempts)
+    spread = "" if record.spread is None else f", blocks ±{record.spread:.1%}"
+    certainty = f"95%: {interval(best.rate)}, {processes} processes" if processes > 1 else ""
+    figures = [
+        (
+            "Throughput",
+            f"{number(best.rate.value)} {record.unit}/s",
+            certainty or f"one process{spread}",
+        )
+    ]
+    if memory and best.peak_bytes:
+        cap = f"of a {format_size(memory.cap_bytes)} cap"
+        kind = "" if memory.kind == "process" else ", tensors only"
+        figures.append(("Peak memory", format_size(best.peak_bytes), cap + kind))
+    if record.mfu:
+        figures.append(("MFU", f"{record.mfu:.1%}", "of the dense peak"))
+    if gain := gain_over_start(run):
+        assert run.baseline is not None
+        bounds = f"95%: {interval(gain, '{:.2f}')}; " if gain.low else ""
+        start = f"{bounds}from {number(run.baseline.rate.value)} {record.unit}/s"
+        figures.append(("Gain over the start", f"{gain.value:.2f}x", start))
+    titles = {"tune": "Recommended", "grid": "Fastest" if len(run.entries) > 1 else "Measured"}
+    return Headline(
+        title=titles.get(run.kind, "Trained"),
+        settings=settings_of(best),
+        figures=figures,
+        sentences=_study_sentences(run, best) if run.kind == "tune" else _ratio(run, best.card),
+        warnings=[*run.damage, *best.warnings.values()],
+        command=record.command,
+    )
+
+
+def _ratio(run: Run, card: str) -> list[str]:
+    group = [entry for entry in run.entries if entry.is_sound and entry.card == card]
+    if len(group) < 2 or len({entry.record.unit for entry in group}) > 1:
+        return []
+    slowest, *_, fastest = sorted(group, key=lambda entry: entry.rate.value)
+    ratio = fastest.over(slowest)
+    bounds = f"95%: {interval(ratio, '{:.2f}')}" if ratio.low else "add repeats=3 for an interval"
+    return [f"{ratio.value:.2f}x the throughput of the slowest, {settings_of(slowest)} ({bounds})."]
+
+
+def _study_sentences(run: Run, best: Entry) -> list[str]:
+    note, start = best.record.study, run.baseline
+    sentences = []
+    if start and not start.ok:
+        sentences.append(f"The starting settings failed. {start.record.message}")
+    if note and note.prefer_small_batch:
+        sentences.append(
+            f"Its global batch is {best.record.config['global_batch_size']:,}, the smallest within "
+            "2% of the best throughput. Set global_batch_size to hold your own."
+        )
+    if shares := contributions(run):
+        sentences.append(f"What each setting gave in screening: {'; '.join(shares)}.")
+    if note and (larger := note.larger_cap):
+        key = next(iter(note.point))
+        gain = f"{larger['gain'] - 1:.1%} more" if larger["gain"] > 1.005 else "no more"
+        sentences.append(
+            f"A cap of about {format_size(larger['bytes'])} would fit {key}={larger['size']:.0f}, "
+            f"for {gain} throughput (predicted, not measured)."
+        )
+    return sentences
+
+
+def contributions(run: Run) -> list[str]:
+    """Each changed setting against the most similar trials that have its starting value.
+
+    The settings interact, so the factors need not multiply to the whole gain.
+    """
+    best, start = run.best, run.baseline
+    if not (best and start and best.record.study and start.record.study):
+        return []
+    won, began = best.record.study.point, start.record.study.point
+    size_key = next(iter(won))
+    points = [
+        (entry.record.study.point, screened_rate(entry))
+        for entry in run.entries
+        if entry.record.study and entry.record.role != "confirm"
+    ]
+    found = []
+    for key in (key for key in won if won[key] != began.get(key)):
+        free = () if key == size_key else (size_key,)  # a setting may pay by letting more fit
+        rates: dict[tuple[str, ...], dict[str, float]] = {}
+        for point, rate in points:
+            others = tuple(value for name, value in point.items() if name not in (key, *free))
+            by_value = rates.setdefault(others, {})
+            by_value[point[key]] = max(rate, by_value.get(point[key], 0))
+        target = [value for name, value in won.items() if name not in (key, *free)]
+        pairs = [(o, r) for o, r in rates.items() if r.get(won[key]) and began[key] in r]
+        if pairs:
+            _, pair = max(
+                pairs, key=lambda p: sum(a == b for a, b in zip(p[0], target, strict=True))
+            )
+            old = pair[began[key]]
+            effect = f"{pair[won[key]] / old:.2f}x" if old else f"ran where {began[key]} failed"
+            found.append(f"{key}={won[key]} {effect}")
+    return found
+
+
+def _without_best(run: Run) -> Headline:
+    if run.kind == "grid" and not run.comparable:
+        sentences = []
+        for card, unit in dict.fromkeys((e.card, e.record.unit) for e in run.entries if e.ok):
+            group = [e for e in run.entries if e.ok and (e.card, e.record.unit) == (card, unit)]
+            top = max(group, key=lambda entry: entry.rate.value)
+            sentences.append(f"On {card}: {settings_of(top)}, {number(top.rate.value)} {unit}/s.")
+        return Headline(title="Fastest of each kind", sentences=sentences, warnings=run.damage)
+    title = "No recommendation" if any(entry.ok for entry in run.entries) else "No trial succeeded"
+    return Headline(title=title, sentences=[why_no_best(run)], warnings=run.damage)
+
+
+def why_no_best(run: Run) -> str:
+    entries = run.entries
+    judged = [e for e in entries if e.ok and e.record.role in ("confirm", "grid")]
+    if leaking := next((entry for entry in judged if entry.leaks), None):
+        return leaking.warnings["memory_growth"]
+    if doubtful := next((entry for entry in judged if not entry.is_sound), None):
+        return " ".join(doubtful.warnings.values())
+    if failed := next((e for e in entries if e.record.role == "confirm" and not e.ok), None):
+        return f"No finalist passed its confirmation. {failed.record.message}"
+    if any(entry.is_sound for entry in entries):
+        return (
+            "The study ended before a setting was confirmed. "
+            "The same command with the same `out` goes on; raise time_budget if it ran out."
+        )
+    too_large = [e for e in entries if e.record.status == "oom" or e.ok]
+    if too_large and (run.kind == "tune" or len(too_large) == len(entries)):
+        known = [entry for entry in too_large if entry.peak_bytes]
+        if not known:
+            return f"Nothing fits. {settings_of(too_large[-1])}: {too_large[-1].record.message}"
+        least = min(known, key=lambda entry: entry.peak_bytes or 0)
+        cap = min(e.record.memory.cap_bytes for e in too_large if e.record.memory)
+        bound = (
+            "needs"
+            if least.record.memory and least.record.memory.optimizer_bytes is not None
+            else "needs at least"
+        )
+        return (
+            f"Nothing fits under the cap of {format_size(cap)}. The smallest setting, "
+            f"{settings_of(least)}, {bound} {format_size(least.peak_bytes or 0)}."
+        )
+    counts = Counter(entry.record.status for entry in entries)
+    return f"{', '.join(f'{count} {status}' for status, count in counts.most_common())}."

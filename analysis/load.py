@@ -1,0 +1,96 @@
+"""Read run folders."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sweep.errors import BadInput
+from sweep.records import Record
+from sweep.store import read_manifest, read_records
+from sweep.verdict import Entry, choose_winner, entries_of
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    folder: Path
+    name: str
+    records: list[Record]
+    manifest: dict[str, Any]
+    damage: list[str]
+
+    @property
+    def kind(self) -> str:
+        kinds = {"grid": "grid", "train": "train"}
+        return kinds.get(self.records[0].role, "tune")
+
+    @functools.cached_property
+    def entries(self) -> list[Entry]:
+        return entries_of(self.records)
+
+    @functools.cached_property
+    def varied(self) -> list[str]:
+        return list(dict.fromkeys(key for record in self.records for key in record.varied))
+
+    @functools.cached_property
+    def cards(self) -> list[str]:
+        return list(dict.fromkeys(entry.card for entry in self.entries if entry.ok))
+
+    @functools.cached_property
+    def unit(self) -> str:
+        """Samples, unless every trial counts tokens."""
+        units = {record.unit for record in self.records if record.ok}
+        return "tokens" if units == {"tokens"} else "samples"
+
+    @functools.cached_property
+    def comparable(self) -> bool:
+        """Whether one ranking can hold all trials."""
+        return len({(entry.card, entry.record.unit) for entry in self.entries if entry.ok}) <= 1
+
+    @functools.cached_property
+    def best(self) -> Entry | None:
+        """A study's confirmed winner, or a grid's fastest sound configuration."""
+        if self.kind == "tune":
+            return choose_winner(self.entries)
+        sound = [entry for entry in self.entries if entry.is_sound and entry.rate.value]
+        return max(sound, key=lambda e: e.rate.value) if sound and self.comparable else None
+
+    @property
+    def baseline(self) -> Entry | None:
+        return next((entry for entry in self.entries if entry.record.role == "baseline"), None)
+
+
+def _run_folders(folder: Path) -> list[Path]:
+    """The folder itself, or the studies that `tune -m` put inside it."""
+    if any(folder.glob("trials/*.json")):
+        return [folder]
+    return sorted({path.parents[1] for path in folder.glob("*/trials/*.json")})
+
+
+def holds_runs(folder: Path) -> bool:
+    return bool(_run_folders(folder))
+
+
+def load_runs(folders: Sequence[Path]) -> list[Run]:
+    found = []
+    for folder in folders:
+        if not holds_runs(folder):
+            raise BadInput(f"{folder} is not a run folder: it has no records in trials/.")
+        found += _run_folders(folder)
+    names = [folder.resolve().name for folder in found]
+    runs = []
+    for folder, name in zip(found, names, strict=True):
+        damage: list[str] = []
+        if not (records := list(read_records(folder, damage.append))):
+            raise BadInput(f"{folder} has no whole record. {' '.join(damage[:1])}")
+        runs.append(
+            Run(
+                folder=folder,
+                name=name if names.count(name) == 1 else str(folder),
+                records=records,
+                manifest=read_manifest(folder),
+                damage=damage,
+            )
+        )
+    return runs

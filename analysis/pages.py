@@ -1,0 +1,199 @@
+"""What a report says, and in which order."""
+
+import itertools
+
+from sweep.records import Record
+
+from . import insight
+from .blocks import (
+    Bullets,
+    Cell,
+    Code,
+    Headline,
+    Page,
+    Part,
+    Plot,
+    Section,
+    Table,
+    figure,
+    interval,
+    number,
+    settings_of,
+    size_cell,
+)
+from .canvas import COLOURS, MARKERS, finish, label, memory_unit, new_axes, thousands
+from .export import exports
+from .headline import headline_of
+from .load import Run
+from .pairing import configurations
+from .plots import Plotter, scaling_plot
+from .ranking import ranked, ranking_table
+
+_METHOD = [
+    "Each attempt runs in a fresh process. After the first step and a warm-up, it times blocks "
+    "of whole optimizer steps, and waits for the device only at a block's edges.",
+    "Throughput is real, unpadded tokens (or samples) over seconds. Spread is the standard "
+    "deviation of one process's blocks. Intervals are 95% Student intervals over processes.",
+    "On a GPU, peak memory is what nvidia-smi shows for the process: reserved memory and the CUDA "
+    "context. On a CPU it is the peak of live tensors. Phases come from a pass of their own.",
+    "Ranks marked = cannot be told from the first of them.",
+]
+_STUDY_METHOD = (
+    "A screening trial uses a short accumulation. Its projected rate, which the plots show, is for "
+    "the real one. Only confirmations, in interleaved fresh processes, decide the winner."
+)
+
+
+def subtitle(run: Run) -> str:
+    record = run.records[0]
+    models = dict.fromkeys(r.config["model"]["preset"] for r in run.records)
+    cards = " and ".join(run.cards) or record.environment.get("device", "")
+    count = f"{len(run.records):,} attempt{'s' * (len(run.records) != 1)}"
+    return " · ".join(filter(None, [", ".join(models), cards, count, record.ended[:10]]))
+
+
+def run_page(run: Run) -> Page:
+    best, plotter = run.best, Plotter(run)
+    sections = [Section("Ranking", [ranking_table(run)])]
+    lines: list[Part] = [plotter.against_size(False), plotter.against_size(True)]
+    lines += [plotter.progress()] if run.kind == "tune" else []
+    sections.append(Section(f"Against {plotter.x_key}", lines))
+    if curves := insight.scaling(run):
+        rows = [
+            [Cell(name), figure(devices), figure(rate), figure(efficiency, "{:.0%}")]
+            for name, points in curves.items()
+            for devices, rate, efficiency in points
+        ]
+        table = Table(["Settings", "Devices", f"{run.unit.capitalize()}/s", "Efficiency"], rows)
+        note = "Efficiency is throughput for each device, against the fewest devices measured."
+        sections.append(Section("Scaling", [scaling_plot(curves), table, note]))
+    if bars := [plot for memory in (False, True) if (plot := plotter.breakdown(memory))]:
+        sections.append(Section("Where time and memory go", [*bars]))
+    if best:
+        costs = [*insight.compile_payoff(run, best), *insight.projection(run, best)]
+        sections.append(Section("What a long run takes", costs))
+        sections.append(Section("Diagnosis", [Bullets(insight.diagnose(best.record))]))
+        files: list[Part] = [
+            part
+            for name, text in exports(best.record).items()
+            for part in (f"export/{name}", Code(text))
+        ]
+        sections.append(Section("Take the settings to your own trainer", files, folded=True))
+    sections += [trial_details(run), method_section(run)]
+    return Page(
+        name=run.name,
+        subtitle=subtitle(run),
+        headline=headline_of(run),
+        plot=plotter.tradeoff() if run.cards else None,
+        sections=sections,
+    )
+
+
+def trial_details(run: Run) -> Section:
+    parts: list[Part] = []
+    for _, entry in ranked(run):
+        inner: list[Part] = [Code(entry.record.command)]
+        inner += [part for record in entry.attempts for part in _attempt_details(record)]
+        inner += [Bullets(list(entry.warnings.values()))] if entry.warnings else []
+        title = f"Trial {entry.record.trial}, {entry.record.status}: {settings_of(entry)}"
+        parts.append(Section(title, inner, folded=True))
+    return Section("Each trial", parts, folded=True)
+
+
+def _attempt_details(record: Record) -> list[Part]:
+    facts = [f"Attempt {record.attempt}: {record.message or record.status}"]
+    if record.first_step_seconds is not None:
+        cache = f", {record.compile_cache} compile cache" if record.compile_cache else ""
+        facts.append(f"first step {number(record.first_step_seconds)} s{cache}")
+    values = {"first loss": record.first_loss, "last loss": record.last_loss, **record.metrics}
+    values |= {f"evaluation {name}": value for name, value in record.evaluation.items()}
+    facts += [f"{name} {value:.4g}" for name, value in values.items() if value is not None]
+    if record.blocks:
+        times = (f"{b.steps} x {number(1000 * b.seconds / b.steps)}" for b in record.blocks)
+        facts.append(f"blocks (steps x ms): {', '.join(times)}")
+    parts: list[Part] = ["; ".join(facts)]
+    if record.kernels:
+        rows = [[Cell(k.name), figure(k.calls), figure(1000 * k.seconds)] for k in record.kernels]
+        parts.append(Table(["Kernel", "Calls", "ms"], rows))
+    return parts + ([Code(record.traceback)] if record.traceback else [])
+
+
+def method_section(run: Run) -> Section:
+    parts: list[Part] = [Bullets(_METHOD + [_STUDY_METHOD] * (run.kind == "tune"))]
+    parts += [Code(str(run.manifest["command"]))] if "command" in run.manifest else []
+    parts.append(insight.environment_table([run], differing_only=False))
+    return Section("Method and environment", parts, folded=True)
+
+
+def overview_page(runs: list[Run]) -> Page:
+    """Several runs side by side. They are listed, not ranked: their hardware may differ."""
+    summary, sentences = [], []
+    for run in runs:
+        best, headline = run.best, headline_of(run)
+        rate = f"{number(best.rate.value)} {best.record.unit}/s" if best else ""
+        summary.append(
+            [
+                Cell(run.name),
+                Cell(", ".join(run.cards)),
+                Cell(headline.settings or " ".join(headline.sentences)),
+                Cell(rate, best and best.rate.value),
+                Cell(interval(best.rate) if best else ""),
+                size_cell(best and best.peak_bytes),
+            ]
+        )
+        sentences.append(
+            f"{run.name}: {f'{rate} with {headline.settings}' if best else headline.title}."
+        )
+    header = ["Run", "Device", "Best settings", "Throughput", "95% interval", "Peak memory"]
+    sections = [Section("The best of each run", [Table(header, summary)])]
+    by_run = [configurations(run) for run in runs]
+    rows = []
+    for key in dict.fromkeys(key for found in by_run for key in found):
+        entries = [found.get(key) for found in by_run]
+        if len(present := [entry for entry in entries if entry]) > 1:
+            rows.append([Cell(settings_of(present[0]))])
+            for entry in entries:
+                rate_cell = (
+                    figure(entry.rate.value)
+                    if entry and entry.ok
+                    else Cell(entry.record.status if entry else "")
+                )
+                rows[-1] += [rate_cell, size_cell(entry and entry.peak_bytes)]
+    names = [f"{run.name}: {what}" for run in runs for what in (f"{run.unit}/s", "memory")]
+    shared: Part = Table(["Settings", *names], rows) if rows else "These runs share none."
+    differences = insight.environment_table(runs, differing_only=True)
+    sections += [
+        Section("Equal configurations", [shared]),
+        Section(
+            "How the environments differ", [differences if differences.rows else "They do not."]
+        ),
+        *(Section(f"Ranking: {run.name}", [ranking_table(run)], folded=True) for run in runs),
+    ]
+    return Page(
+        name=f"{len(runs)} runs",
+        subtitle=", ".join(run.name for run in runs),
+        headline=Headline(
+            title="Side by side", sentences=sentences, warnings=[d for r in runs for d in r.damage]
+        ),
+        plot=_overview_plot(runs),
+        sections=sections,
+    )
+
+
+def _overview_plot(runs: list[Run]) -> Plot:
+    unit = "tokens" if all(run.unit == "tokens" for run in runs if run.cards) else "samples"
+    name, size = memory_unit([entry.peak_bytes or 0 for run in runs for entry in run.entries])
+    axes = new_axes(f"Peak memory ({name})", f"Throughput ({unit}/s)", height=3.4)
+    styles = itertools.cycle(zip(COLOURS, MARKERS, strict=True))
+    for run, (colour, marker) in zip(runs, styles, strict=False):
+        records = [entry.record for entry in run.entries if entry.ok]
+        xs, ys = (
+            [(r.peak_bytes or 0) / size for r in records],
+            [r.per_second(unit) for r in records],
+        )
+        axes.plot(
+            xs, ys, linestyle="none", color=colour, marker=marker, label=label(f"run {run.name}")
+        )
+    axes.set(xlim=(0, None), ylim=(0, None))
+    thousands(axes.yaxis)
+    return finish(axes, "tradeoff", "Throughput against memory")

@@ -1,0 +1,46 @@
+"""Find the same configuration in different runs."""
+
+import json
+
+from sweep.tree import flatten
+from sweep.verdict import Entry
+
+from .load import Run
+
+# What is trained, and how. Where it ran and how it was measured may differ between runs.
+_COMPARED = (
+    "model",
+    "optimizer",
+    "precision",
+    "compile",
+    "data",
+    "parallel",
+    "batch_size",
+    "accumulation",
+    "global_batch_size",
+    "token_budget",
+    "seq_len",
+    "grad_clip",
+    "activation_checkpointing",
+    "fused_loss",
+    "attention",
+    "allocator",
+)
+_TRUST = {"screen": 0, "baseline": 1}
+
+
+def configurations(run: Run) -> dict[str, Entry]:
+    """A run's entries by what they train. A confirmation stands in for its screening trial."""
+    found: dict[str, Entry] = {}
+    apart = [key for key in run.varied if key.split(".")[0] not in _COMPARED]
+    for entry in sorted(run.entries, key=lambda entry: _TRUST.get(entry.record.role, 2)):
+        record = entry.record
+        settings = flatten({key: record.config[key] for key in _COMPARED})
+        if record.config["precision"]["compute"] == "auto" and record.precision:
+            settings["precision.compute"] = record.precision
+        key = {name: value for name, value in settings.items() if not name.endswith(".preset")}
+        key |= {name: record.varied.get(name) for name in apart if run.kind == "grid"}
+        key |= {"card": entry.card} if len(run.cards) > 1 else {}
+        if record.finished:
+            found[json.dumps(key, sort_keys=True)] = entry
+    return found

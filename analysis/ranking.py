@@ -1,0 +1,78 @@
+"""The ranked table."""
+
+from collections.abc import Iterator
+
+from sweep.verdict import TIE, Entry
+
+from .blocks import Cell, Table, figure, interval, settings_of, size_cell
+from .load import Run
+
+
+def screened_rate(entry: Entry) -> float:
+    """What a study compares points by: a screening trial's rate at its real accumulation."""
+    note = entry.record.study
+    return (note.projected_rate or entry.rate.value) if note and entry.ok else entry.rate.value
+
+
+def _is_tie(entry: Entry, leader: Entry) -> bool:
+    ratio = entry.over(leader)
+    if ratio.low is not None:
+        return not ratio.excludes(1.0)
+    spreads = (entry.record.spread or 0) + (leader.record.spread or 0)
+    return 1 - ratio.value <= max(TIE, spreads)
+
+
+def ranked(run: Run) -> Iterator[tuple[str, Entry]]:
+    """Each kind of card has its own ranks. A tie with the rank's leader is marked `=`."""
+    groups: dict[tuple[str, str], list[Entry]] = {}
+    for entry in run.entries:
+        if entry.ok and entry.record.role not in ("screen", "baseline"):
+            groups.setdefault((entry.card, entry.record.unit), []).append(entry)
+    for group in groups.values():
+        ties: list[list[Entry]] = []
+        for entry in sorted(group, key=lambda entry: -entry.rate.value):
+            if ties and entry.rate.value and _is_tie(entry, ties[-1][0]):
+                ties[-1].append(entry)
+            else:
+                ties.append([entry])
+        rank = 1
+        for tied in ties:
+            yield from ((f"{rank}{'=' * (len(tied) > 1)}", entry) for entry in tied)
+            rank += len(tied)
+    rest = [e for e in run.entries if not e.ok or e.record.role in ("screen", "baseline")]
+    yield from (("", entry) for entry in sorted(rest, key=lambda entry: -screened_rate(entry)))
+
+
+def _remark(entry: Entry) -> str:
+    record = entry.record
+    if not entry.ok:
+        return f"{record.status}: {record.message}"
+    return ", ".join(["ok", *(name.replace("_", " ") for name in entry.warnings)])
+
+
+def ranking_table(run: Run) -> Table:
+    rows = []
+    for place, (rank, entry) in enumerate(ranked(run), start=1):
+        record, ok = entry.record, entry.ok and bool(entry.record.blocks)
+        unit = f" {record.unit}/s" if record.unit != run.unit else ""
+        projected = record.study.projected_rate if record.study and ok else None
+        rows.append(
+            {
+                "Rank": Cell(rank, place),
+                "Role": Cell(record.role if run.kind == "tune" else ""),
+                "Device": Cell(entry.card if len(run.cards) > 1 else ""),
+                "Settings": Cell(settings_of(entry)),
+                f"{run.unit.capitalize()}/s": (
+                    Cell(figure(entry.rate.value).text + unit, entry.rate.value) if ok else Cell("")
+                ),
+                "95% interval": Cell(interval(entry.rate), entry.rate.low),
+                "Spread": figure(record.spread if entry.rate.low is None else None, "±{:.1%}"),
+                "Projected": figure(projected),
+                "ms/step": figure(record.seconds_per_step and record.seconds_per_step * 1000),
+                "Peak memory": size_cell(entry.peak_bytes),
+                "MFU": figure(record.mfu if ok else None, "{:.1%}"),
+                "Status": Cell(_remark(entry)),
+            }
+        )
+    header = [name for name in rows[0] if any(row[name].text for row in rows)]
+    return Table(header, [[row[name] for name in header] for row in rows])

@@ -1,0 +1,90 @@
+"""Write everything that follows from a run's records."""
+
+from pathlib import Path
+
+import pandas as pd
+import yaml
+
+from sweep.errors import BadInput
+from sweep.records import to_json
+from sweep.store import new_folder, write_atomically, writing
+
+from .blocks import Page
+from .canvas import style
+from .export import exports
+from .load import Run, load_runs
+from .pages import method_section, overview_page, run_page, subtitle, trial_details
+from .render import to_html, to_markdown
+from .table import best_config, best_figures, results_frame, to_csv
+from .terminal import say, show_folder, show_run
+from .training import training_page
+
+
+def write_report(folder: Path) -> None:
+    (run,) = load_runs([folder])
+    _write_run(run, folder)
+
+
+def _write_run(run: Run, folder: Path) -> None:
+    files = {"results.csv": to_csv(results_frame(run))}
+    if run.best and run.kind != "train":
+        settings = yaml.safe_dump(best_config(run), sort_keys=False)
+        files |= {f"export/{name}": text for name, text in exports(run.best.record).items()}
+        files["export/settings.yaml"] = settings
+        if best := best_figures(run):
+            files |= {"best.yaml": settings, "best.json": to_json(best, indent=1) + "\n"}
+    for name, text in files.items():
+        write_atomically(folder / name, text)
+    for name in {"best.yaml", "best.json"} - files.keys() if run.kind == "tune" else ():
+        with writing(folder / name):  # a later confirmation may have ruled the winner out
+            (folder / name).unlink(missing_ok=True)
+    with style():
+        if run.kind == "train":
+            page = training_page(run, subtitle(run), [trial_details(run), method_section(run)])
+        else:
+            page = run_page(run)
+    _write_page(page, folder)
+
+
+def _write_page(page: Page, folder: Path) -> None:
+    for plot in page.plots():
+        write_atomically(folder / "plots" / f"{plot.name}.png", plot.png)
+        write_atomically(folder / "plots" / f"{plot.name}.svg", plot.svg)
+    write_atomically(folder / "report.md", to_markdown(page))
+    write_atomically(folder / "report.html", to_html(page))
+
+
+def write_overview(folders: list[Path], out: Path) -> None:
+    runs = load_runs(folders)
+    frames = [results_frame(run).assign(run=run.name) for run in runs]
+    write_atomically(out / "results.csv", to_csv(pd.concat(frames, ignore_index=True)))
+    with style():
+        page = overview_page(runs)
+    _write_page(page, out)
+
+
+def rebuild(folders: list[Path], out: Path | None) -> None:
+    """The `report` command. A report on several runs leaves their own folders as they are."""
+    runs = load_runs(folders)
+    if (
+        out is not None
+        and (out / "trials").exists()
+        and [out.resolve()] != [r.folder.resolve() for r in runs]
+    ):
+        raise BadInput(f"--out {out} is another run's folder; name a new one.")
+    if len(folders) == 1 and out is None:
+        for run in runs:
+            _write_run(run, run.folder)
+        if runs[0].folder != folders[0]:
+            write_overview(folders, folders[0])
+        show_folder(folders[0])
+        return
+    out = out or new_folder("report")
+    if len(runs) == 1:
+        _write_run(runs[0], out)
+    else:
+        write_overview(folders, out)
+    for run in runs:
+        say(f"\n{run.name}", "bold")
+        show_run(run)
+    say(f"Report: {out / 'report.html'}")

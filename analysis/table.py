@@ -1,0 +1,171 @@
+"""Records as rows: results.csv, the DataFrame and best.json."""
+
+import re
+from typing import Any
+
+import pandas as pd
+
+from sweep.records import FORMAT_VERSION, Record
+from sweep.schema import spell
+from sweep.sizes import GIB
+from sweep.stats import Estimate
+from sweep.text import printable
+from sweep.tree import lookup
+
+from .load import Run
+
+PHASES = ("data", "forward", "loss", "backward", "optimizer")
+MEMORY_KINDS = ("weights", "gradients", "optimizer", "activations")
+_WHOLE = ("batch_size", "accumulation", "global_batch_size", "token_budget", "seq_len")
+_WHOLE += ("parameters", "trainable_parameters", "truncated_examples", "allocator_retries")  # type: ignore[assignment]
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+
+
+def setting_of(record: Record, key: str) -> str:
+    """A setting's value in this record, spelt as on the command line."""
+    value = lookup(record.config, key)
+    if isinstance(value, dict) and "preset" in value:
+        return str(value["preset"])
+    return record.varied.get(key) or spell(value)
+
+
+def padding_share(record: Record) -> float | None:
+    real, padded = record.total("tokens"), record.total("padded_tokens")
+    return 1 - real / padded if real and padded and real <= padded else None
+
+
+def row_of(record: Record) -> dict[str, Any]:
+    config, facts, memory = record.config, record.facts, record.memory
+
+    def gib(name: str) -> float | None:
+        size = getattr(memory, f"{name}_bytes", None)
+        return None if size is None else size / GIB
+
+    tokens, passes = record.per_second("tokens"), facts.passes if facts else 1
+    return {
+        "trial": record.trial,
+        "attempt": record.attempt,
+        "role": record.role,
+        "status": record.status,
+        "message": record.message,
+        "model": config["model"]["preset"],
+        "optimizer": config["optimizer"]["preset"],
+        "precision": record.varied.get("precision")
+        or record.precision
+        or config["precision"]["preset"],
+        "compile": config["compile"]["preset"],
+        "batch_size": config["batch_size"],
+        "accumulation": config["accumulation"] if config["batch_size"] else None,
+        "samples_per_second": record.per_second("samples"),
+        "tokens_per_second": tokens,
+        "tokens_per_step": record.per_step("tokens"),
+        "seconds_per_step": record.seconds_per_step,
+        "peak_memory_gib": gib("peak"),
+        "memory_kind": memory and memory.kind,
+        "allocated_gib": gib("allocated"),
+        "reserved_gib": gib("reserved"),
+        "first_loss": record.first_loss,
+        "last_loss": record.last_loss,
+        "spread": record.spread,
+        "mfu": record.mfu,
+        "global_batch_size": (facts and facts.samples_per_step) or config["global_batch_size"],
+        "token_budget": config["token_budget"],
+        "micro_batches_per_step": record.per_step("micro_batches"),
+        "seq_len": (facts and facts.seq_len) or config["seq_len"],
+        "world_size": config["parallel"]["world_size"],
+        "pass_tokens_per_second": tokens and tokens * passes,
+        "padding_share": padding_share(record),
+        "truncated_examples": facts and facts.truncated_examples,
+        "parameters": facts and facts.parameters,
+        "trainable_parameters": facts and facts.trainable_parameters,
+        "first_step_seconds": record.first_step_seconds,
+        "compile_cache": record.compile_cache,
+        "compile_seconds": record.compile_seconds,
+        **{f"{phase}_seconds": record.phase_seconds.get(phase) for phase in PHASES},
+        "evaluation_seconds": record.evaluation_seconds,
+        "memory_cap_gib": gib("cap"),
+        **{f"{kind}_gib": gib(kind) for kind in ("after_init", *MEMORY_KINDS, "evaluation")},
+        "allocator_retries": memory and memory.allocator_retries,
+        "watts": record.watts,
+        "projected_rate": record.study and record.study.projected_rate,
+        "device_name": record.environment.get("device"),
+        "phase": record.phase,
+        "warnings": " ".join(record.warnings),
+        "wall_seconds": record.wall_seconds,
+    }
+
+
+def _full_row(record: Record, varied: list[str]) -> dict[str, Any]:
+    row = row_of(record)
+    own = {"model", "optimizer", "precision", "compile", *_WHOLE}
+    for key in varied:
+        if key not in own:  # a user's label must not overwrite a figure
+            row[f"setting.{key}" if key in row else key] = setting_of(record, key)
+    row |= {f"metric.{name}": value for name, value in record.metrics.items()}
+    return row | {f"eval.{name}": value for name, value in record.evaluation.items()}
+
+
+def _searched_keys(run: Run) -> list[str]:
+    notes = (record.study.point for record in run.records if record.study)
+    return list(dict.fromkeys([*run.varied, *(key for point in notes for key in point)]))
+
+
+def results_frame(run: Run) -> pd.DataFrame:
+    keys = _searched_keys(run)
+    frame = pd.DataFrame([_full_row(record, keys) for record in run.records])
+    figures = [name for name in frame.columns if frame[name].isna().all()]
+    return frame.astype(dict.fromkeys(figures, "float64") | dict.fromkeys(_WHOLE, "Int64"))
+
+
+def _as_text(value: Any) -> Any:
+    """A spreadsheet runs a cell that starts like a formula, unless a quote comes first."""
+    if not isinstance(value, str):
+        return value
+    risky = value.lstrip(" ")[:1] in tuple("=+-@\t\r\n") and not _NUMBER.fullmatch(value)
+    return "'" * risky + printable(value)
+
+
+def to_csv(frame: pd.DataFrame) -> str:
+    safe = frame.copy()
+    for name in frame.columns:
+        if not pd.api.types.is_numeric_dtype(frame[name]):
+            safe[name] = frame[name].map(_as_text)
+    return str(safe.rename(columns=_as_text).to_csv(index=False))
+
+
+def best_figures(run: Run) -> dict[str, Any] | None:
+    """The winner's row, with its figures taken over all its confirmations."""
+    if run.kind != "tune" or (best := run.best) is None:
+        return None
+    rows = [row_of(record) for record in best.attempts]
+    figures = _full_row(best.record, _searched_keys(run))
+    for name in ("samples_per_second", "tokens_per_second", "pass_tokens_per_second", "mfu"):
+        if all(row[name] is not None for row in rows):
+            figures[name] = sum(row[name] for row in rows) / len(rows)
+    for name in ("peak_memory_gib", "allocated_gib", "reserved_gib"):
+        figures[name] = max(filter(None, (row[name] for row in rows)), default=None)
+    figures["seconds_per_step"] = best.record.per_step("samples") / figures["samples_per_second"]
+    gain = gain_over_start(run)
+    return {
+        "format_version": FORMAT_VERSION,
+        **figures,
+        "confirmations": len(rows),
+        "unit": best.record.unit,
+        "rate_low": best.rate.low,
+        "rate_high": best.rate.high,
+        "gain": gain and gain.value,
+        "command": best.record.command,
+        "config": best_config(run),
+    }
+
+
+def best_config(run: Run) -> dict[str, Any]:
+    assert run.best is not None
+    return run.best.record.config | {"out": None, "time_budget": None, "repeats": None}
+
+
+def gain_over_start(run: Run) -> Estimate | None:
+    best, start = run.best, run.baseline
+    if best is None or start is None or not start.ok:
+        return None
+    return Estimate(1.0) if best.record.varied == start.record.varied else best.over(start)

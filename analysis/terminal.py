@@ -1,0 +1,96 @@
+"""Results on standard output."""
+
+import sys
+from pathlib import Path
+
+import rich.box
+import rich.table
+from rich.console import Console
+from rich.text import Text
+
+from sweep.text import printable
+
+from .blocks import Cell, Headline, Table
+from .headline import headline_of
+from .load import Run, load_runs
+from .ranking import ranking_table
+from .training import time_table, training_headline
+
+_MOST_ROWS = 40
+_PIPED_WIDTH = 240
+
+
+def say(text: str, style: str = "") -> None:
+    Console(soft_wrap=True).print(Text(printable(text), style=style))
+
+
+def warn(text: str) -> None:
+    print(f"Warning: {printable(text)}", file=sys.stderr)
+
+
+def print_table(table: Table) -> None:
+    console = Console(width=None if sys.stdout.isatty() else _PIPED_WIDTH)
+    drawn = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=0)
+    for column, name in enumerate(table.header):
+        is_number = any(row[column].order is not None for row in table.rows)
+        drawn.add_column(
+            Text(f" {printable(name)}"),
+            justify="right" if is_number else "left",
+            no_wrap=is_number,
+            overflow="fold",
+        )
+    for row in table.rows:
+        drawn.add_row(*(Text(f" {printable(cell.text)}") for cell in row))
+    with console.capture() as captured:
+        console.print(drawn)
+    print("", *(line.rstrip() for line in captured.get().splitlines()), "", sep="\n", flush=True)
+
+
+def _print_headline(headline: Headline) -> None:
+    say(f"{headline.title}: {headline.settings}".removesuffix(": "), "bold")
+    for name, value, remark in headline.figures:
+        say(f"  {name}: {value}" + f" ({remark})" * bool(remark))
+    for sentence in headline.sentences:
+        say(f"  {sentence}")
+    for warning in headline.warnings:
+        warn(warning)
+
+
+def show_run(run: Run) -> None:
+    if run.kind == "train":
+        print_table(time_table(run))
+        return _print_headline(training_headline(run))
+    table = ranking_table(run)
+    # An error's text was shown as it happened, and is in the report.
+    rows = [[*row[:-1], Cell(row[-1].text.partition(":")[0])] for row in table.rows[:_MOST_ROWS]]
+    print_table(Table(table.header, rows))
+    if len(table.rows) > _MOST_ROWS:
+        say(f"The report has {len(table.rows) - _MOST_ROWS:,} more rows.")
+    headline = headline_of(run)
+    _print_headline(headline)
+    if run.kind == "tune" and run.best:
+        say(f"  Reproduce: {headline.command}")
+        say(f"  Settings: {run.folder / 'best.yaml'}")
+    return None
+
+
+def show_folder(folder: Path) -> list[Run]:
+    runs = load_runs([folder])
+    for run in runs:
+        if len(runs) > 1:
+            say(f"\n{run.name}", "bold")
+        show_run(run)
+    say(f"Report: {folder / 'report.html'}")
+    return runs
+
+
+def exit_status(runs: list[Run]) -> int:
+    def status(run: Run) -> int:
+        records = run.records[-1:] if run.kind == "train" else run.records
+        if run.best if run.kind == "tune" else any(record.ok for record in records):
+            return 0
+        if run.kind == "train" and not records[0].finished:
+            return 130
+        return 2 if any(record.bad_input for record in records) else 1
+
+    return max(map(status, runs), default=1)

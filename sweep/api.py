@@ -1,0 +1,102 @@
+"""Run sweeps and studies from Python. The calling process never imports torch."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from sweep.analysis.load import load_runs
+from sweep.analysis.table import best_figures, results_frame
+from sweep.config.request import Request
+from sweep.grid import run_grid
+from sweep.progress import Progress
+from sweep.tuning.studies import run_studies
+
+Folder = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Result:
+    """A finished run.
+
+    Attributes:
+        folder: The run folder.
+        table: One row for each attempt, as in results.csv.
+        best: What best.json holds. None for a sweep, and for a study without a winner.
+    """
+
+    folder: Path
+    table: pd.DataFrame
+    best: dict[str, Any] | None
+
+    @property
+    def report(self) -> Path:
+        return self.folder / "report.html"
+
+
+def run(
+    *overrides: str, config_dir: Folder | None = None, quiet: bool = False, **settings: Any
+) -> Result:
+    """Measure one configuration or a grid: `run("model=llama-50m", batch_size=[8, 16])`.
+
+    Overrides are written as on the command line. A list for a keyword is swept.
+    """
+    progress = Progress(quiet)
+    return _result(run_grid(_request(overrides, settings, config_dir, True, progress), progress))
+
+
+def tune(
+    *overrides: str, config_dir: Folder | None = None, quiet: bool = False, **settings: Any
+) -> Result:
+    """Find the fastest settings that fit: `tune(memory_cap="16GiB", global_batch_size=512)`.
+
+    A list for a keyword is searched. A tuple for `global_batch_size` is a range.
+    """
+    progress = Progress(quiet)
+    request = _request(overrides, settings, config_dir, False, progress)
+    return _result(run_studies(request, progress))
+
+
+def load(*folders: Folder) -> pd.DataFrame:
+    """The attempts of one or more run folders. The column `run` tells them apart."""
+    runs = load_runs([Path(folder) for folder in folders])
+    frames = [results_frame(each).assign(run=each.name) for each in runs]
+    return pd.concat(frames, ignore_index=True)
+
+
+def _request(
+    overrides: Sequence[str],
+    settings: Mapping[str, Any],
+    config_dir: Folder | None,
+    multirun: bool,
+    progress: Progress,
+) -> Request:
+    lines = [*overrides, *(f"{key}={_spelt(value, True)}" for key, value in settings.items())]
+    folders = [os.fspath(config_dir)] if config_dir else []
+    request = Request(lines, multirun=multirun, config_dirs=folders)
+    for warning in request.warnings:
+        progress.warn(warning)
+    return request
+
+
+def _spelt(value: Any, sweeps: bool = False) -> str:
+    from hydra.core.override_parser.types import Quote, QuotedString
+
+    if isinstance(value, list | tuple | range):
+        items = ",".join(map(_spelt, value))
+        return items if sweeps and not isinstance(value, tuple) else f"[{items}]"
+    if isinstance(value, Mapping):
+        return "{" + ",".join(f"{key}:{_spelt(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, str | os.PathLike):
+        text = str(value)
+        plain = text.replace("-", "").replace("_", "").isalnum() and text.isascii()
+        return text if plain else QuotedString(text, Quote.single).with_quotes()
+    return "null" if value is None else str(value).lower()
+
+
+def _result(folder: Path) -> Result:
+    (loaded,) = load_runs([folder])
+    return Result(folder, results_frame(loaded), best_figures(loaded))

@@ -1,0 +1,219 @@
+"""The command line. Everything slow is imported only once the input is known to be good."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import sweep
+from sweep.errors import BadInput, RunError, nearest
+from sweep.text import printable
+
+if TYPE_CHECKING:
+    from sweep.config.request import Request
+
+_COMMANDS = ("tune", "train", "report", "compare")
+_ABOUT = """\
+Measure which settings train a model fastest without running out of memory.
+
+  sweep [overrides]                                     measure one configuration
+  sweep -m batch_size=4,8,16 compile=true,false         measure a grid
+  sweep tune memory_cap=16GiB global_batch_size=512     find the fastest settings that fit
+  sweep train RUN/best.yaml [overrides]                 train for real
+  sweep report RUN...                                   rebuild a report, or set runs side by side
+  sweep compare OLD NEW                                 say what got faster or slower
+"""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        word = message.removeprefix("unrecognized arguments: ").split()[0]
+        advice = nearest(word, self._option_string_actions) if word.startswith("-") else ""
+        raise BadInput(f"{message}. {advice or 'See --help.'}")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    place = next((i for i, word in enumerate(words[:2]) if word in _COMMANDS), None)
+    is_command = place == 0 or (place == 1 and words[0] in ("-m", "--multirun"))
+    command = words.pop(place or 0) if is_command else "grid"
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+            signal.signal(number, signal.default_int_handler)
+    try:
+        if command in ("report", "compare"):
+            return _report(words) if command == "report" else _compare(words)
+        return _measure(command, words)
+    except (BadInput, RunError) as error:
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        return 2 if isinstance(error, BadInput) else 1
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+
+
+def _measure(command: str, words: list[str]) -> int:
+    parser = _Parser(
+        prog="sweep",
+        usage="sweep [tune|train] [options] [CONFIG.yaml] [key=value ...]",
+        description=_ABOUT,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        add_help=False,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("overrides", nargs="*", help="Hydra overrides, and at most one config file")
+    add("-m", "--multirun", action="store_true", help="run each value of each list")
+    add("-cd", "--config-dir", action="append", default=[], help="a folder of your own groups")
+    add("-cp", "--config-path", action="append", dest="config_dir", help="the same")
+    add("-cn", "--config-name", help="a config file in that folder, without .yaml")
+    add("-c", "--cfg", choices=["job", "hydra", "all"], help="print the config, and run nothing")
+    add("-p", "--package", help="with --cfg: print only this part")
+    add("--resolve", action="store_true", help="with --cfg; values are always resolved")
+    add("-h", "--help", action="store_true", help="show this, the groups and the settings")
+    add("--version", action="version", version=f"stepsweep {sweep.__version__}")
+    options = parser.parse_intermixed_args(words)
+    request = _request(options)
+    if options.help:
+        print(parser.format_help(), _settings_help(request), sep="\n")
+        return 0
+    if command == "grid" and not options.multirun:
+        request.refuse_lists()
+    for warning in request.warnings:
+        print(f"Warning: {printable(warning)}", file=sys.stderr)
+    if options.cfg:
+        return _print_config(command, request, options.cfg, options.package)
+    return _run(command, request)
+
+
+def _request(options: argparse.Namespace) -> "Request":
+    from sweep.config.request import Request
+
+    files = [
+        word
+        for word in options.overrides
+        if word.endswith((".yaml", ".yml")) and ("=" not in word or Path(word).is_file())
+    ]
+    overrides = [word for word in options.overrides if word not in files]
+    for word in overrides:
+        if "=" not in word and not word.startswith("~"):
+            advice = nearest(word, _COMMANDS)
+            advice = advice if advice.startswith("Did") else "Write overrides as key=value."
+            raise BadInput(f"{word} is neither a command nor an override. {advice}")
+    if options.config_name:
+        name = options.config_name.removesuffix(".yaml") + ".yaml"
+        paths = [Path(folder, name) for folder in options.config_dir or ["."]]
+        found = [path for path in paths if path.is_file()]
+        files += [str((found or paths)[0])] if found or name != "config.yaml" else []
+    if len(files) > 1:
+        raise BadInput(f"{' and '.join(files)} are both config files; give one.")
+    return Request(
+        overrides,
+        multirun=options.multirun,
+        config_dirs=options.config_dir,
+        config_file=files[0] if files else None,
+    )
+
+
+def _settings_help(request: "Request") -> str:
+    from sweep.config.sources import BUILT_IN
+    from sweep.spec import GROUPS
+
+    groups = [f"  {group}: {', '.join(request.composer.options(group))}" for group in GROUPS]
+    settings = (BUILT_IN / "config.yaml").read_text().partition("\n\n")[2]
+    return "\n".join(["groups (group=option):", *groups, "", "settings (key=value):", "", settings])
+
+
+def _print_config(command: str, request: "Request", part: str, package: str | None) -> int:
+    import yaml
+
+    from sweep.tree import lookup
+
+    if command == "tune":
+        from sweep.tuning.plan import StudyPlan
+
+        job = StudyPlan(request, request.first, searched=()).start.config
+    else:
+        job = request.config(request.first)
+    config: Any = job if part != "hydra" else {}
+    if part != "job":
+        config = {"hydra": request.composer.hydra_node(request.first), **config}
+    if package and (config := lookup(config, package, KeyError)) is KeyError:
+        raise BadInput(f"--package {package} is not in the config.")
+    print(yaml.safe_dump(config, sort_keys=False), end="")
+    return 0
+
+
+def _run(command: str, request: "Request") -> int:
+    from sweep.coordinator import Interrupted
+    from sweep.launch.choose import follow_leader
+    from sweep.progress import Progress
+
+    if follow_leader(request, command):
+        return 0
+    if command == "tune":
+        from sweep.tuning.studies import run_studies as run
+    elif command == "train":
+        from sweep.training_run import run_training as run
+    else:
+        from sweep.grid import run_grid as run
+    try:
+        folder, interrupted = run(request, Progress()), False
+    except Interrupted as stop:
+        folder, interrupted = stop.folder, True
+    from sweep.analysis.load import holds_runs
+    from sweep.analysis.terminal import exit_status, show_folder
+
+    runs = show_folder(folder) if holds_runs(folder) else []
+    if interrupted:
+        print(f"Interrupted. The same command with out={folder} goes on.", file=sys.stderr)
+        return 130
+    return exit_status(runs)
+
+
+def _report(words: list[str]) -> int:
+    parser = _Parser(prog="sweep report", description="Rebuild a report, or set runs side by side.")
+    parser.add_argument("runs", nargs="+", metavar="RUN")
+    parser.add_argument("-o", "--out", help="the folder for a report on several runs")
+    given = [word.replace("out=", "--out=", 1) if word[:4] == "out=" else word for word in words]
+    options = parser.parse_intermixed_args(given)
+    folders = _folders(options.runs)
+    from sweep.analysis.report import rebuild
+
+    rebuild(folders, Path(options.out) if options.out else None)
+    return 0
+
+
+def _compare(words: list[str]) -> int:
+    parser = _Parser(prog="sweep compare", description="Say what got faster or slower.")
+    parser.add_argument("old", metavar="OLD")
+    parser.add_argument("new", metavar="NEW")
+    parser.add_argument(
+        "--threshold", default="3%", help="exit 3 on a regression beyond this (default 3%%)"
+    )
+    options = parser.parse_intermixed_args(words)
+    threshold = _percentage(options.threshold)
+    old, new = _folders([options.old, options.new])
+    from sweep.analysis.compare import compare_folders
+
+    return 3 if compare_folders(old, new, threshold) else 0
+
+
+def _percentage(text: str) -> float:
+    try:
+        number = float(text.strip().removesuffix("%"))
+    except ValueError:
+        number = -1
+    if not 0 <= number < float("inf"):
+        raise BadInput(f"--threshold {text} must be a percentage, such as 5%.")
+    # Without a sign, 0.05 is a share and 5 a percentage: no threshold is 500% or 0.05%.
+    return number if number < 1 and not text.strip().endswith("%") else number / 100
+
+
+def _folders(names: list[str]) -> list[Path]:
+    for name in names:
+        if not Path(name).is_dir():
+            raise BadInput(f"{name} is not a folder; name a run folder, such as one in outputs/.")
+    return [Path(name) for name in names]

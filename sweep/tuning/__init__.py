@@ -1,0 +1,1 @@
+"""Search the settings for the most throughput under a memory cap."""

@@ -1,0 +1,44 @@
+"""The search's vocabulary: points, what was seen at them, and the space that they span."""
+
+from dataclasses import dataclass, field
+
+Variant = tuple[tuple[str, str], ...]  # every searched setting but the size, as key and value
+
+
+@dataclass(frozen=True, order=True)
+class Point:
+    size: int  # batch_size, or token_budget
+    variant: Variant
+
+    def __getitem__(self, key: str) -> str:
+        return dict(self.variant)[key]
+
+    def but(self, size: int | None = None, **changes: str) -> "Point":
+        variant = tuple((key, changes.get(key, value)) for key, value in self.variant)
+        return Point(size or self.size, variant)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Seen:
+    status: str  # a record's; `oom` also where it ran only thanks to allocator retries
+    rate: float = 0.0
+    peak_bytes: float | None = None
+    needed_bytes: float | None = None  # the peak without the allocator's slack
+    fixed_bytes: float | None = None  # the part that does not depend on the size
+    cap_bytes: float | None = None
+    host_share: float | None = None
+
+    @property
+    def ok(self) -> bool:
+        return self.status == "ok"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Space:
+    sizes: tuple[int, ...]  # ascending
+    choices: dict[str, tuple[str, ...]]
+    start: Point
+    likely: dict[str, str] = field(default_factory=dict)  # what usually wins; tried first
+
+
+History = dict[Point, Seen]
