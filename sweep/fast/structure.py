@@ -17,7 +17,7 @@ def find_layers(model: nn.Module) -> list[nn.Module]:
         isinstance(model, nn.ModuleList | nn.Sequential)
         and len({type(child) for child in children}) == 1
         and not isinstance(children[0], nn.ModuleList)
-        and len(list(children[0].children())) > 1
+        and len(list(children[0].modules())) > 2
     ):
         return children
     return [layer for child in children for layer in find_layers(child)]

@@ -115,7 +115,10 @@ class LocalLauncher:
             parse_size(spec.memory_cap, "memory_cap").bytes_of(total) if spec.memory_cap else total
         )
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 2
-        return max(min(task.memory_bytes or total / 4, cap) / total, 1 / min(cores, 8))
+        share = min(task.memory_bytes or total / 4, cap) / total
+        # By blocks, a compile job holds one layer's activations at a time.
+        lighter = spec.compile.scope == "blocks" and not spec.compile.wants_cuda_graphs
+        return max(share / (2 if lighter else 1), 1 / min(cores, 8))
 
     def _drive(
         self, tasks: Iterable[Task], place: Callable[[Task, Running], list[Device] | None]

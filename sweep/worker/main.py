@@ -9,8 +9,9 @@ from sweep.worker.channel import Channel
 from sweep.worker.check import check_configs, longest_example
 from sweep.worker.environment import describe_machine
 from sweep.worker.failures import describe
+from sweep.worker.precompile import fill_compile_cache
 from sweep.worker.train import train
-from sweep.worker.trial import fill_compile_cache, run_trial
+from sweep.worker.trial import run_trial
 
 
 def work(job: Job, stream: IO[str]) -> None:

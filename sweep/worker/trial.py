@@ -19,20 +19,9 @@ from sweep.worker.phases import profile_step, time_phases
 from sweep.worker.runner import Runner, cache_was_cold
 from sweep.worker.timing import drift, time_blocks, warm_up
 from sweep.worker.training import Training, assemble
-from sweep.workloads.data.feed import Micro, held_out_batches, shortened
+from sweep.workloads.data.feed import Micro, held_out_batches
 
 _SPARE_STEPS = 3
-
-
-def fill_compile_cache(job: Job, channel: Channel) -> None:
-    training = assemble(job, channel)
-    runner = Runner(training)
-    seconds = runner.first_step(shortened(training.feed.steps(), 1)).block.seconds
-    if training.feed.varied:  # a second shape compiles once more, for all shapes
-        seconds += runner.block(shortened(training.feed.typical(), 2), 1).block.seconds
-        for micros in training.feed.worst():
-            seconds += runner.block(micros, 1).block.seconds
-    channel.send(compile_seconds=seconds if cache_was_cold() else None)
 
 
 def run_trial(job: Job, channel: Channel) -> None:

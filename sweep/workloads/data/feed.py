@@ -154,7 +154,7 @@ class StreamFeed:
         self.samples_per_step = self.planner.samples_per_step
         lengths, real = examples.lengths, examples.real_tokens()
         self.varied = spec.token_budget is not None or (
-            lengths is not None and not examples.static and lengths.min() != lengths.max()
+            lengths is not None and not examples.static and bool(lengths.min() != lengths.max())
         )
         self.static = examples.static and not self.varied
         self._typical = self.planner.typical(real) if self.varied and real is not None else None

@@ -1,0 +1,88 @@
+"""What the benchmarks share: stepsweep's trials, and plain loops in processes of their own."""
+
+import contextlib
+import multiprocessing
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from sweep.config.request import Request, Trial
+from sweep.coordinator import Attempt, Coordinator
+from sweep.launch.local import LocalLauncher
+from sweep.launch.tasks import modules_to_preload
+from sweep.progress import Progress
+from sweep.records import Record
+
+JOBS = {
+    "A": "model=gpt2-124m global_batch_size=512 memory_cap=16GiB",
+    "B": "model=llama-50m global_batch_size=128",
+    "C": "model=llama-1b global_batch_size=16 memory_cap=40GiB",
+    "D": "model=gpt2-124m global_batch_size=512",
+}
+FAST = "compile=blocks fused_loss=true"
+
+
+def trial_of(overrides: str) -> Trial:
+    request = Request(overrides.split())
+    return request.trial(request.first, list(request.axes))
+
+
+class Bench:
+    def __init__(self, run: Coordinator) -> None:
+        self._run, self._count = run, len(list(run.earlier_records()))
+        self.folder = run.folder
+
+    def compile(self, overrides: Iterable[str]) -> None:
+        self._run.compile_ahead(map(trial_of, overrides))
+
+    def trial(self, overrides: str) -> Record:
+        self._count += 1
+        attempt = Attempt(number=self._count, trial=trial_of(overrides), role="grid")
+        (record,) = self._run.measure([attempt])
+        return record
+
+
+@contextlib.contextmanager
+def open_bench(folder: Path) -> Iterator[Bench]:
+    folder.mkdir(parents=True, exist_ok=True)
+    spec, progress = trial_of("model=llama-50m").spec, Progress()
+    launcher = LocalLauncher(modules_to_preload([spec], may_compile=True), progress)
+    with contextlib.closing(launcher):
+        in_processes([(os.getpid, (), {})])  # so that the loops' imports are over before any timing
+        yield Bench(Coordinator(folder, launcher, launcher.prepare([spec], []), progress))
+
+
+Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+
+
+def in_processes(calls: list[Call], at_once: int = 1) -> list[Any]:
+    """Each call's result from a fresh process, or None where it failed."""
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(
+        ["torch._inductor.compile_fx", "transformers.models.llama.modeling_llama"]
+    )
+    with ProcessPoolExecutor(at_once, context, max_tasks_per_child=1) as pool:
+        futures = [pool.submit(function, *args, **kwargs) for function, args, kwargs in calls]
+    for error in filter(None, (future.exception() for future in futures)):
+        print(f"{type(error).__name__}: {str(error)[:300]}", file=sys.stderr)
+    return [None if future.exception() else future.result() for future in futures]
+
+
+def in_process(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return in_processes([(function, args, kwargs)])[0]
+
+
+def rate(record: Record) -> str:
+    return f"{record.rate / 1000:.1f}" if record.ok else record.status
+
+
+def gib(record: Record) -> str:
+    return f"{(record.peak_bytes or 0) / 2**30:.2f}" if record.ok else ""
+
+
+def print_row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)

@@ -1,0 +1,75 @@
+"""Overrides that the tests share, and the command line as a user runs it."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pandas as pd
+import psutil
+
+ROOT = Path(__file__).parents[1]
+QUICK = (
+    "device=cpu",
+    "precision=fp32",
+    "measure.warmup_steps=1",
+    "measure.seconds=0",
+    "measure.block_seconds=0.01",
+)
+LLAMA = (
+    "model=hf",
+    "model.config={model_type:llama,num_hidden_layers:2,hidden_size:64,intermediate_size:128,"
+    "num_attention_heads:4,num_key_value_heads:2,vocab_size:300}",
+    "seq_len=32",
+)
+SENTENCES = ("data=jsonl", f"data.path={ROOT}/examples/sentences.jsonl", "data.tokenizer=bytes")
+
+
+def workload(name, **arguments):
+    """Overrides for a factory in tests/workloads.py."""
+    given = [f"model.args.{key}={value}" for key, value in arguments.items()]
+    return ("model=custom", f"model.factory={ROOT}/tests/workloads.py:{name}", *given)
+
+
+def start(*words, **options):
+    command = [sys.executable, "-m", "sweep", *map(str, words)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen(command, **pipes | options)
+
+
+def sweep(*words, status=0, **options):
+    """Run the command, check its exit status, and give all that it printed."""
+    process = start(*words, **options)
+    output = "".join(process.communicate())
+    assert process.returncode == status, output
+    return output
+
+
+def rows(folder):
+    return pd.read_csv(Path(folder, "results.csv"), dtype={"compile": str, "fused_loss": str})
+
+
+def records(folder):
+    return [
+        json.loads(path.read_text()) for path in sorted(Path(folder).glob("trials/*[0-9].json"))
+    ]
+
+
+def write_jsonl(path, examples):
+    path.write_text("".join(json.dumps(example) + "\n" for example in examples))
+    return ("data=jsonl", f"data.path={path}")
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

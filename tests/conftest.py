@@ -1,0 +1,89 @@
+"""Three ways to run the product: its command, a real worker, and the step in this process."""
+
+import contextlib
+import io
+import itertools
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+from sweep.config.request import Request
+from sweep.coordinator import Attempt, Coordinator
+from sweep.jobs import Job
+from sweep.launch.local import LocalLauncher
+from sweep.launch.tasks import modules_to_preload
+from sweep.progress import Progress
+from sweep.worker.channel import Channel
+from sweep.worker.training import assemble
+from tests.commands import QUICK, ROOT
+
+settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_environment(tmp_path_factory):
+    """No network, and no locks or data caches in common with the user's real runs."""
+    home = tmp_path_factory.mktemp("home")
+    os.environ.update(
+        STEPSWEEP_LOCK_DIR=str(home / "locks"), XDG_CACHE_HOME=str(home), HF_HUB_OFFLINE="1"
+    )
+    if "PYTEST_XDIST_WORKER" in os.environ:  # thread pools that share cores spin for each other
+        os.environ["OMP_NUM_THREADS"] = "1"
+        torch.set_num_threads(1)
+    os.chdir(ROOT)
+
+
+def trial_of(*overrides):
+    request = Request([*QUICK, *overrides])
+    return request.trial(request.first)
+
+
+@pytest.fixture(scope="session")
+def launcher(_own_environment):
+    preload = modules_to_preload([trial_of("model=llama-50m").spec], may_compile=True)
+    with contextlib.closing(LocalLauncher(preload, Progress(quiet=True))) as shared:
+        shared.probe()
+        yield shared
+
+
+@pytest.fixture
+def measure(launcher, tmp_path):
+    """Run one trial in a real worker, and give its record."""
+    run = Coordinator(tmp_path, launcher, {}, Progress(quiet=True))
+    numbers = itertools.count()
+
+    def measure(*overrides, role="grid", folder: Path | None = None):
+        own = Coordinator(folder, launcher, {}, Progress(quiet=True)) if folder else run
+        attempt = Attempt(number=next(numbers), trial=trial_of(*overrides), role=role)
+        if folder:
+            folder.mkdir(exist_ok=True)
+        (record,) = own.measure([attempt])
+        return record
+
+    return measure
+
+
+@pytest.fixture
+def build():
+    """Assemble the training step in this process, to look at its gradients."""
+
+    def build(*overrides):
+        trial = trial_of(*overrides)
+        device = "cuda:0" if trial.spec.device == "cuda" else "cpu"
+        job = Job(kind="trial", configs=(trial.config,), device=device)
+        return assemble(job, Channel(io.StringIO()))
+
+    yield build
+    torch._dynamo.reset()
+    for kernel in ("cudnn", "flash", "mem_efficient", "math"):
+        getattr(torch.backends.cuda, f"enable_{kernel}_sdp")(True)

@@ -1,0 +1,133 @@
+"""What only a GPU can show."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from sweep.worker.nvml import Nvml
+from tests.commands import LLAMA, QUICK, SENTENCES, rows, start, sweep, wait_for, workload
+
+pytestmark = pytest.mark.gpu
+GPU = ("device=cuda", "precision=auto")
+GIB = 2**30
+
+
+def on_the_card():
+    import torch
+
+    return Nvml(str(torch.cuda.get_device_properties(0).uuid)).process_bytes()
+
+
+def test_the_cap_covers_the_whole_process(measure):
+    hungry = (*GPU, *workload("paced", mib_each=256), "memory_cap=3GiB")
+    fits, too_large = measure(*hungry, "batch_size=4"), measure(*hungry, "batch_size=11")
+    memory = fits.memory
+    assert (fits.status, fits.precision, memory.kind) == ("ok", "bf16", "process"), fits.message
+    assert 0.2 * GIB < memory.context_bytes < GIB < memory.allocated_bytes <= memory.reserved_bytes
+    assert memory.peak_bytes == memory.reserved_bytes + memory.context_bytes
+    assert too_large.status == "oom"  # 2.75 GiB of tensors, and the context
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "precision=fp16 fused_loss=true",
+        "precision=bf16-true fused_loss=true",
+        "precision=tf32 fused_loss=true profile=true",
+        "precision=fp8 precision.fp8_width=64 compile=blocks",
+        "optimizer=muon allocator=expandable",
+        "optimizer=adafactor",
+        "optimizer=adamw-8bit",
+        "model.lora.r=4",
+        "parallel=ddp parallel.world_size=1 compile=blocks-reduce-overhead accumulation=2",
+        "parallel=fsdp parallel.world_size=1 compile=true fused_loss=true accumulation=2",
+        "parallel=fsdp parallel.world_size=1 compile=blocks activation_checkpointing=true",
+    ],
+)
+def test_a_setting_trains(measure, settings):
+    record = measure(*LLAMA, *GPU, "measure.steps=20", *settings.split())
+    assert record.status == "ok", record.message + record.traceback
+    assert record.last_loss < record.first_loss
+    assert record.mfu is None or 0 < record.mfu < 1
+    assert not record.warnings.keys() & {"recompiled", "graphs_skipped", "memory_growth"}
+
+
+@pytest.mark.parametrize(
+    "batching",
+    ["data.batching=pack", "token_budget=1024", "data.workers=2"],
+)
+def test_real_data_trains_compiled(measure, batching):
+    data = (*SENTENCES, "seq_len=256", "global_batch_size=16", batching)
+    record = measure(*LLAMA, *GPU, *data, "compile=blocks", "fused_loss=true")
+    assert record.status == "ok", record.message + record.traceback
+    assert "recompiled" not in record.warnings
+
+
+def test_a_slow_loader_starves_the_gpu(measure):
+    record = measure(*GPU, *workload("loaded", seconds=0.02))
+    assert max(record.phase_seconds, key=record.phase_seconds.get) == "data"
+
+
+def test_another_process_on_the_gpu_is_reported(measure):
+    code = "import torch; x = torch.ones(2**28, device='cuda'); print(flush=True); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", code], **pipes) as other:
+        other.stdout.readline()
+        record = measure(*GPU, *workload("linear"))
+        other.kill()
+    assert "shared_gpu" in record.warnings
+    assert record.peak_bytes < GIB  # its memory is not counted as ours
+
+
+def test_everything_works_without_nvml(tmp_path):
+    (tmp_path / "pynvml.py").write_text("raise ImportError")
+    path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
+    sweep(*QUICK, *GPU, f"out={tmp_path}/run", env=os.environ | {"PYTHONPATH": path})
+    (row,) = rows(tmp_path / "run").itertuples()
+    assert "no_nvml" in row.warnings
+    assert row.peak_memory_gib > row.reserved_gib > 0
+
+
+def test_cuda_visible_devices_is_honoured(tmp_path):
+    hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    assert "sees 0 GPUs" in sweep(*QUICK, *GPU, f"out={tmp_path}", env=hidden, status=2)
+
+
+def test_a_killed_run_holds_no_gpu_memory(tmp_path):
+    pids = tmp_path / "pids"
+    run = start(*QUICK, *GPU, *workload("faulty", fault="hang", pids=pids), f"out={tmp_path}/run")
+    wait_for(lambda: pids.exists() and pids.read_text().endswith("\n"))
+    worker = int(pids.read_text().split()[0])
+    assert worker in on_the_card()
+    run.send_signal(signal.SIGKILL)
+    time.sleep(2)
+    assert worker not in on_the_card()
+
+
+def test_when_nothing_fits_the_study_says_what_is_needed(tmp_path):
+    hungry = (*workload("paced", mib_each=2048), "memory_cap=2GiB", "global_batch_size=2")
+    fixed = ("compile=false", "allocator=default")
+    output = sweep("tune", *QUICK, *GPU, *hungry, *fixed, f"out={tmp_path}", status=1)
+    assert "batch_size=1" in output
+    assert "needs 2." in output
+
+
+@pytest.mark.parametrize(
+    "settings", ["compile=blocks-reduce-overhead", "parallel=fsdp", "parallel=ddp"]
+)
+def test_training_resumes(measure, tmp_path, settings):
+    def train(folder, steps):
+        overrides = (*GPU, settings, "parallel.world_size=1", f"train.steps={steps}")
+        data = (*SENTENCES, "seq_len=256", "data.batching=pack", "train.eval_every=5")
+        record = measure(*overrides, *data, "fused_loss=true", role="train", folder=folder)
+        assert record.status == "ok", record.message + record.traceback
+        lines = (folder / "metrics.jsonl").read_text().splitlines()
+        return [json.loads(line)["loss"] for line in lines]
+
+    train(tmp_path / "broken", 8)
+    assert train(tmp_path / "broken", 16) == pytest.approx(train(tmp_path / "whole", 16), rel=2e-3)

@@ -1,0 +1,75 @@
+"""One trial on several ranks."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from sweep.launch.devices import Device, claim
+from tests.commands import LLAMA, QUICK, is_alive, rows, workload
+
+
+@pytest.mark.parametrize("batching", ["batch_size=3", "token_budget=20"])
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_two_ranks_give_one_processs_step(measure, tmp_path, kind, batching):
+    def step(name, *overrides):
+        spy = workload("spying", path=tmp_path / name)
+        record = measure(*spy, "global_batch_size=12", "grad_clip=null", *overrides)
+        assert record.status == "ok", record.message
+        return record, torch.load(tmp_path / name)
+
+    alone, expected = step("alone", "batch_size=12")
+    shared, actual = step("shared", batching, f"parallel={kind}", "parallel.world_size=2")
+    assert shared.first_loss == pytest.approx(alone.first_loss, rel=1e-5)
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-6)
+    assert shared.per_step("samples") == 12
+    assert shared.per_step("tokens") == pytest.approx(alone.per_step("tokens"), rel=0.05)
+
+
+@pytest.mark.parametrize("model", [("seq_len=16",), LLAMA], ids=["gpt", "llama"])
+def test_fsdp_halves_each_ranks_state(measure, model):
+    base = (*model, "batch_size=2", "global_batch_size=8", "fused_loss=true", "measure.steps=3")
+    alone, ddp, fsdp = (measure(*base, f"parallel={kind}") for kind in ("none", "ddp", "fsdp"))
+    for record in (ddp, fsdp):
+        assert record.first_loss == pytest.approx(alone.first_loss, rel=1e-5), record.message
+        assert record.last_loss == pytest.approx(alone.last_loss, rel=1e-4)
+    assert ddp.memory.optimizer_bytes == alone.memory.optimizer_bytes
+    assert fsdp.memory.optimizer_bytes == pytest.approx(alone.memory.optimizer_bytes / 2, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("fault", "status", "words"),
+    [
+        ("oom", "oom", "Rank 1: Out of memory in forward"),
+        ("segfault", "error", "Rank 1: The worker crashed with SIGSEGV"),
+        ("hang", "timeout", "Not done after"),
+    ],
+)
+def test_one_failing_rank_ends_all_and_gives_its_cause(measure, tmp_path, fault, status, words):
+    faulty = workload("faulty", fault=fault, rank=1, pids=tmp_path / "pids")
+    record = measure(*faulty, "parallel=ddp", *["timeout=8"] * (fault == "hang"))
+    assert record.status == status
+    assert words in record.message
+    assert measure(*workload("linear")).ok
+    assert not any(is_alive(int(pid)) for pid in (tmp_path / "pids").read_text().split())
+
+
+def test_ranks_only_share_cards_of_one_kind():
+    cards = ["H100", "A100", "H100", "A100"]
+    devices = [Device(f"cuda:{index}", str(index), card) for index, card in enumerate(cards)]
+    assert claim(devices, set(), 2) == [devices[0], devices[2]]
+    assert claim(devices, {devices[0]}, 2) == [devices[1], devices[3]]
+    assert claim(devices, set(), 3) is None
+
+
+def test_torchrun_starts_the_ranks_of_a_scaling_sweep(tmp_path):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    grid = ["--multirun", "parallel=ddp", "parallel.world_size=1,2,4", f"out={tmp_path}"]
+    subprocess.run([*torchrun, *local, "-m", "sweep", *QUICK, "seq_len=16", *grid], check=True)
+    table = rows(tmp_path)
+    assert list(table.status) == ["ok", "ok", "unsupported"]
+    assert list(table.tokens_per_step[:2]) == [128, 256]
+    assert "Efficiency" in (tmp_path / "report.md").read_text()
+    assert (tmp_path / "plots/scaling.png").exists()

@@ -1,0 +1,220 @@
+"""Workloads that behave, or misbehave, in known ways."""
+
+import ctypes
+import dataclasses
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from sweep import Workload
+
+
+def linear(width=64):
+    return Workload(
+        model=nn.Linear(width, 10),
+        batch=lambda size: (torch.randn(size, width), torch.randint(10, (size,))),
+        loss=lambda model, batch: F.cross_entropy(model(batch[0]), batch[1]),
+    )
+
+
+def _before_loss(action, base=None):
+    base = base or linear()
+
+    def loss(model, batch):
+        action(batch)
+        return base.loss(model, batch)
+
+    return dataclasses.replace(base, loss=loss)
+
+
+def paced(overhead=0.01, each=0.001, cliff=10**9, fails_above=10**9, mib_each=0):
+    """A micro-batch takes `overhead + each * size` seconds, and four times that past `cliff`."""
+
+    def pace(batch):
+        size = len(batch[0])
+        if size > fails_above:
+            raise ValueError("too large for this kernel")
+        scratch = torch.empty(size * mib_each * 2**20, dtype=torch.uint8, device=batch[0].device)
+        time.sleep((overhead + each * size) * (4 if size > cliff else 1))
+        del scratch
+
+    return _before_loss(pace)
+
+
+def leaky():
+    kept = []
+    return _before_loss(lambda batch: kept.append(torch.empty(2**12, device=batch[0].device)))
+
+
+def _misbehave(fault, pids=None):
+    if pids:
+        child = [sys.executable, "-c", "import time; time.sleep(600)"]
+        children = [subprocess.Popen(child, start_new_session=new).pid for new in (False, True)]
+        with open(pids, "a") as file:
+            print(os.getpid(), *children, file=file)
+    if fault == "segfault":
+        ctypes.string_at(0)
+    elif fault == "exit":
+        os._exit(0)
+    elif fault == "sys_exit":
+        sys.exit(3)
+    elif fault == "killed":
+        os.kill(os.getpid(), signal.SIGKILL)
+    elif fault == "hang":
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        time.sleep(600)
+    elif fault == "flood":
+        for _ in range(300):
+            print("x" * 100_000)
+        print("the last line")
+    elif fault == "oom":
+        torch.empty(2**46, device="cuda" if torch.cuda.is_initialized() else "cpu")
+    elif fault == "error":
+        raise ValueError("<script>alert(1)</script> | $x$ went wrong")
+    elif fault == "hog":
+        hoard = [torch.ones(2**24) for _ in range(16)]
+        time.sleep(600)
+        del hoard
+
+
+def faulty(fault, phase="forward", rank=None, size=None, pids=None):
+    base, done = linear(), []
+
+    def trip(batch=None):
+        mine = rank is None or torch.distributed.get_rank() == rank
+        if mine and not done and (size is None or len(batch[0]) == size):
+            done.append(True)
+            _misbehave(fault, pids)
+
+    if phase == "build":
+        trip()
+    elif phase == "backward":
+        base.model.weight.register_hook(lambda _: trip())
+    elif phase == "optimizer":
+        from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+        register_optimizer_step_pre_hook(lambda *_: trip())
+    elif phase == "evaluation":
+        return dataclasses.replace(base, evaluate=lambda model, batch: trip())
+    return _before_loss(trip) if phase == "forward" else base
+
+
+def scaled(factor, after=0):
+    """The loss is multiplied by `factor` from micro-batch `after` on."""
+    base, calls = linear(), []
+
+    def loss(model, batch):
+        calls.append(True)
+        return base.loss(model, batch) * (float(factor) if len(calls) > after else 1)
+
+    return dataclasses.replace(base, loss=loss)
+
+
+def uncompilable(how):
+    class Model(nn.Linear):
+        calls = 0
+
+        def forward(self, x):
+            if how == "recompiles":
+                self.calls += 1
+                return super().forward(x) * len(str(self.calls) * self.calls)
+            return super().forward(x)
+
+    if how == "backend":
+
+        def refuse(*_):
+            raise RuntimeError("no code for this")
+
+        torch._inductor.config.post_grad_custom_pre_pass = refuse
+    base = dataclasses.replace(linear(), model=Model(64, 10))
+    if how == "bypassed":
+        return dataclasses.replace(base, loss=lambda m, batch: (batch[0] @ m.weight.T).mean())
+    return base
+
+
+class _Slow(torch.utils.data.Dataset):
+    def __init__(self, seconds):
+        self.seconds = seconds
+
+    def __len__(self):
+        return 1000
+
+    def __getitem__(self, index):
+        time.sleep(self.seconds)
+        return torch.randn(64), index % 10
+
+
+def loaded(seconds=0.0):
+    """Its examples are random each time they are loaded, and it has dropout."""
+    model = nn.Sequential(nn.Linear(64, 32), nn.Dropout(0.2), nn.Linear(32, 10))
+    return dataclasses.replace(linear(), model=model, batch=None, dataset=_Slow(seconds))
+
+
+def evaluated(mib):
+    def evaluate(model, batch):
+        return {"size": torch.zeros(mib * 2**20, dtype=torch.uint8, device=batch[0].device).numel()}
+
+    return dataclasses.replace(linear(), evaluate=evaluate)
+
+
+def sequences(rare=0):
+    """The user's own variable-length data, whose loss is a mean over tokens."""
+    lengths = [3 + index % 9 for index in range(2000)]
+    lengths[1234] += rare
+    dataset = [torch.arange(length) % 7 + 1 for length in lengths]
+
+    def loss(model, batch):
+        return (model(batch).square().mean(-1) * (batch > 0)).sum() / (batch > 0).sum()
+
+    return Workload(
+        model=nn.Sequential(nn.Embedding(8, 64), nn.Linear(64, 64)),
+        dataset=dataset,
+        collate=lambda rows: nn.utils.rnn.pad_sequence(rows, batch_first=True),
+        lengths=len,
+        weight=lambda batch: (batch > 0).sum(),
+        loss=loss,
+    )
+
+
+def batch_norm():
+    return dataclasses.replace(linear(), model=nn.Sequential(nn.BatchNorm1d(64), nn.Linear(64, 10)))
+
+
+def unreduced():
+    return dataclasses.replace(linear(), loss=lambda model, batch: model(batch[0]).sum(1))
+
+
+def spying(path, rank=0):
+    """Saves the first step's gradients, whole, on `rank`."""
+    from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+    base, done = sequences(), []
+    base = dataclasses.replace(base, layers=[base.model[1]])
+
+    def save(*_):
+        grads = [getattr(p.grad, "full_tensor", p.grad.clone)() for p in base.model.parameters()]
+        distributed = torch.distributed.is_initialized()
+        if not done and (not distributed or torch.distributed.get_rank() == rank):
+            torch.save(grads, path)
+        done.append(True)
+
+    register_optimizer_step_pre_hook(save)
+    return base
+
+
+def timestamped(path):
+    """Notes when each of its micro-batches ran."""
+
+    def note(_):
+        with Path(path).open("a") as file:
+            print(time.time(), file=file)
+        time.sleep(0.02)
+
+    return _before_loss(note)
