@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 BLOCK, WARPS = 8192, 16
+_LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
@@ -18,30 +19,41 @@ def _kernel(
     width: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
-    """One program for each row. Its second pass finds the row still in the L2 cache."""
+    """One program for each row. Its second pass finds the row still in the L2 cache.
+
+    Memory is the limit only while the loops stay this lean: they work in base 2, and whatever
+    concerns the target alone happens outside them.
+    """
     number = tl.program_id(0).to(tl.int64)
     row = logits + number * width
     target = tl.load(targets + number)
     counted = target != ignore_index
     valid = (target >= 0) & (target < classes)
-    chosen = tl.load(row + target, mask=valid, other=float("nan")).to(tl.float32)
+    chosen = tl.load(row + target, mask=valid, other=float("nan")).to(tl.float32) * _LOG2_E
     peak, total = -float("inf"), 0.0
     for start in range(0, width, block):
         columns = start + tl.arange(0, block)
-        x = tl.load(row + columns, mask=columns < width, eviction_policy="evict_last")
-        x = tl.where(columns < classes, x.to(tl.float32), -float("inf"))
-        higher = tl.maximum(peak, tl.max(x))
-        total = total * tl.exp(peak - higher) + tl.sum(tl.exp(x - higher))
+        x = tl.load(
+            row + columns, mask=columns < width, other=-float("inf"), eviction_policy="evict_last"
+        ).to(tl.float32)
+        if classes != width:
+            x = tl.where(columns < classes, x, -float("inf"))
+        higher = tl.maximum(peak, tl.max(x) * _LOG2_E)
+        total = total * tl.exp2(peak - higher) + tl.sum(tl.exp2(x * _LOG2_E - higher))
         peak = higher
-    log_total = peak + tl.log(total)
-    tl.store(losses + number, tl.where(counted, log_total - chosen, 0.0))
+    log_total = peak + tl.log2(total)
+    tl.store(losses + number, tl.where(counted, (log_total - chosen) / _LOG2_E, 0.0))
+    offset = tl.where(counted, log_total - tl.log2(gain), float("inf"))
     tl.debug_barrier()  # every thread has read the target's logit before any overwrites it
     for start in range(0, width, block):
         columns = start + tl.arange(0, block)
         x = tl.load(row + columns, mask=columns < width, eviction_policy="evict_first")
-        gradient = tl.exp(x.to(tl.float32) - log_total) - (columns == target).to(tl.float32)
-        gradient = tl.where(counted & (columns < classes), gradient * gain, 0.0)
-        tl.store(row + columns, gradient, mask=columns < width)
+        gradient = tl.exp2(x.to(tl.float32) * _LOG2_E - offset)
+        if classes != width:
+            gradient = tl.where(columns < classes, gradient, 0.0)
+        tl.store(row + columns, gradient, mask=columns < width, eviction_policy="evict_first")
+    tl.debug_barrier()
+    tl.store(row + target, tl.exp2(chosen - offset) - gain, mask=counted & valid)
 
 
 def losses_and_gradients(

@@ -31,21 +31,35 @@ def _prctl(option: int, value: int) -> None:
         ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
 
 
-def _preload(modules: list[str]) -> None:
+def _preload(modules: list[str]) -> str | None:
+    """Gives the module that initialized CUDA, if one did."""
+    environment = dict(os.environ)
     # Lets libraries ask whether there is a GPU without initializing CUDA.
-    added = "PYTORCH_NVML_BASED_CUDA_CHECK" not in os.environ
-    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
-    importlib.import_module("sweep.worker.main")
-    for name in modules:
-        with contextlib.suppress(Exception):  # a worker that needs it reports the failure
-            importlib.import_module(name)
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    # Importing torchao initializes CUDA, and transformers imports it wherever it is installed.
+    sys.modules["torchao"] = None  # type: ignore[assignment]
+    try:
+        importlib.import_module("sweep.worker.main")
+        for name in modules:
+            with contextlib.suppress(Exception):  # a worker that needs it reports the failure
+                importlib.import_module(name)
+            if _forks_are_spoilt():
+                return name
+    finally:
+        del sys.modules["torchao"], os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"]
+        os.environ.update(environment)
     if "torch._inductor.compile_fx" in modules:
         with contextlib.suppress(Exception):  # hashes of the installed code, a second each
             sys.modules["torch._inductor.codecache"].torch_key()
             importlib.import_module("triton.runtime.cache").triton_key()
-    if added:
-        del os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"]
     gc.freeze()  # collections in a worker then leave the shared pages alone
+    return None
+
+
+def _forks_are_spoilt() -> bool:
+    if (pid := os.fork()) == 0:
+        os._exit(sys.modules["torch"].cuda._is_in_bad_fork())
+    return os.waitpid(pid, 0)[1] != 0
 
 
 def _become_worker(job_fd: int, events_fd: int, output_fd: int) -> NoReturn:
@@ -163,7 +177,9 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: None)
     if select.select([connection], [], [], 0)[0]:  # the coordinator has died already
         return
-    _preload(modules)
+    if culprit := _preload(modules):  # start again, and leave that import to each worker
+        connection.set_inheritable(True)
+        os.execv(sys.executable, [word for word in sys.orig_argv if word != culprit])
     try:
         server.serve()
     except OSError:

@@ -57,10 +57,13 @@ def modules_to_preload(specs: Sequence[TrialSpec], may_compile: bool = False) ->
     factories = {s.model.factory for s in specs if isinstance(s.model, CustomModel)}
     for path in (Path(factory.rpartition(":")[0]) for factory in factories):
         source = path.read_text(errors="replace") if path.is_file() else ""
-        kinds |= set(re.findall(r"^\s*(?:import|from) (transformers|timm)\b", source, re.MULTILINE))
+        if "torchao" not in source.lower():  # the server hides it from transformers
+            kinds |= set(
+                re.findall(r"^\s*(?:import|from) (transformers|timm)\b", source, re.MULTILINE)
+            )
     if kinds & {"hf", "transformers"}:
-        modules += ["transformers.modeling_layers", "transformers.models.auto.modeling_auto"]
-        modules += ["transformers.modeling_utils", "transformers.models.llama.modeling_llama"]
+        modules += ["transformers.models.auto.modeling_auto"]
+        modules += ["transformers.models.llama.modeling_llama"]  # and all that models share
     if any(spec.parallel.kind == "fsdp" for spec in specs):
         modules += ["torch.distributed.fsdp"]
     return modules + ["timm"] * ("timm" in kinds)

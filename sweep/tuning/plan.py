@@ -173,10 +173,11 @@ class StudyPlan:
         else:
             count = accumulation or (1 if self.open_batch else self.accumulation(point.size)) or 1
             batch |= {"accumulation": count, "global_batch_size": point.size * count * self._world}
-        chosen = [self._setting(key, value) for key, value in point.variant]
+        every = [self._setting(key, value) for key, value in point.variant]
+        chosen = [s for s in every if s.key in self._lists or s.label not in _PLAIN]
         settings = [*self._fixed, *(Setting.of(*item) for item in batch.items()), *chosen, *extra]
-        changed = [s.key for s in chosen if s.key in self._lists or s.label not in _PLAIN]
-        return self._request.trial(settings, [self.size_key, "accumulation", *changed])
+        varied = [self.size_key, "accumulation", *(setting.key for setting in chosen)]
+        return self._request.trial(settings, varied)
 
     def _setting(self, key: str, label: str) -> Setting:
         given = [*self._lists.get(key, ()), *filter(None, [self._start.get(key)])]
