@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -43,6 +44,14 @@ class Bench:
         attempt = Attempt(number=self._count, trial=trial_of(overrides), role="grid")
         (record,) = self._run.measure([attempt])
         return record
+
+    def train(self, name: str, overrides: str) -> Path:
+        folder = self.folder / name
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        run = Coordinator(folder, self._run.launcher, self._run.machine, self._run.progress)
+        list(run.measure([Attempt(number=0, trial=trial_of(overrides), role="train")]))
+        return folder
 
 
 @contextlib.contextmanager

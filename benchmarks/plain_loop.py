@@ -159,7 +159,9 @@ def measure(
         optimizer.step()
         optimizer.zero_grad(set_to_none=style != "graphs")
 
-    if compile_only:
+    if compile_only:  # one layer compiles for all, and needs far less memory
+        if style.startswith("blocks"):
+            del model.model.layers[1:]
         micro_step()
         return {}
     return time_steps(step, ids.numel() * accumulation, seconds)

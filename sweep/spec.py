@@ -88,6 +88,7 @@ class Precision(_Group):
 class Compile(_Group):
     scope: Literal["model", "blocks"] | None
     mode: Mode | None
+    memory_budget: Share | None = None
     options: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -267,8 +268,9 @@ def _contradictions(spec: TrialSpec) -> list[tuple[object, str]]:
             "precision.weights=bf16 needs bf16 arithmetic; use precision=bf16-true.",
         ),
         (
-            spec.compile.options and not spec.compile.enabled,
-            "compile.options has no effect with compile=false; add compile=true.",
+            (spec.compile.options or spec.compile.memory_budget is not None)
+            and not spec.compile.enabled,
+            "compile.options and compile.memory_budget need compiling; add compile=true.",
         ),
         (
             spec.token_budget and data.batching == "pack",

@@ -85,5 +85,6 @@ def build():
 
     yield build
     torch._dynamo.reset()
+    torch._functorch.config.activation_memory_budget = 1.0
     for kernel in ("cudnn", "flash", "mem_efficient", "math"):
         getattr(torch.backends.cuda, f"enable_{kernel}_sdp")(True)

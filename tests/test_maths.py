@@ -121,7 +121,7 @@ def test_an_eager_setting_keeps_loss_and_gradients(build, model, settings):
     [
         (GPT, "compile=true activation_checkpointing=0.5"),
         (GPT, "compile=blocks fused_loss=true activation_checkpointing=true"),
-        (LLAMA, "compile=blocks fused_loss=true"),
+        (LLAMA, "compile=blocks-lean fused_loss=true"),
         (LLAMA, "compile=true fused_loss=true"),
     ],
 )

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch._functorch.config
 from torch import nn
 
 from sweep.errors import BadInput, Unsupported, nearest
@@ -34,6 +35,8 @@ def compile_model(
         torch._dynamo.config.recompile_limit, 8 + 2 * len(parts)
     )
     options = inductor_options(setting)
+    if setting.memory_budget is not None:
+        torch._functorch.config.activation_memory_budget = setting.memory_budget
 
     def compiled(forward: Forward) -> Forward:
         # torch.compile skips the frames of torch.nn's own modules, unless another calls them.

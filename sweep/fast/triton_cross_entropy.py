@@ -4,7 +4,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-BLOCK, WARPS = 8192, 16
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
@@ -61,8 +60,10 @@ def losses_and_gradients(
 ) -> None:
     """Fill `losses`, and overwrite `logits` by `gain` times the summed loss's gradient."""
     rows, width = logits.shape
-    block = min(BLOCK, triton.next_power_of_2(width))
-    warps = max(1, WARPS * block // BLOCK)
+    # The quickest on an H100 for vocabularies of 128,256, of 32,000 and of 50,304.
+    block, warps = (32768, 32) if width > 2**16 else (16384 if width <= 2**15 else 8192, 16)
+    block = min(block, triton.next_power_of_2(width))
+    warps = min(warps, max(1, block // 512))
     _kernel[(rows,)](
         logits, target, losses, gain, ignore_index, classes, width, block, num_warps=warps
     )

@@ -1,0 +1,35 @@
+"""Run benchmarks on one GPU, and print their tables.
+
+python benchmarks/run.py agreement jobs settings batching parallel curves
+
+Everything is compiled first, side by side. Then each trial is timed alone.
+"""
+
+import argparse
+import importlib
+from pathlib import Path
+
+import plain_loop
+from harness import in_processes, open_bench
+
+NAMES = ("agreement", "jobs", "settings", "batching", "parallel", "curves")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="+", choices=NAMES)
+    parser.add_argument("--out", type=Path, default=Path("outputs/benchmarks"))
+    options = parser.parse_args()
+    benchmarks = [importlib.import_module(f"{name}_benchmark") for name in options.names]
+    with open_bench(options.out) as bench:
+        loops = [loop for each in benchmarks for loop in getattr(each, "LOOPS", ())]
+        compiled = [loop for loop in loops if loop[3] != "eager"]
+        in_processes([(plain_loop.measure, loop, {"compile_only": True}) for loop in compiled], 3)
+        bench.compile(trial for each in benchmarks for trial in each.TRIALS)
+        for benchmark in benchmarks:
+            print(f"\n{benchmark.__doc__}\n", flush=True)
+            benchmark.run(bench)
+
+
+if __name__ == "__main__":
+    main()
