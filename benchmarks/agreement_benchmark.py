@@ -14,7 +14,8 @@ LOOPS = [
     ("gpt2-124m", 16, 4, "graphs"),
 ]
 TRIALS = [
-    f"model={model} batch_size={size} accumulation={count} compile={_STYLES[style]} measure.seconds=2"
+    f"model={model} batch_size={size} accumulation={count} compile={_STYLES[style]} "
+    "measure.seconds=2"
     for model, size, count, style in LOOPS
 ]
 

@@ -22,7 +22,15 @@ from sweep.progress import Progress
 from sweep.records import Record, Role
 from sweep.resume import describe_run, reconcile
 from sweep.schema import build
-from sweep.store import attempt_path, new_folder, read_records, save_manifest, save_record, writing
+from sweep.store import (
+    attempt_path,
+    new_folder,
+    read_records,
+    record_paths,
+    save_manifest,
+    save_record,
+    writing,
+)
 
 _CHECKED = ("model", "data", "seq_len", "token_budget", "compile")
 _COMPILED = (
@@ -78,10 +86,10 @@ class Coordinator:
         whole = set()
         for record in read_records(self.folder, self.progress.warn):
             self._attempts[record.trial] = max(self._attempts[record.trial], record.attempt)
-            self._sources |= record.facts.source_files if record.facts else {}
+            self._sources = (record.facts.source_files if record.facts else {}) | self._sources
             whole.add(attempt_path(self.folder, record.trial, record.attempt, ".json"))
             yield record
-        for path in set(self.folder.glob("trials/[0-9]*[0-9].json")) - whole:
+        for path in set(record_paths(self.folder)) - whole:
             with writing(path):
                 path.rename(path.with_suffix(".damaged"))
 
@@ -210,7 +218,7 @@ def open_run(
             except KeyboardInterrupt:
                 interrupted = True
         save_manifest(folder, manifest | {"ended": not interrupted})
-        if any(folder.glob("trials/*.json")):
+        if record_paths(folder):
             from sweep.analysis.report import write_report  # deferred: pandas is slow to import
 
             write_report(folder)

@@ -9,9 +9,8 @@ from typing import Any
 
 from sweep.config.request import Trial
 from sweep.errors import BadInput
-from sweep.fingerprint import fingerprint
+from sweep.fingerprint import fingerprint, named_files
 from sweep.schema import spell
-from sweep.spec import CustomModel
 from sweep.store import read_manifest, read_records, writing
 from sweep.tree import differences, flatten
 
@@ -33,7 +32,11 @@ _FREE = (
     "train.histogram_every",
     "train.save_pretrained",
 )
-_OUTPUTS = ("trials", "results.csv", "report.md", "report.html", "plots", "export", "best.yaml")
+_OUTPUTS = {
+    "grid": ("trials", "results.csv", "report.md", "report.html", "plots", "export"),
+    "tune": ("best.yaml", "best.json", "optuna.journal"),
+    "train": ("config.yaml", "metrics.jsonl", "checkpoints", "pretrained", "tensorboard"),
+}
 
 
 def measured_settings(config: dict[str, Any]) -> dict[str, Any]:
@@ -55,13 +58,11 @@ def describe_run(kind: str, trials: Sequence[Trial], searched: dict[str, Any]) -
         digest.update(json.dumps(settings, sort_keys=True, default=str).encode())
         for key, value in settings.items():
             values.setdefault(key, {})[spell(value)] = None
-    factories = {t.spec.model.factory for t in trials if isinstance(t.spec.model, CustomModel)}
-    sources = (Path(factory.rpartition(":")[0]).expanduser() for factory in sorted(factories))
     return {
         "kind": kind,
         "settings": {key: ",".join(seen) for key, seen in values.items()} | searched,
         "digest": digest.hexdigest(),
-        "files": {str(path.resolve()): fingerprint(path) for path in sources if path.is_file()},
+        "files": named_files(trial.spec for trial in trials),
     }
 
 
@@ -69,7 +70,8 @@ def reconcile(folder: Path, new: dict[str, Any], note: Callable[[str], None]) ->
     """Raise unless `new` may go on in `folder`. A run that only failed is set aside instead."""
     old = read_manifest(folder)
     if not old:
-        if taken := [name for name in _OUTPUTS if (folder / name).exists()]:
+        ours = (*_OUTPUTS["grid"], *_OUTPUTS[new["kind"]])
+        if taken := [name for name in ours if (folder / name).exists()]:
             raise BadInput(
                 f"out={folder} holds {taken[0]} but no run.json, so it is not a run that can go "
                 "on; choose another `out`."
@@ -78,7 +80,7 @@ def reconcile(folder: Path, new: dict[str, Any], note: Callable[[str], None]) ->
     files, statuses = dict(old.get("files", {})), set()
     for record in read_records(folder, lambda _: None):
         statuses.add(record.status)
-        files |= record.facts.source_files if record.facts else {}
+        files = (record.facts.source_files if record.facts else {}) | files  # the first counts
     change = _first_change(old, new, files)
     has_figures = (
         statuses - {"error", "unsupported", "interrupted"} or (folder / "checkpoints").exists()

@@ -297,8 +297,8 @@ def _contradictions(spec: TrialSpec) -> list[tuple[object, str]]:
                 f"model.width={model.width} must be a multiple of model.heads={model.heads}.",
             ),
             (
-                (spec.seq_len or 0) > model.context,
-                f"seq_len={spec.seq_len} is beyond the model's context; "
+                (spec.seq_len or model.seq_len) > model.context,
+                f"seq_len={spec.seq_len or model.seq_len} is beyond the model's context; "
                 f"use at most {model.context}.",
             ),
         ]

@@ -75,13 +75,15 @@ def save_record(folder: Path, record: Record) -> None:
     write_atomically(path, dump_record(record))
 
 
+def record_paths(folder: Path) -> list[Path]:
+    """By trial and attempt."""
+    paths = (folder / "trials").glob("[0-9]*-*[0-9].json")
+    return sorted(paths, key=lambda path: [(len(part), part) for part in path.stem.split("-")])
+
+
 def read_records(folder: Path, warn: Callable[[str], None]) -> Iterator[Record]:
-    """Every whole record, by trial and attempt. Each damaged one is named to `warn`."""
-
-    def order(path: Path) -> list[tuple[int, str]]:
-        return [(len(part), part) for part in path.stem.split("-")]
-
-    for path in sorted((folder / "trials").glob("[0-9]*.json"), key=order):
+    """Every whole record. Each damaged one is named to `warn`."""
+    for path in record_paths(folder):
         try:
             yield parse_record(path.read_text(encoding="utf-8"), str(path))
         except NewerFormat:

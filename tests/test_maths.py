@@ -184,6 +184,14 @@ USES = {
     "selected": (True, lambda x, y: F.cross_entropy(x[y >= 0], y[y >= 0], reduction="sum")),
     "module": (True, lambda x, y: torch.nn.CrossEntropyLoss()(x[:, 0], y[:, 0])),
     "with metric": (True, lambda x, y: F.cross_entropy(x[0], y[0]) + x.argmax(-1).max() * 0),
+    "with z-loss": (
+        True,
+        lambda x, y: (
+            F.cross_entropy(x[0], y[0])
+            + torch.no_grad()(x.argmax)(-1).max() * 0
+            + x.float().logsumexp(-1).square().mean() / 10
+        ),
+    ),
     "smoothed": (False, lambda x, y: F.cross_entropy(x[0], y[0], label_smoothing=0.1)),
     "tempered": (False, lambda x, y: F.cross_entropy(x[0] / 2, y[0])),
     "in place": (False, lambda x, y: (x.mul_(2), F.cross_entropy(x[0], y[0]))[1]),

@@ -50,6 +50,8 @@ class Request:
         self.composer = Composer(folders, config_file)
         self.warnings = shadowed_files(folders)
         self._file_keys = self.composer.file_keys()
+        for key in sorted({str(key).split(".")[0] for key in self._file_keys} - KEYS):
+            self._note_label(key)
         self.axes: dict[str, list[Setting]] = {}
         for line in overrides:
             self._add(parse_override(line, self.composer.loader))
@@ -67,9 +69,12 @@ class Request:
             for setting in values:
                 self.composer.check_option(setting)
         elif values[0].prefix in ("+", "++") and key.split(".")[0] not in {*KEYS, "hydra"}:
-            advice = nearest(key, KEYS)
-            advice = f" {advice}" if advice.startswith("Did") else ""
-            self.warnings.append(f"{key} is not a setting, so it only labels the trials.{advice}")
+            self._note_label(key)
+
+    def _note_label(self, key: str) -> None:
+        advice = nearest(key, KEYS)
+        advice = f" {advice}" if advice.startswith("Did") else ""
+        self.warnings.append(f"{key} is not a setting, so it only labels the trials.{advice}")
 
     @property
     def swept(self) -> list[str]:

@@ -11,6 +11,7 @@ from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra._internal.sources_registry import SourcesRegistry
 from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.utils import setup_globals
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
@@ -65,7 +66,8 @@ def make_loader(config_dirs: tuple[str, ...]) -> ConfigLoaderImpl:
     for folder in config_dirs:
         if not Path(folder).is_dir():
             raise BadInput(f"--config-dir {folder} is not a folder; check the path.")
-        search_path.append("user", f"stepsweep://{Path(folder).resolve()}")
+        address = f"stepsweep://{Path(folder).resolve()}"
+        search_path.prepend("user", address, SearchPathQuery(provider="schema"))
     return ConfigLoaderImpl(search_path)
 
 

@@ -43,6 +43,7 @@ class _Logits(Tensor):
     head: Any
     hidden: Tensor
     compute: torch.dtype
+    tracked: bool  # whether autograd was recording
     dense: Tensor | None
 
     @staticmethod
@@ -50,6 +51,7 @@ class _Logits(Tensor):
         empty = hidden.new_empty((), dtype=dtype).expand(*hidden.shape[:-1], head.out_features)
         logits = empty.as_subclass(_Logits)
         logits.head, logits.hidden, logits.compute, logits.dense = head, hidden, compute, None
+        logits.tracked = torch.is_grad_enabled()
         return logits
 
     @classmethod
@@ -69,8 +71,10 @@ class _Logits(Tensor):
 def _dense(logits: _Logits) -> Tensor:
     if logits.dense is None:
         operands = (logits.hidden, logits.head.weight, logits.head.bias)
-        hidden, weight, bias = (x if x is None else x.to(logits.compute) for x in operands)
-        logits.dense = F.linear(hidden, weight, bias).to(logits.dtype)
+        # As the head would have computed them, even if a metric asks first, under no_grad.
+        with torch.set_grad_enabled(logits.tracked):
+            hidden, weight, bias = (x if x is None else x.to(logits.compute) for x in operands)
+            logits.dense = F.linear(hidden, weight, bias).to(logits.dtype)
     return logits.dense
 
 

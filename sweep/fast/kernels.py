@@ -1,8 +1,24 @@
 """Settings that hold for the whole process: the attention kernel and the CUDA allocator."""
 
+from collections.abc import Iterable
+from pathlib import Path
+
 import torch
+from torch import nn
 
 from sweep.errors import Unsupported
+
+
+def uses_attention(model: nn.Module, files: Iterable[str]) -> bool:
+    """Whether the model seems to call `scaled_dot_product_attention`. `files` are its sources."""
+    implementation = getattr(getattr(model, "config", None), "_attn_implementation", None)
+    if isinstance(implementation, str):  # transformers knows
+        return implementation == "sdpa"
+    names = (f"{name} {type(module).__name__}".lower() for name, module in model.named_modules())
+    sources = (Path(file).read_bytes() for file in files if file.endswith(".py"))
+    return any("attention" in name or "attn" in name for name in names) or any(
+        b"scaled_dot_product_attention" in source for source in sources
+    )
 
 
 def choose_attention(name: str, device: torch.device) -> None:

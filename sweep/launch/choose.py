@@ -5,6 +5,7 @@ from pathlib import Path
 
 from sweep.config.request import Request
 from sweep.errors import BadInput
+from sweep.fingerprint import named_files
 from sweep.launch.cluster import Cluster, ClusterLauncher
 from sweep.launch.local import LocalLauncher
 from sweep.launch.tasks import Launcher, Listener, modules_to_preload
@@ -15,7 +16,7 @@ from sweep.spec import TrialSpec
 _ADDRESS_FILE = ".team"
 
 
-def cluster_for(request: Request, folder: Path) -> Cluster | None:
+def cluster_for(request: Request, specs: Sequence[TrialSpec], folder: Path) -> Cluster | None:
     if request.stay_local or not (
         request.config_file or any(k[:5] == "hydra" for k in request.axes)
     ):
@@ -28,7 +29,7 @@ def cluster_for(request: Request, folder: Path) -> Cluster | None:
             "hydra/launcher must be basic, submitit_slurm or submitit_local. Trials already run "
             "in processes of their own; devices=all runs one on each GPU."
         )
-    return Cluster(node, folder)
+    return Cluster(node, folder, named_files(specs))
 
 
 def choose_launcher(
@@ -39,7 +40,7 @@ def choose_launcher(
     *,
     may_compile: bool,
 ) -> Launcher:
-    if cluster := cluster_for(request, folder):
+    if cluster := cluster_for(request, specs, folder):
         return ClusterLauncher(cluster, listener)
     preload = modules_to_preload(specs, may_compile)
     if member := membership():

@@ -1,6 +1,7 @@
 """Send trials, or whole studies, to Slurm through submitit."""
 
 import contextlib
+import hashlib
 import json
 import subprocess
 import time
@@ -33,7 +34,8 @@ class Submitted:
 class Cluster:
     """`node` is Hydra's `hydra.launcher` config."""
 
-    def __init__(self, node: dict[str, Any], folder: Path) -> None:
+    def __init__(self, node: dict[str, Any], folder: Path, versions: dict[str, str]) -> None:
+        self._versions = versions  # of the user's files
         self._is_slurm = node["_target_"].endswith("SlurmLauncher")
         self._home = folder.resolve() / "cluster"
         self._asked = 0.0
@@ -57,8 +59,13 @@ class Cluster:
         return int(self._node["nodes"] * self._node["tasks_per_node"])
 
     def submit(self, name: str, function: Callable[..., None], *arguments: Any) -> Submitted:
-        """`function(result, *arguments)` runs in each task. A job left from before is adopted."""
-        result, ticket = self._home / f"{name}.result", self._home / f"{name}.job"
+        """`function(result, *arguments)` runs in each task.
+
+        A job that a killed run left behind is adopted, if it was given the very same work.
+        """
+        work = hashlib.sha256(repr((arguments, self._versions)).encode()).hexdigest()[:12]
+        result = self._home / f"{name}-{work}.result"
+        ticket = result.with_suffix(".job")
         if ticket.exists():
             job_id = ticket.read_text()
             if result.exists() or (self._is_slurm and job_id in (self._queue() or {})):

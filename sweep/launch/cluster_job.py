@@ -43,7 +43,7 @@ def run_task(result: Path, task: Task) -> None:
     return None
 
 
-def run_study(
+def run_tune(
     result: Path,
     overrides: list[str],
     config_dirs: Sequence[str],

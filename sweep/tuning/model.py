@@ -1,72 +1,195 @@
-"""The cost model: what the trials so far suggest about a point that has not been measured.
+"""The cost model: what the trials so far say about every point of the space.
 
-Memory is `fixed + slope * size`. A micro-batch takes `overhead + cost * size` seconds. These
-predictions only order the candidates. A point is certified by measuring it, never otherwise.
+A micro-batch takes max(host time, device time), and memory is a fixed part plus activations in
+proportion to the size. Each of the three is a product of one factor for each setting and a curve
+over the size. Predictions only order the candidates; a point is certified by measuring it.
 """
 
-from sweep.tuning.space import History, Point, Variant
+import functools
+import itertools
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from sweep.tuning.belief import Belief, Evidence
+from sweep.tuning.priors import Normal, effect_of, traits_of
+from sweep.tuning.space import History, Point, Space
+
+_HOST_BOUND = 0.9
+_STATE_KEYS = ("precision", "optimizer", "parallel")  # these change the fixed part of memory
+_WOBBLE = 0.006  # of the device's time, from one size to twice that size
+Columns = list[tuple[np.ndarray, Normal]]
 
 
 class CostModel:
-    def __init__(self, history: History) -> None:
-        self._history = history
-        caps = [seen.cap_bytes for seen in history.values() if seen.cap_bytes]
-        self.cap_bytes = min(caps, default=float("inf"))
-        self.curves: dict[Variant, dict[int, float]] = {}  # throughput by size; 0 where it failed
-        for point, seen in sorted(history.items()):
-            self.curves.setdefault(point.variant, {})[point.size] = seen.rate * seen.ok
+    """Needs at least one trial that ended well."""
 
-    def memory(self, point: Point, *, at_least: bool = False) -> float | None:
-        """The peak, from this variant's own trials. `at_least` assumes no allocator slack."""
-        known = [
-            (other.size, seen.needed_bytes if at_least else seen.peak_bytes, seen.fixed_bytes)
-            for other, seen in sorted(self._history.items())
-            if other.variant == point.variant and seen.peak_bytes and seen.needed_bytes
+    def __init__(self, space: Space, history: History) -> None:
+        self._space, self._history = space, history
+        keys = list(space.choices)
+        variants = [
+            tuple(zip(keys, v, strict=True)) for v in itertools.product(*space.choices.values())
         ]
-        if not known:
-            return None
-        size, peak, fixed = min(known, key=lambda each: abs(each[0] - point.size))
-        assert peak is not None
-        slope = max(0.0, peak - (fixed or 0)) / size
-        if others := [each for each in known if each[0] != size]:
-            other_size, other_peak, _ = min(others, key=lambda each: abs(each[0] - point.size))
-            slope = max(0.0, (peak - (other_peak or 0)) / (size - other_size))
-        elif at_least and point.size > size:
-            slope *= 0.7  # one trial cannot tell fixed buffers from activations
-        return peak + slope * (point.size - size)
+        self.points = [Point(size, variant) for variant in variants for size in space.sizes]
+        self.rows = {point: row for row, point in enumerate(self.points)}
+        self.sizes = np.tile(np.array(space.sizes, dtype=float), len(variants))
+        traits = [traits_of(variant) for variant in variants]
+        self._traits = {
+            name: np.repeat([each.get(name, 0.0) for each in traits], len(space.sizes))
+            for name in sorted({name for each in traits for name in each})
+        }
+        self._octaves = np.log2(self.sizes / space.start.size)
+        self._good = {point: seen for point, seen in history.items() if seen.ok}
+        self.cap_bytes = min(
+            (s.cap_bytes for s in history.values() if s.cap_bytes), default=math.inf
+        )
+        self._noise = 0.008 if space.on_gpu else 0.025
 
-    def memory_guess(self, point: Point) -> float | None:
-        """As `memory`, borrowing from the most similar variant where there is no trial yet."""
-        variants = sorted(self.curves, key=lambda variant: distance(variant, point.variant))
-        guesses = (self.memory(Point(point.size, variant)) for variant in variants)
-        return next(filter(None, guesses), None)
+    def _belief(self, part: str, level: float, columns: Columns, seen: list[Evidence]) -> Belief:
+        effects = [
+            (column, getattr(effect_of(name, self._space.on_gpu), part))
+            for name, column in self._traits.items()
+        ]
+        features, priors = zip(
+            (np.ones_like(self.sizes), (level, 2.0)), *effects, *columns, strict=True
+        )
+        return Belief(np.stack(features, axis=1), *np.array(priors).T, seen)
 
-    def may_fit(self, point: Point) -> bool:
-        return (self.memory(point, at_least=True) or 0) <= self.cap_bytes * 1.02
+    @functools.cached_property
+    def _device(self) -> Belief:
+        """Seconds for a sample. Overheads fade as the size grows, and there may be cliffs."""
+        seen = []
+        for point, trial in self._good.items():
+            hidden = (trial.host_share or 0) > _HOST_BOUND  # the device was waiting for the host
+            seen.append(Evidence(self.rows[point], -math.log(trial.rate), self._noise, -hidden))
+        sizes, start = self._space.sizes, self._space.start.size
+        smooth: Columns = [
+            (np.log1p(scale * start / self.sizes), (mean, 0.3))
+            for scale, mean in ((1 / 16, 0.4), (1 / 2, 0.1), (4, 0.01))
+        ]
+        smooth[2] = (smooth[2][0], (0.01, 0.02 if self._space.on_gpu else 0.3))
+        smooth.append((self._octaves, (0, 0.01)))
+        steps = [(self.sizes >= size).astype(float) for size in sizes[1:]]
+        calm = _WOBBLE * np.sqrt(np.diff(np.log2(sizes)))
 
-    def gain(self, variant: Variant, old: int, new: int) -> float:
-        """The factor by which throughput changes between two sizes."""
-        for other in sorted(self.curves, key=lambda other: distance(other, variant)):
-            curve = {size: rate for size, rate in self.curves[other].items() if rate}
-            if len(curve) >= 2:
-                return _rate_at(curve, new) / _rate_at(curve, old)
-        return (new / old) ** 0.5  # halfway between bound by the host and by the device
+        def fit(spreads: np.ndarray) -> Belief:
+            columns = [(step, (0.0, spread)) for step, spread in zip(steps, spreads, strict=True)]
+            return self._belief("device", seen[0].value, smooth + columns, seen)
+
+        # Allow a cliff between two measured sizes wherever a loose fit finds time rising there.
+        rises = fit(np.full_like(calm, 0.15)).weights[-len(calm) :] if steps else calm
+        gaps = np.searchsorted(sorted({point.size for point in self._good}), sizes[1:])
+        totals, counts = np.bincount(gaps, rises)[gaps], np.bincount(gaps)[gaps]
+        return fit(np.hypot(calm, np.where(totals > 0.06, totals, 0) / np.sqrt(counts)))
+
+    @functools.cached_property
+    def _host(self) -> Belief | None:
+        """Seconds for a micro-batch. On a CPU the host is the device."""
+        seen = [
+            Evidence(
+                self.rows[point],
+                math.log(point.size / trial.rate * (1 if share > _HOST_BOUND else share)),
+                0.02 if share > _HOST_BOUND else 0.3,
+            )
+            for point, trial in self._good.items()
+            if (share := trial.host_share)
+        ]
+        return (
+            self._belief("host", seen[0].value, [(self._octaves, (0, 0.02))], seen)
+            if seen
+            else None
+        )
+
+    @functools.cached_property
+    def _fixed_bytes(self) -> np.ndarray:
+        def state(point: Point) -> tuple[str, ...]:
+            return tuple(value for key, value in point.variant if key in _STATE_KEYS)
+
+        known = {
+            state(p): seen.fixed_bytes for p, seen in self._history.items() if seen.fixed_bytes
+        }
+        hopeful = min(known.values(), default=0) / 2
+        return np.array([known.get(state(point), hopeful) for point in self.points])
+
+    @functools.cached_property
+    def _memory(self) -> Belief | None:
+        """Bytes for a sample."""
+        seen = []
+        for point, trial in self._history.items():
+            size = trial.peak_bytes or self.cap_bytes
+            if (trial.ok or trial.status == "oom") and size < math.inf:
+                row, over = self.rows[point], not trial.ok and size <= self.cap_bytes
+                beyond = (self.cap_bytes if over else size) - self._fixed_bytes[row]
+                seen.append(
+                    Evidence(row, math.log(max(beyond, 1e-3 * size) / point.size), 0.02, over)
+                )
+        # Buffers of a fixed size look like activations that grow more slowly than the size.
+        fused = self._traits.get("fused_loss=true", 0.0)
+        bends = [(self._octaves, (-0.02, 0.05)), (self._octaves * fused, (-0.02, 0.05))]
+        return self._belief("memory", seen[0].value, bends, seen) if seen else None
+
+    def _log_rates(self, values: Callable[[Belief], np.ndarray]) -> np.ndarray:
+        seconds = values(self._device)
+        if self._host is not None:
+            seconds = np.maximum(
+                seconds, values(self._host) - np.log(self.sizes, dtype=np.float32)[:, None]
+            )
+        return -seconds
+
+    def _peaks(self, values: Callable[[Belief], np.ndarray]) -> np.ndarray:
+        activations = np.exp(values(self._memory)) if self._memory else 0.0
+        return np.asarray(self._fixed_bytes[:, None] + self.sizes[:, None] * activations)
+
+    def rate(self, point: Point) -> float:
+        return math.exp(self._log_rates(_means)[self.rows[point], 0])
+
+    def peak_bytes(self, point: Point) -> float:
+        return float(self._peaks(_means)[self.rows[point], 0])
+
+    def draw(self, count: int) -> np.ndarray:
+        """Plausible log throughputs, by point and by draw; minus infinity where it would fail."""
+        generator = np.random.default_rng(len(self._history))
+
+        def values(belief: Belief) -> np.ndarray:
+            return belief.draw(count, generator)
+
+        # One draw decides for all points that share a doubt, since they share its cause.
+        runs = generator.random(count) < self._chance_of_running()[:, None]
+        works = runs & (self._peaks(values) <= self.cap_bytes)
+        for point, trial in self._history.items():
+            larger = [size for size in self._space.sizes if size > point.size]
+            ruled_out = [point, *map(point.but, larger if trial.status == "oom" else ())]
+            works[[self.rows[each] for each in ruled_out]] = False
+        for point in self._good:
+            works[self.rows[point]] = True
+        return np.where(works, self._log_rates(values), -np.inf)
+
+    def _chance_of_running(self) -> np.ndarray:
+        """Blame each error on what no good trial has: a setting, a size, or that very variant."""
+        failed = [p for p, seen in self._history.items() if not seen.ok and seen.status != "oom"]
+        chance = np.ones(len(self.points))
+        good, bad = ([self.rows[point] for point in points] for points in (self._good, failed))
+        for point, row in zip(failed, bad, strict=True):
+            causes = [
+                (1.0, np.array([pair in p.variant for p in self.points])) for pair in point.variant
+            ]
+            causes += [(0.5, column > 0) for column in self._traits.values()]
+            causes.append((0.05, np.array([p.variant == point.variant for p in self.points])))
+            if self._history[point].status != "unsupported":
+                sizes = self._space.sizes
+                causes += [(2 / len(sizes), self.sizes >= size) for size in sizes]
+                causes += [(0.5 / len(sizes), self.sizes <= size) for size in sizes]
+            causes.append((1e-3, np.arange(len(self.points)) == row))
+            fitting = [
+                (weight * 8.0 ** hit[bad].sum(), hit)
+                for weight, hit in causes
+                if hit[row] and not hit[good].any()
+            ]
+            blame = sum(weight * hit for weight, hit in fitting) / sum(w for w, _ in fitting)
+            chance = np.minimum(chance, 1 - blame)
+        return chance
 
 
-def _rate_at(curve: dict[int, float], size: int) -> float:
-    if size in curve:
-        return curve[size]
-    below, above = [s for s in curve if s < size], [s for s in curve if s > size]
-    low, high = (below[-1], above[0]) if below and above else below[-2:] or above[:2]
-    # The time for one sample is linear in 1 / size.
-    overhead = (1 / curve[low] - 1 / curve[high]) / (1 / low - 1 / high)
-    if not (below and above):
-        overhead = max(0.0, overhead)
-    nearest = high if below else low
-    seconds = 1 / curve[nearest] + overhead * (1 / size - 1 / nearest)
-    # Noise must not make a larger micro-batch take less time than a smaller one.
-    return 1 / max(seconds, high / size / curve[high] if not above else 0.0)
-
-
-def distance(first: Variant, second: Variant) -> int:
-    return sum(a != b for a, b in zip(first, second, strict=True))
+def _means(belief: Belief) -> np.ndarray:
+    return belief.mean()[:, None]

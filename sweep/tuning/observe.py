@@ -23,13 +23,10 @@ def seen_in(record: Record, accumulation: int | None) -> Seen:
         return Seen(status=status, cap_bytes=memory and memory.cap_bytes)
     context = memory.context_bytes or 0
     state = (memory.weights_bytes or 0) + (memory.gradients_bytes or 0) + memory.optimizer_bytes
-    # What CUDA graphs use is reserved, and does not show as allocated.
-    graphs = record.config["compile"]["mode"] in ("reduce-overhead", "max-autotune")
     return Seen(
         status=status,
         rate=projected_rate(record, accumulation) if status == "ok" else 0.0,
         peak_bytes=memory.peak_bytes,
-        needed_bytes=memory.peak_bytes if graphs else (memory.allocated_bytes or 0) + context,
         fixed_bytes=state + context,
         cap_bytes=memory.cap_bytes,
         host_share=record.host_share,

@@ -137,6 +137,7 @@ class StudyPlan:
         """Only the settings that apply to this model and this device."""
         known = facts or Facts(parameters=0, trainable_parameters=0)
         compiles = ["false", *["blocks"] * known.has_layers, "true"]
+        compiles += ["blocks-lean"] * (on_gpu and known.has_layers)
         if on_gpu and not known.varied_shapes and self.start.spec.parallel.kind != "fsdp":
             compiles += ["blocks-reduce-overhead"] * known.has_layers + ["reduce-overhead"]
         packs = self.start.spec.data.batching == "pack"
@@ -152,9 +153,13 @@ class StudyPlan:
         for key, value in start.variant:
             listed = [setting.label for setting in self._lists.get(key, ())]
             choices[key] = tuple(dict.fromkeys([value, *(listed or possible[key])]))
-        likely = {"fused_loss": "true", "compile": "blocks" if known.has_layers else "true"}
-        likely = {k: v for k, v in likely.items() if on_gpu and v in choices.get(k, ())}
-        return Space(sizes=self._sizes, choices=choices, start=start, likely=likely)
+        return Space(
+            sizes=self._sizes,
+            choices=choices,
+            start=start,
+            on_gpu=on_gpu,
+            always_compiles="compile" not in choices and self.start.spec.compile.enabled,
+        )
 
     def learn_lengths(self, longest: int) -> None:
         """With token_budget=auto, the budgets run from the longest example to a whole step."""

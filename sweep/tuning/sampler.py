@@ -16,6 +16,8 @@ class CostModelSampler(optuna.samplers.BaseSampler):
 
     def __init__(self, space: Space, size_key: str) -> None:
         self.space, self._size_key = space, size_key
+        self.compiled: set[Point] = set()
+        self._proposed: tuple[int, list[Point]] = -1, []  # after so many trials, these
         self.distributions: dict[str, BaseDistribution] = {
             size_key: CategoricalDistribution(space.sizes),
             **{key: CategoricalDistribution(values) for key, values in space.choices.items()},
@@ -37,8 +39,9 @@ class CostModelSampler(optuna.samplers.BaseSampler):
 
     def upcoming(self, study: optuna.Study) -> list[Point]:
         running = [trial.params for trial in study.get_trials(False, [TrialState.RUNNING])]
-        candidates = propose(self.space, self.history(study))
-        return [point for point in candidates if self.params(point) not in running]
+        if len(history := self.history(study)) != self._proposed[0]:
+            self._proposed = len(history), propose(self.space, history, self.compiled)
+        return [point for point in self._proposed[1] if self.params(point) not in running]
 
     def infer_relative_search_space(
         self, study: optuna.Study, trial: FrozenTrial

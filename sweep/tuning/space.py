@@ -1,6 +1,6 @@
 """The search's vocabulary: points, what was seen at them, and the space that they span."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 Variant = tuple[tuple[str, str], ...]  # every searched setting but the size, as key and value
 
@@ -9,9 +9,6 @@ Variant = tuple[tuple[str, str], ...]  # every searched setting but the size, as
 class Point:
     size: int  # batch_size, or token_budget
     variant: Variant
-
-    def __getitem__(self, key: str) -> str:
-        return dict(self.variant)[key]
 
     def but(self, size: int | None = None, **changes: str) -> "Point":
         variant = tuple((key, changes.get(key, value)) for key, value in self.variant)
@@ -23,7 +20,6 @@ class Seen:
     status: str  # a record's; `oom` also where it ran only thanks to allocator retries
     rate: float = 0.0
     peak_bytes: float | None = None
-    needed_bytes: float | None = None  # the peak without the allocator's slack
     fixed_bytes: float | None = None  # the part that does not depend on the size
     cap_bytes: float | None = None
     host_share: float | None = None
@@ -38,7 +34,11 @@ class Space:
     sizes: tuple[int, ...]  # ascending
     choices: dict[str, tuple[str, ...]]
     start: Point
-    likely: dict[str, str] = field(default_factory=dict)  # what usually wins; tried first
+    on_gpu: bool
+    always_compiles: bool = False  # the user has fixed a compile mode
+
+    def compiles(self, point: Point) -> bool:
+        return self.always_compiles or dict(point.variant).get("compile", "false") != "false"
 
 
 History = dict[Point, Seen]

@@ -12,7 +12,7 @@ from sweep.coordinator import Interrupted, folder_for, open_run
 from sweep.errors import BadInput
 from sweep.launch.choose import cluster_for
 from sweep.launch.cluster import Cluster
-from sweep.launch.cluster_job import run_study
+from sweep.launch.cluster_job import run_tune
 from sweep.progress import Progress
 from sweep.tuning.plan import ON_REQUEST, SEARCHED, SIZES, StudyPlan
 
@@ -33,7 +33,7 @@ def run_studies(request: Request, progress: Progress) -> Path:
     if len(plans) > 1:
         folders = [folder / _name(n, each, request.swept) for n, each in enumerate(combinations)]
     try:
-        if cluster := cluster_for(request, folder):
+        if cluster := cluster_for(request, [plan.start.spec for plan in plans], folder):
             _send(cluster, request, combinations, folders, progress)
         else:
             for plan, place in zip(plans, folders, strict=True):
@@ -65,9 +65,9 @@ def _run_study(request: Request, plan: StudyPlan, folder: Path, progress: Progre
                 f"A study cannot rank {' against '.join(run.machine['cards'])}; "
                 "choose one kind with devices=[...]."
             )
-        from sweep.tuning.study import Study  # deferred: Optuna is slow to import
+        from sweep.tuning.study import run_study  # deferred: Optuna is slow to import
 
-        Study(plan, run, deadline).run()
+        run_study(plan, run, deadline)
 
 
 def _send(
@@ -84,7 +84,7 @@ def _send(
             for settings, folder in zip(combinations, folders, strict=True):
                 lines = list(map(str, settings)) if len(folders) > 1 else list(request.overrides)
                 sources = request.config_dirs, request.config_file
-                job = cluster.submit(folder.name, run_study, lines, *sources, folder)
+                job = cluster.submit(folder.name, run_tune, lines, *sources, folder)
                 jobs[job.job_id] = job, folder
             while jobs:
                 for job, fields in cluster.poll([job for job, _ in jobs.values()]):

@@ -48,7 +48,8 @@ def save_checkpoint(training: Training, folder: Path, position: dict[str, int]) 
         _save(own, draft / f"rank-{ranks.rank}.pt")
         ranks.barrier()
         if ranks.rank == 0:
-            _save(json.dumps({"format_version": FORMAT_VERSION, **position}), draft / "state.json")
+            state = {"format_version": FORMAT_VERSION, **position, "files": training.files}
+            _save(json.dumps(state), draft / "state.json")
             draft.rename(final)
             for old in saved_checkpoints(folder)[: -training.spec.train.keep_checkpoints]:
                 shutil.rmtree(old.rename(draft))  # never a half-deleted one under a real name
@@ -73,6 +74,9 @@ def load_checkpoint(training: Training, path: Path) -> dict[str, int]:
     setup = training.step.setup
     try:
         position = without_version(json.loads((path / "state.json").read_text()), str(path))
+        for name, version in position.pop("files").items():
+            if training.files.get(name, version) != version:
+                raise BadInput(f"{name} has changed since {path}; undo that, or use another `out`.")
         with warnings.catch_warnings(action="ignore"):
             own = torch.load(path / f"rank-{training.ranks.rank}.pt", "cpu", weights_only=True)
         if training.spec.parallel.kind == "none":

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from sweep.errors import BadInput
-from sweep.fast.kernels import choose_allocator
+from sweep.errors import BadInput, Unsupported
+from sweep.fast.kernels import choose_allocator, uses_attention
 from sweep.fast.precision import Numerics, resolve_precision
 from sweep.fast.setup import Setup, speed_up
 from sweep.fingerprint import fingerprint
@@ -42,6 +42,7 @@ class Training:
     meter: Meter
     ranks: Ranks
     channel: Channel
+    files: dict[str, str]  # the user's code and data, as they were when they were loaded
 
     def synchronize(self) -> None:
         if self.place.device.type == "cuda":
@@ -119,7 +120,12 @@ def assemble(job: Job, channel: Channel) -> Training:
     feed = make_feed(built, spec, place)
     if job.kind == "train" and spec.train.tokens:
         spec = _with_token_target(spec, feed, ranks)
-    channel.send(facts=_facts(built, feed), environment=describe_environment(device))
+    facts = _facts(built, feed)
+    channel.send(facts=facts, environment=describe_environment(device))
+    if spec.attention != "auto" and not facts.has_attention:
+        raise Unsupported("This model does not use torch's attention kernels; use attention=auto.")
+    if spec.attention != "auto" and spec.data.batching == "pack":
+        raise Unsupported("Packed rows have an attention kernel of their own; use attention=auto.")
     _warn_about(built, spec, channel)
 
     caller = Caller(workload.model).to(home)
@@ -147,6 +153,7 @@ def assemble(job: Job, channel: Channel) -> Training:
         meter=meter,
         ranks=ranks,
         channel=channel,
+        files=facts.source_files,
     )
 
 
@@ -202,11 +209,7 @@ def _facts(built: Built, feed: Feed) -> Facts:
         varied_shapes=feed.varied,
         has_layers=bool(workload.layers),
         has_head=type(workload.head) is nn.Linear,
-        has_attention=any(
-            word in name.lower() + type(module).__name__.lower()
-            for name, module in workload.model.named_modules()
-            for word in ("attention", "attn")
-        ),
+        has_attention=uses_attention(workload.model, built.files),
         source_files={path: fingerprint(path) for path in built.files},
     )
 
@@ -220,6 +223,13 @@ def _warn_about(built: Built, spec: TrialSpec, channel: Channel) -> None:
             "batch_norm",
             "The model has BatchNorm, which sees one micro-batch at a time, so another "
             "batch_size changes the maths; fix batch_size if that matters.",
+        )
+    inherited = (os.environ.get(f"PYTORCH_{kind}ALLOC_CONF", "") for kind in ("", "CUDA_"))
+    if spec.allocator == "default" and "expandable_segments:True" in "".join(inherited):
+        channel.warn(
+            "unused_setting",
+            "allocator=default runs with expandable segments, because PYTORCH_ALLOC_CONF or "
+            "PYTORCH_CUDA_ALLOC_CONF asks for them; unset it to compare the two.",
         )
     if built.examples is None and spec.data.workers:
         channel.warn(

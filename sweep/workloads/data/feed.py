@@ -67,8 +67,11 @@ def shortened(micros: Iterator[Micro], count: int) -> Iterator[Micro]:
 
 def _weighted(batches: list[Loaded], place: Place) -> Iterator[Micro]:
     total = place.mean_over_ranks(sum(batch.weight for batch in batches)) or 1.0
+    # A mean over nothing is NaN, and so is its gradient at a share of 0. Another batch stands in.
+    stand_in = next((batch for batch in batches if batch.weight), batches[0]).data
     for number, batch in enumerate(batches, start=1):
-        yield Micro(batch, batch.weight / total, number == len(batches))
+        usable = batch if batch.weight else batch._replace(data=stand_in)
+        yield Micro(usable, batch.weight / total, number == len(batches))
 
 
 def _describe(workload: Workload, data: Any, samples: int, tokens: int | None) -> Loaded:
@@ -142,7 +145,7 @@ class PooledFeed:
         return self.steps()
 
     def worst(self) -> Iterator[Iterator[Micro]]:
-        return iter(())
+        return map(self.steps, range(self.period if self.varied else 0))
 
 
 class StreamFeed:
@@ -282,11 +285,14 @@ def held_out_batches(
     indices = list(range(min(len(examples.dataset), spec.train.eval_examples)))
     if lengths is not None:
         indices.sort(key=lambda index: -lengths[index])
+    # No trial has measured examples that `train` set aside by itself, and evaluation is eager.
+    measured = built.workload.eval_dataset is not None or getattr(spec.data, "eval_path", None)
+    shrink = 1 if measured else 4
     if spec.token_budget and lengths is not None:
-        budget = max(spec.token_budget, int(lengths[indices[0]]))
+        budget = max(spec.token_budget // shrink, int(lengths[indices[0]]))
         plan = fill_budget(indices, lengths, budget, spec.data.max_items)
     else:
-        size = spec.batch_size or 1
+        size = max(1, (spec.batch_size or 1) // shrink)
         plan = [indices[start : start + size] for start in range(0, len(indices), size)]
     requests = [(batch, (spec.seed, number), False) for number, batch in enumerate(plan)]
     fetcher = _Fetcher(built.workload, examples)

@@ -1,0 +1,124 @@
+"""Landscapes to replay the search against: made-up ones with known optima, and recorded grids."""
+
+import itertools
+import math
+import random
+from dataclasses import dataclass
+
+import optuna
+
+from sweep.tuning.sampler import CostModelSampler, tell_screened
+from sweep.tuning.space import Point, Seen, Space
+
+CHOICES = {
+    "compile": ("false", "blocks", "blocks-lean", "true", "blocks-reduce-overhead"),
+    "fused_loss": ("false", "true"),
+    "attention": ("auto", "cudnn", "flash"),
+    "activation_checkpointing": ("false", "0.5", "true"),
+    "allocator": ("default", "expandable"),
+}
+
+
+@dataclass
+class Landscape:
+    space: Space
+    truth: dict[Point, Seen]
+    noise: float
+
+    @property
+    def best(self):
+        return max(seen.rate for seen in self.truth.values())
+
+    def measure(self, point, rng):
+        seen = self.truth[point]
+        return Seen(**vars(seen) | {"rate": seen.rate * rng.lognormvariate(0, self.noise)})
+
+
+def synthetic(seed):
+    """A step takes max(host, device) time. Cliffs and failures are placed at random."""
+    rng = random.Random(seed)
+    total = rng.choice([16, 128, 512, 96, 360, 1024])
+    sizes = tuple(size for size in range(1, total + 1) if total % size == 0)
+    uniform = rng.uniform
+    host, overhead = math.exp(uniform(-1, 3.5)), math.exp(uniform(-2, 1))
+    speed = {  # the factor on the device's time, on the host's, and on the activations
+        ("compile", "blocks"): (blocks := uniform(0.6, 1.05), uniform(0.5, 0.9), uniform(0.7, 0.9)),
+        ("compile", "true"): (blocks * uniform(0.94, 1.15), uniform(0.4, 0.8), uniform(0.6, 0.9)),
+        ("compile", "blocks-reduce-overhead"): (blocks * uniform(1, 1.05), 0.15, uniform(0.9, 1.2)),
+        ("fused_loss", "true"): (uniform(0.7, 1.05), 1.0, uniform(0.4, 0.9)),
+        ("attention", "cudnn"): (uniform(0.95, 1.05), 1.0, 1.0),
+        ("attention", "flash"): (uniform(0.95, 1.1), 1.0, 1.0),
+        ("activation_checkpointing", "0.5"): (1.14, 1.2, 0.6),
+        ("activation_checkpointing", "true"): (1.28, 1.4, 0.2),
+    }
+    _, by_host, by_memory = speed["compile", "blocks"]
+    speed["compile", "blocks-lean"] = (blocks * 1.01, by_host, by_memory * 0.8)
+    fixed, slope, slack = uniform(2, 20), math.exp(uniform(-4, 0.5)), uniform(1.0, 1.3)
+    cap = fixed + slope * slack * math.exp(uniform(0.1, math.log(2 * total)))
+    cliff = rng.choice(sizes[1:]) if rng.random() < 0.3 else math.inf
+    drop, decline = uniform(1.2, 3), uniform(0, 0.1) * (rng.random() < 0.3)
+    errors_above = rng.choice(sizes[1:]) if rng.random() < 0.2 else math.inf
+    broken = rng.choice(list(speed)) if rng.random() < 0.3 else None
+    failure, truth = rng.choice(["unsupported", "error"]), {}
+    for values in itertools.product(*CHOICES.values()):
+        variant = tuple(zip(CHOICES, values, strict=True))
+        factors = [speed.get(pair, (1, 1, 1)) for pair in variant]
+        on_device, on_host, memory = (math.prod(column) for column in zip(*factors, strict=True))
+        for size in sizes:
+            busy = overhead + size * on_device * size**decline * (drop if size > cliff else 1)
+            needed = slope * memory * size
+            peak = fixed + needed * (1.01 if values[-1] == "expandable" else slack)
+            seen = Seen(
+                status="ok",
+                rate=size / max(busy, host * on_host),
+                peak_bytes=peak,
+                fixed_bytes=fixed - slope * 0.3,
+                cap_bytes=cap,
+                host_share=min(1, host * on_host / busy),
+            )
+            if broken in variant or size > errors_above or peak > cap:
+                status = failure if broken in variant else "oom" if peak > cap else "error"
+                seen = Seen(status=status, cap_bytes=cap)
+            truth[Point(size, variant)] = seen
+    start = Point(max(s for s in sizes if s <= 8), tuple((k, v[0]) for k, v in CHOICES.items()))
+    space = Space(sizes=sizes, choices=CHOICES, start=start, on_gpu=True)
+    return Landscape(space, truth, rng.choice([0.002, 0.005, 0.01]))
+
+
+def recommend(landscape, screened, rng):
+    """Confirm the three leaders three times each, as a study does."""
+    leaders = sorted(
+        (p for p, seen in screened.items() if seen.ok), key=lambda p: -screened[p].rate
+    )
+    means = {p: sum(landscape.measure(p, rng).rate for _ in range(3)) for p in leaders[:3]}
+    return max(means, key=means.get, default=None)
+
+
+def search(landscape, seed):
+    """The recommended point, and the points that were screened, in order."""
+    rng, sampler = random.Random(seed), CostModelSampler(landscape.space, "batch_size")
+    study = optuna.create_study(sampler=sampler, direction="maximize")
+    while sampler.upcoming(study) and len(study.get_trials(deepcopy=False)) < 60:
+        if landscape.space.compiles(sampler.upcoming(study)[0]):
+            sampler.compiled.update(sampler.upcoming(study))
+        trial = study.ask(sampler.distributions)
+        tell_screened(study, trial, landscape.measure(sampler.point(trial.params), rng))
+    points = [sampler.point(trial.params) for trial in study.trials]
+    return recommend(landscape, sampler.history(study), rng), points
+
+
+def tpe(landscape, seed, trials):
+    """What Optuna's TPE recommends after as many distinct trials. Repeats cost it nothing."""
+    rng, space, screened = random.Random(seed), landscape.space, {}
+    study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed), direction="maximize")
+    for _ in range(3 * trials):
+        trial = study.ask()
+        size = space.sizes[trial.suggest_int("size", 0, len(space.sizes) - 1)]
+        variant = tuple((k, trial.suggest_categorical(k, v)) for k, v in space.choices.items())
+        point = Point(size, variant)
+        if point not in screened:
+            screened[point] = landscape.measure(point, rng)
+        study.tell(trial, screened[point].rate)
+        if len(screened) == trials:
+            break
+    return recommend(landscape, screened, rng)
