@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import re
 import subprocess
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,8 +18,11 @@ from sweep.launch.tasks import Finished, Listener, Task, modules_to_preload
 from sweep.spec import TrialSpec
 from sweep.store import write_atomically
 
+# What a signalled job writes. It is no result, since Slurm may yet requeue the job.
+STOPPED = ".stopped"
 _POLL_SECONDS = 0.25
 _QUEUE_SECONDS = 3.0  # between questions to Slurm's controller
+_CANCEL_SECONDS = 90.0  # the longest wait for cancelled jobs to save their work
 _SHARED_KEYS = {"timeout_min", "cpus_per_task", "gpus_per_node", "tasks_per_node", "mem_gb"}
 _SHARED_KEYS |= {"nodes", "name", "stderr_to_stdout"}
 
@@ -54,9 +58,17 @@ class Cluster:
                 "go into the run folder, and the same command with the same `out` resumes."
             )
 
-    @property
-    def tasks(self) -> int:
-        return int(self._node["nodes"] * self._node["tasks_per_node"])
+    def _parameters(self, kind: str) -> dict[str, Any]:
+        node = {"name": "stepsweep", **self._node}
+        if self._is_slurm:
+            # Slurm may signal every process of a job, and submitit's SIGUSR2 would kill the
+            # workers. The default delay would use up the whole of a short job.
+            delay = min(node["signal_delay_s"], node["timeout_min"] * 60 // 4)
+            given = node.get("additional_parameters", {})
+            node["additional_parameters"] = {"signal": f"TERM@{delay}", **given}
+            if "cpus_per_task" in node:  # since Slurm 22.05, srun may not inherit it from sbatch
+                node["srun_args"] = [f"--cpus-per-task={node['cpus_per_task']}"]
+        return {k if k in _SHARED_KEYS else f"{kind}_{k}": v for k, v in node.items()}
 
     def submit(self, name: str, function: Callable[..., None], *arguments: Any) -> Submitted:
         """`function(result, *arguments)` runs in each task.
@@ -68,25 +80,31 @@ class Cluster:
         ticket = result.with_suffix(".job")
         if ticket.exists():
             job_id = ticket.read_text()
-            if result.exists() or (self._is_slurm and job_id in (self._queue() or {})):
+            if result.exists() or (self._is_slurm and self._may_be_queued(job_id)):
                 return Submitted(job_id, result)
+        _forget(result)  # a job may have written after it was cancelled
         try:
             submitit = optional_import("submitit", "slurm")
             kind = "slurm" if self._is_slurm else "local"
             executor = submitit.AutoExecutor(folder=self._home / "%j", cluster=kind)
-            executor.update_parameters(
-                **{"name": "stepsweep"}
-                | {k if k in _SHARED_KEYS else f"{kind}_{k}": v for k, v in self._node.items()}
-            )
+            executor.update_parameters(**self._parameters(kind))
             handle = executor.submit(function, result, *arguments)
         except (Unsupported, RuntimeError, ValueError, OSError) as error:
             raise RunError(f"Cannot submit the job: {' '.join(str(error).split())}") from None
         write_atomically(ticket, str(handle.job_id))
         return Submitted(str(handle.job_id), result, handle)
 
+    def cancel_superseded(self, name: str, current: Submitted) -> None:
+        """End jobs left behind with other settings, which would write to the same files."""
+        tickets = set(self._home.glob(f"{name}-*.job")) - {current.result.with_suffix(".job")}
+        self.cancel(Submitted(path.read_text(), path.with_suffix(".result")) for path in tickets)
+
+    def _may_be_queued(self, job_id: str) -> bool:
+        return (queue := self._queue()) is None or job_id in queue
+
     def _queue(self) -> dict[str, str] | None:
         """Not submitit's own view: that needs accounting, and waits for ever without it."""
-        command = ["squeue", "--me", "--noheader", "--format=%i %T"]
+        command = ["squeue", "--me", "--all", "--noheader", "--format=%i %T"]
         try:
             listing = subprocess.run(
                 command, capture_output=True, text=True, timeout=60, check=True
@@ -103,44 +121,79 @@ class Cluster:
         time.sleep(_POLL_SECONDS)
         if time.monotonic() > self._asked + _QUEUE_SECONDS:
             self._asked = time.monotonic()
-            local = {job.job_id: "running" for job in jobs if not self._is_slurm and _alive(job)}
+            local = {job.job_id: "running" for job in jobs if self._runs_here(job)}
             if (states := self._queue() if self._is_slurm else local) is not None:
                 self._states = states
                 for job in jobs:
                     job.missed = 0 if job.job_id in states else job.missed + 1
         for job in jobs:
             if job.result.exists():
-                yield job, json.loads(job.result.read_text())
+                fields = json.loads(job.result.read_text())
+                if fields["status"] == "error":  # other tasks may still wait to join rank 0
+                    self._stop(job)
             elif job.missed >= 2:  # a shared file system may show the result late
-                yield job, self._post_mortem(job)
+                fields = _last_words(job) | self._post_mortem(job)
             else:
                 continue
-            for suffix in (".job", ".result"):
-                job.result.with_suffix(suffix).unlink(missing_ok=True)
+            yield job, fields
+            _forget(job.result)
 
     def _post_mortem(self, job: Submitted) -> Fields:
-        logs = sorted((self._home / job.job_id).glob("*_log.*"))
+        folder = self._home / job.job_id
+        logs = sorted(folder.glob("*_log.*"))
         text = "".join(path.read_text(errors="replace")[-4000:] for path in logs)
-        ended = f"Slurm ended job {job.job_id}"
+        name = f"Job {job.job_id}"
         if "oom-kill" in text or "oom_kill" in text:
-            return {"status": "oom", "message": f"{ended} for its host memory; raise mem_gb."}
-        if "TIME LIMIT" in text or "timed-out" in text:
-            return {"status": "timeout", "message": f"{ended} at its limit; raise timeout_min."}
-        if "Traceback" in text and "CANCELLED" not in text:
-            return {"status": "error", "message": f"Job {job.job_id} failed.", "traceback": text}
-        return {"status": "interrupted", "message": f"{ended}: it was cancelled or preempted."}
+            advice = "raise hydra.launcher.mem_gb, with another `out`"
+            return {"status": "oom", "message": f"{name} ran out of host memory; {advice}."}
+        # Not `timeout`, which is final: with a longer limit, the same `out` must try again.
+        advice = "raise hydra.launcher.timeout_min"
+        if "TIME LIMIT" in text:
+            message = f"{name} reached its time limit; {advice}."
+        elif re.search(r"JOB \d+ ON \S+ CANCELLED", text) or not logs:
+            message = f"{name} was cancelled or preempted."
+        elif "CANCELLED" in text or job.result.with_suffix(STOPPED).exists():
+            # The warning before the time limit cancels the step, and gives no reason.
+            message = f"{name} was told to stop. If it was near its time limit, {advice}."
+        elif "Traceback" in text or "error:" in text:
+            message = f"{name} failed; its logs are in {folder}."
+            return {"status": "error", "message": message, "traceback": text}
+        else:
+            message = f"{name} ended without a result; its logs are in {folder}."
+        return {"status": "interrupted", "message": message}
+
+    def _stop(self, job: Submitted) -> None:
+        if self._is_slurm:
+            subprocess.run(["scancel", job.job_id], capture_output=True, check=False)
+        elif job.handle is not None:
+            job.handle.cancel(check=False)
 
     def cancel(self, jobs: Iterable[Submitted]) -> None:
-        for job in jobs:
-            if self._is_slurm:
-                subprocess.run(["scancel", job.job_id], capture_output=True, check=False)
-            elif job.handle is not None:
-                job.handle.cancel(check=False)
+        """Waits for them to end, so that the same command can follow at once."""
+        ending = list(jobs)
+        for job in ending:
             job.result.with_suffix(".job").unlink(missing_ok=True)
+            self._stop(job)
+        deadline, pause = time.monotonic() + _CANCEL_SECONDS, _POLL_SECONDS
+        with contextlib.suppress(KeyboardInterrupt):  # a second Ctrl-C ends the wait
+            while ending and time.monotonic() < deadline:
+                time.sleep(pause)
+                pause = min(2 * pause, _QUEUE_SECONDS)
+                queue = (self._queue() or {}) if self._is_slurm else {}
+                ending = [j for j in ending if j.job_id in queue or self._runs_here(j)]
+
+    def _runs_here(self, job: Submitted) -> bool:
+        return not self._is_slurm and job.handle is not None and not job.handle.done()
 
 
-def _alive(job: Submitted) -> bool:
-    return job.handle is not None and not job.handle.done(force_check=True)
+def _last_words(job: Submitted) -> Fields:
+    path = job.result.with_suffix(STOPPED)
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
+def _forget(result: Path) -> None:
+    for suffix in (".job", ".result", STOPPED):
+        result.with_suffix(suffix).unlink(missing_ok=True)
 
 
 class ClusterLauncher:
@@ -167,6 +220,7 @@ class ClusterLauncher:
                     assert task.log is not None
                     job = self._cluster.submit(task.log.stem, run_task, task)
                     running[job.job_id] = task, job
+                    self._cluster.cancel_superseded(task.log.stem, job)
                 if not running:
                     return
                 for job, fields in self._cluster.poll([job for _, job in running.values()]):
@@ -175,9 +229,11 @@ class ClusterLauncher:
                     state = f"job {job.job_id} is {self._cluster.state(job)}"
                     self._listener.running(task.label, state)
         except KeyboardInterrupt:
+            self._listener.note("Cancelling the jobs; Ctrl-C again stops waiting for them.")
             self._cluster.cancel(job for _, job in running.values())
             while running:
-                yield running.popitem()[1][0], {"status": "interrupted", "message": "Interrupted."}
+                task, job = running.popitem()[1]
+                yield task, _last_words(job) | {"status": "interrupted", "message": "Interrupted."}
             raise
         finally:
             self._cluster.cancel(job for _, job in running.values())

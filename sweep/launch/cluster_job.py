@@ -4,13 +4,15 @@ import contextlib
 import dataclasses
 import json
 import signal
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from sweep.config.overrides import Setting
 from sweep.config.request import Request
-from sweep.errors import BadInput
+from sweep.errors import BadInput, RunError
 from sweep.launch.choose import follow_leader
+from sweep.launch.cluster import STOPPED
+from sweep.launch.group import Fields
 from sweep.launch.local import LocalLauncher
 from sweep.launch.tasks import Task, modules_to_preload
 from sweep.launch.team import TeamLauncher, follow, membership
@@ -18,29 +20,54 @@ from sweep.progress import Progress
 from sweep.store import write_atomically
 
 
+@contextlib.contextmanager
+def _reporting(result: Path) -> Iterator[Fields]:
+    """Rank 0 saves these fields for the submitter."""
+    signalled = False
+
+    def interrupt(*_: object) -> None:
+        nonlocal signalled
+        if not signalled:  # Slurm repeats itself, which must not cut a checkpoint short
+            signalled = True
+            raise KeyboardInterrupt
+
+    # submitit would ignore the first, and on the second give up without saving anything.
+    for number in (signal.SIGTERM, signal.SIGUSR2):
+        signal.signal(number, interrupt)
+    fields: Fields = {}
+    member = membership()
+    try:
+        yield fields
+    except (BadInput, RunError) as error:
+        fields |= {"status": "error", "message": str(error)}
+        fields["bad_input"] = isinstance(error, BadInput)
+    except KeyboardInterrupt:
+        result = result.with_suffix(STOPPED)
+    signalled = True
+    if member is None or member.rank == 0:
+        write_atomically(result, json.dumps(fields))
+    elif fields:
+        raise RunError(fields["message"])
+
+
 def run_task(result: Path, task: Task) -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # submitit would ignore it
     member, progress, preload = membership(), Progress(), modules_to_preload([task.spec])
     address_file = result.with_suffix(".team")
-    if member and member.rank:
-        return follow(member, address_file, preload, progress)
-    if member:
-        launcher: LocalLauncher = TeamLauncher(preload, progress, member, address_file)
-    else:
-        launcher = LocalLauncher(preload, progress)
-    # Without a result the submitter reads the cause from Slurm, or waits for the requeued job.
-    with contextlib.closing(launcher), contextlib.suppress(KeyboardInterrupt):
-        try:
-            launcher.prepare([task.spec], [])
-        except BadInput as error:
-            fields = {"status": "error", "message": str(error), "bad_input": True}
+    with _reporting(result) as fields:
+        if member and member.rank:
+            follow(member, address_file, preload, progress)
+            return
+        if member:
+            launcher: LocalLauncher = TeamLauncher(preload, progress, member, address_file)
         else:
+            launcher = LocalLauncher(preload, progress)
+        with contextlib.closing(launcher):
+            launcher.prepare([task.spec], [])
             ahead = dataclasses.replace(task, job=dataclasses.replace(task.job, kind="compile"))
             compiled = dict(launcher.compile_ahead([ahead] * task.spec.compile.enabled))
-            fields = {"compile_seconds": compiled.get(ahead, {}).get("compile_seconds")}
-            fields |= dict(launcher.run([task]))[task]
-        write_atomically(result, json.dumps(fields))
-    return None
+            fields["compile_seconds"] = compiled.get(ahead, {}).get("compile_seconds")
+            for _, outcome in launcher.run([task]):
+                fields |= outcome
 
 
 def run_tune(
@@ -52,16 +79,10 @@ def run_tune(
 ) -> None:
     from sweep.tuning.studies import run_studies
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    request = Request(overrides, config_dirs=config_dirs, config_file=config_file)
-    request.stay_local = True
-    request.axes["out"] = [Setting.of("out", str(folder))]
-    fields: dict[str, object] = {"status": "ok"}
-    with contextlib.suppress(KeyboardInterrupt):  # a requeued job resumes the study
-        try:
-            if follow_leader(request, "tune"):
-                return
+    with _reporting(result) as fields:
+        request = Request(overrides, config_dirs=config_dirs, config_file=config_file)
+        request.stay_local = True
+        request.axes["out"] = [Setting.of("out", str(folder))]
+        if not follow_leader(request, "tune"):
             run_studies(request, Progress())
-        except BadInput as error:
-            fields = {"status": "error", "message": str(error), "bad_input": True}
-        write_atomically(result, json.dumps(fields))
+            fields["status"] = "ok"

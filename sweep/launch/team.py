@@ -39,10 +39,13 @@ class Member:
 
 
 def membership() -> Member | None:
-    """This process's place among those that torchrun or srun started, if there are several."""
+    """This process's place among those that torchrun, srun or submitit started, if several."""
     get = os.environ.get
     if get("TORCHELASTIC_RUN_ID"):
         numbers = [get(n, "1") for n in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")]
+    elif size := get("SUBMITIT_LOCAL_NTASKS"):
+        rank = get("SUBMITIT_LOCAL_GLOBALID", "0")
+        numbers = [rank, size, rank, size]
     else:
         on_node = get("SLURM_STEP_TASKS_PER_NODE", "1").replace("(", ",").split(",")[0]
         numbers = [get("SLURM_PROCID", "0"), get("SLURM_STEP_NUM_TASKS", "1")]

@@ -9,7 +9,7 @@ from pathlib import Path
 from sweep.config.overrides import Setting
 from sweep.config.request import Request
 from sweep.coordinator import Interrupted, folder_for, open_run
-from sweep.errors import BadInput
+from sweep.errors import BadInput, RunError
 from sweep.launch.choose import cluster_for
 from sweep.launch.cluster import Cluster
 from sweep.launch.cluster_job import run_tune
@@ -79,6 +79,8 @@ def _send(
 ) -> None:
     """A study is one job, so that all its trials are compared on the same hardware."""
     jobs = {}
+    failures: list[str] = []
+    stopped = False
     with contextlib.closing(progress):
         try:
             for settings, folder in zip(combinations, folders, strict=True):
@@ -92,8 +94,11 @@ def _send(
                     progress.forget(name)
                     if fields.get("bad_input"):
                         raise BadInput(fields["message"])
-                    if fields["status"] != "ok":
-                        progress.warn(f"{name}: {fields['message']} {fields.get('traceback', '')}")
+                    if fields["status"] == "interrupted":
+                        stopped = True
+                        progress.warn(f"{name}: {fields['message']}")
+                    elif fields["status"] != "ok":
+                        failures.append(f"{name}: {fields['message']}")
                 for job, folder in jobs.values():
                     done = len(list(folder.glob("trials/*.json")))
                     state = f"job {job.job_id} is {cluster.state(job)}, {done} attempts done"
@@ -102,3 +107,8 @@ def _send(
             raise Interrupted(folders[0]) from None
         finally:
             cluster.cancel(job for job, _ in jobs.values())
+    # A study that left no records would otherwise hide behind the others' success.
+    if failures:
+        raise RunError(" ".join(failures))
+    if stopped:
+        raise Interrupted(folders[0])
