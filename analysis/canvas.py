@@ -3,6 +3,7 @@
 import contextlib
 import io
 import textwrap
+import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -19,6 +20,7 @@ from .blocks import Plot
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 MARKERS = ("o", "s", "^", "D", "v", "P", "h")
 GREY = "#B0B0B0"
+_DRAWING = threading.RLock()  # the style belongs to the whole process
 _STYLE = {
     "text.parse_math": False,  # a model may be called $x$
     "text.usetex": False,
@@ -39,7 +41,7 @@ _STYLE = {
 
 @contextlib.contextmanager
 def style() -> Iterator[None]:
-    with mpl.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type, unused-ignore]
+    with _DRAWING, mpl.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type, unused-ignore]
         warnings.filterwarnings("ignore", "Glyph|constrained_layout")
         yield
 

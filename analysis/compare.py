@@ -1,5 +1,7 @@
 """Say what got faster or slower between two runs, and whether any of it is a regression."""
 
+import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,18 +11,29 @@ from sweep.stats import Estimate, ratio_interval
 from sweep.verdict import Entry
 
 from .blocks import Cell, Table, interval, settings_of
-from .insight import environment_table, is_host_bound
+from .insight import environment_table, is_data_bound, is_host_bound
 from .load import load_runs
 from .pairing import configurations
 from .terminal import print_table, say, warn
 
-# Relative standard deviations. Repeats cannot show what a whole run shares: on an H100, runs
-# minutes apart ranged over 2% where the GPU is the limit, and over 11% where the host is.
-_RUN_DRIFT, _HOST_BOUND_DRIFT = 0.007, 0.04
-_SINGLE_PROCESS_NOISE = 0.03
 _MEMORY_DRIFT = 0.002
 _FALSE_ALARMS = 0.05  # over all pairs together
 _SAME = "not distinguishable"
+
+
+@dataclass(frozen=True)
+class Noise:
+    """Relative standard deviations of throughput."""
+
+    process: float  # between fresh processes; used only where there is a single one
+    run: float  # what all of a run's processes share, so that repeats cannot show it
+
+
+# On an H100, three processes in a row ranged over 0.3% where the GPU is the limit and 1.9% where
+# the host is. Runs minutes apart ranged over 2% and 11%.
+GPU_BOUND = Noise(process=0.003, run=0.007)
+HOST_BOUND = Noise(process=0.012, run=0.04)
+_CPU_PROCESS = 0.03
 
 
 @dataclass(frozen=True)
@@ -30,16 +43,30 @@ class Change:
     is_regression: bool
 
 
+def noise_of(entry: Entry) -> Noise:
+    record = entry.record
+    if record.host_share is None:
+        # How far CPUs drift depends on who shares them, and the spread of processes shows that.
+        rates = entry.rates
+        spread = statistics.stdev(rates) / statistics.fmean(rates) if len(rates) > 1 else 0
+        return Noise(process=_CPU_PROCESS, run=max(GPU_BOUND.run, spread))
+    return HOST_BOUND if is_host_bound(record) or is_data_bound(record) else GPU_BOUND
+
+
 def judge_speed(
-    old: Sequence[float], new: Sequence[float], *, threshold: float, pairs: int, host_bound: bool
+    old: Sequence[float],
+    new: Sequence[float],
+    noises: tuple[Noise, Noise],
+    *,
+    threshold: float,
+    pairs: int,
 ) -> Change:
     ratio = ratio_interval(
         new,
         old,
-        # Each side of the interval may err by half of alpha, and only one raises an alarm.
-        alpha=_FALSE_ALARMS / max(1, pairs / 1.5),
-        drift=_HOST_BOUND_DRIFT if host_bound else _RUN_DRIFT,
-        assumed_noise=_SINGLE_PROCESS_NOISE,
+        alpha=_FALSE_ALARMS / pairs,
+        drift=math.hypot(*(noise.run for noise in noises)) / math.sqrt(2),
+        assumed_noise=max(noise.process for noise in noises),
     )
     word = _SAME if not ratio.excludes(1.0) else "faster" if ratio.value > 1 else "slower"
     return Change(ratio, word, word == "slower" and 1 - ratio.value > threshold)
@@ -65,20 +92,33 @@ def _cell(change: Change | None) -> Cell:
     return Cell(f"{change.word}: {shifted.value:+.1%} ({interval(shifted, '{:+.1%}')})")
 
 
+def judge(old: Entry, new: Entry, threshold: float, pairs: int) -> tuple[Change, Change | None]:
+    """Throughput and memory of a configuration that ran on both sides."""
+    unit = old.record.unit if old.record.unit == new.record.unit else "samples"
+    before, after = ([r.per_second(unit) or 0 for r in entry.attempts] for entry in (old, new))
+    noises = noise_of(old), noise_of(new)
+    speed = judge_speed(before, after, noises, threshold=threshold, pairs=pairs)
+    return speed, judge_memory(old, new, threshold, pairs)
+
+
 def _row(old: Entry, new: Entry, threshold: float, pairs: int) -> tuple[list[Cell], bool]:
     if not (old.ok and new.ok):
         return [Cell(f"was {old.record.status}, is {new.record.status}"), Cell("")], old.ok
-    unit = old.record.unit if old.record.unit == new.record.unit else "samples"
-    speed = judge_speed(
-        *([record.per_second(unit) or 0 for record in entry.attempts] for entry in (old, new)),
-        threshold=threshold,
-        pairs=pairs,
-        host_bound=is_host_bound(old.record) and is_host_bound(new.record),
-    )
-    memory = judge_memory(old, new, threshold, pairs)
-    return [_cell(speed), _cell(memory)], speed.is_regression or bool(
-        memory and memory.is_regression
-    )
+    changes = judge(old, new, threshold, pairs)
+    return list(map(_cell, changes)), any(change and change.is_regression for change in changes)
+
+
+def _limits(entries: list[Entry]) -> list[str]:
+    """What the comparison could not have seen."""
+    notes = []
+    if any(noise_of(entry) == HOST_BOUND for entry in entries):
+        notes.append(
+            "Where the host or the data is the limit, runs drift so far that changes under about "
+            "11% cannot show, however many repeats there are."
+        )
+    if any(len(entry.attempts) < 2 and entry.record.host_share is None for entry in entries):
+        notes.append("With one process on a side, only large changes show; measure with repeats=5.")
+    return notes
 
 
 def compare_folders(old_folder: Path, new_folder: Path, threshold: float) -> bool:
@@ -94,8 +134,9 @@ def compare_folders(old_folder: Path, new_folder: Path, threshold: float) -> boo
     for message in (message for run in runs for message in run.damage):
         warn(message)
     rows, regressions = [], 0
+    measured = [key for key in shared if old[key].ok and new[key].ok]
     for key in shared:
-        cells, regressed = _row(old[key], new[key], threshold, len(shared))
+        cells, regressed = _row(old[key], new[key], threshold, len(measured))
         rows.append([Cell(settings_of(new[key])), *cells, Cell("regression" * regressed)])
         regressions += regressed
     print_table(Table(["Settings", "Throughput", "Peak memory", ""], rows))
@@ -104,7 +145,7 @@ def compare_folders(old_folder: Path, new_folder: Path, threshold: float) -> boo
     for name, side in (("OLD", old), ("NEW", new)):
         if alone := len(side) - len(shared):
             say(f"Only in {name}, and so not compared: {alone} of its {len(side)} configurations.")
-    if any(len(side[key].attempts) < 2 for side in (old, new) for key in shared if side[key].ok):
-        say("With one process on a side, only large changes show; measure with repeats=5.")
+    for note in _limits([side[key] for side in (old, new) for key in measured]):
+        say(note)
     say(f"{regressions or 'No'} regression{'s' * (regressions > 1)} beyond {threshold * 100:g}%.")
     return regressions > 0

@@ -3,8 +3,12 @@
 from typing import Any
 
 from sweep.records import Record
+from sweep.text import printable
 
+FILES = ("plain_loop.py", "training_arguments.py", "lightning_trainer.py", "settings.yaml")
+_HF_ADAM_KEYS = {"preset", "_target_", "lr", "weight_decay", "betas", "eps", "fused"}
 _HF_OPTIMIZERS = {"torch.optim.AdamW": "adamw_torch", "torchao.optim.AdamW8bit": "adamw_torch_8bit"}
+_EVERY_GPU = "# Each visible GPU adds to the Trainer's batch, so set CUDA_VISIBLE_DEVICES.\n"
 _CAVEAT = "The promised throughput and memory do not hold without them."
 
 
@@ -24,7 +28,17 @@ def _beyond_any_trainer(config: dict[str, Any]) -> list[str]:
 
 def _compute(record: Record) -> str:
     compute = record.config["precision"]["compute"]
-    return str(record.precision if compute == "auto" else compute)
+    if compute != "auto":
+        return str(compute)
+    on_gpu = record.environment.get("device_type") == "cuda"
+    # The record names what `auto` chose, except under a preset of another name.
+    known = record.precision in ("fp32", "bf16", "fp16")
+    return str(record.precision) if known else "bf16" if on_gpu else "fp32"
+
+
+def _workers(config: dict[str, Any]) -> list[str]:
+    count = config["data"]["workers"]
+    return [f"data.workers={count} (pass num_workers to your DataLoader)"] * bool(count)
 
 
 def training_arguments(record: Record) -> tuple[dict[str, Any], list[str]]:
@@ -41,24 +55,26 @@ def training_arguments(record: Record) -> tuple[dict[str, Any], list[str]]:
         else None,
         "use_cpu": not on_gpu,
         "max_grad_norm": config["grad_clip"] or 0.0,
-        "learning_rate": optimizer.get("lr"),
-        "weight_decay": optimizer.get("weight_decay"),
         "lr_scheduler_type": {"constant": "constant_with_warmup"}.get(
             schedule["kind"], schedule["kind"]
         ),
         "warmup_steps": schedule["warmup_steps"],
-        "gradient_checkpointing": bool(config["activation_checkpointing"]),
+        "gradient_checkpointing": bool(config["activation_checkpointing"]) or None,
         "dataloader_num_workers": config["data"]["workers"],
         "seed": config["seed"],
     }
     if name := _HF_OPTIMIZERS.get(optimizer["_target_"]):
         first, second = optimizer.get("betas") or (None, None)
         arguments |= {"optim": name + "_fused" * bool(optimizer.get("fused"))}
+        # Another optimizer's learning rate would be wrong for the Trainer's own AdamW.
         arguments |= {
+            "learning_rate": optimizer.get("lr"),
+            "weight_decay": optimizer.get("weight_decay"),
             "adam_beta1": first,
             "adam_beta2": second,
             "adam_epsilon": optimizer.get("eps"),
         }
+        lost += [f"optimizer.{key}" for key in optimizer if key not in _HF_ADAM_KEYS]
     else:
         lost.append(f"optimizer={optimizer['preset']}")
     if compiled["scope"] == "model" and compiled["mode"] in (
@@ -67,6 +83,7 @@ def training_arguments(record: Record) -> tuple[dict[str, Any], list[str]]:
     ):
         arguments |= {"torch_compile": True, "torch_compile_mode": compiled["mode"]}
         lost += ["compile.options"] * bool(compiled.get("options"))
+        lost += ["compile.memory_budget"] * (compiled.get("memory_budget") is not None)
     elif compiled["scope"]:
         lost.append(f"compile={compiled['preset']}")
     if 0 < config["activation_checkpointing"] < 1:
@@ -82,14 +99,23 @@ def lightning_arguments(record: Record) -> tuple[dict[str, Any], list[str]]:
     config, lost = record.config, _beyond_any_trainer(record.config)
     precisions = {"fp32": "32-true", "bf16": "bf16-mixed", "fp16": "16-mixed"}
     true_half = config["precision"]["weights"] == "bf16"
+    precision = "bf16-true" if true_half else precisions[_compute(record)]
     arguments = {
         "accelerator": record.environment.get("device_type"),
         "devices": config["parallel"]["world_size"],
         "strategy": {"none": "auto"}.get(kind := config["parallel"]["kind"], kind),
-        "precision": "bf16-true" if true_half else precisions[_compute(record)],
+        "precision": precision,
         "accumulate_grad_batches": config["batch_size"] and config["accumulation"],
         "gradient_clip_val": config["grad_clip"],
     }
+    if config["parallel"].get("find_unused_parameters"):
+        arguments["strategy"] = "ddp_find_unused_parameters_true"
+    if config["grad_clip"] and kind == "fsdp":
+        del arguments["gradient_clip_val"]
+        lost.append("grad_clip (Lightning cannot clip by norm under FSDP)")
+    elif config["grad_clip"] and config["optimizer"].get("fused") and "mixed" in precision:
+        lost.append("optimizer.fused (in mixed precision, Lightning clips only unfused optimizers)")
+    lost += _workers(config)
     lost += [f"compile={config['compile']['preset']}"] * bool(config["compile"]["scope"])
     lost += ["activation_checkpointing"] * bool(config["activation_checkpointing"])
     if arguments["accelerator"] == "cuda" and config["precision"]["tf32"] is not False:
@@ -101,8 +127,18 @@ def lightning_arguments(record: Record) -> tuple[dict[str, Any], list[str]]:
 def _comments(lost: list[str]) -> str:
     if not lost:
         return "# Every setting is carried over.\n"
-    names = "".join(f"#   {' '.join(name.split())}\n" for name in lost)
+    names = "".join(f"#   {' '.join(printable(name).split())}\n" for name in lost)
     return f"# Not carried over:\n{names}# {_CAVEAT}\n"
+
+
+def _batch(config: dict[str, Any]) -> str:
+    if not config["batch_size"]:
+        return ""
+    devices = config["parallel"]["world_size"]
+    return (
+        f"# Global batch: {config['global_batch_size']} = {config['batch_size']} samples x "
+        f"{config['accumulation']} accumulated x {devices} device{'s' * (devices > 1)}.\n"
+    )
 
 
 def _assignment(arguments: dict[str, Any]) -> str:
@@ -116,31 +152,47 @@ import sweep
 
 
 def train(model, loss_of, make_batches, steps):
-    """`make_batches(batch_size)` gives an endless iterator of micro-batches on the device."""
+    """`make_batches({size})` gives an endless iterator of micro-batches on the device."""
     setup = sweep.apply(Path(__file__).with_name("settings.yaml"), model)
-    batches = make_batches(setup.batch_size)
+    batches = make_batches(setup.{size})
+    accumulation = {accumulation}
     for _ in range(steps):
-        for _ in range(setup.accumulation):
+        for _ in range(accumulation):
             with setup.forward():
                 loss = loss_of(model, next(batches))
-            setup.backward(loss / setup.accumulation)
+            setup.backward(loss / accumulation)
         setup.update()
     return loss.item()
 '''
+
+
+def _plain_loop(record: Record) -> str:
+    config, accumulation = record.config, "setup.accumulation"
+    lost = [name for name in _beyond_any_trainer(config) if name.startswith(("token", "data"))]
+    if config["accumulation"] is None:  # a token budget fills a step with however many it takes
+        accumulation = str(round(record.per_step("micro_batches") or 1))
+        lost.append(f"global_batch_size={config['global_batch_size']} (only met on average)")
+    remedies = {"ddp": "this loop drives one device", "fsdp": "sweep.apply refuses it"}
+    if (kind := config["parallel"]["kind"]) in remedies:
+        lost.append(f"parallel={kind} ({remedies[kind]}; use `sweep train`)")
+    size = "batch_size" if config["batch_size"] else "token_budget"
+    loop = _LOOP.format(size=size, accumulation=accumulation)
+    return _comments(lost + _workers(config)) + _batch(config) + loop
 
 
 def exports(record: Record) -> dict[str, str]:
     """Each file's name and text."""
     config = record.config
     (hf, hf_lost), (trainer, trainer_lost) = training_arguments(record), lightning_arguments(record)
-    loop_lost = [name for name in _beyond_any_trainer(config) if name.startswith(("token", "data"))]
-    loop_lost += [f"parallel={config['parallel']['kind']}"] * (config["parallel"]["kind"] != "none")
     return {
-        "plain_loop.py": _comments(loop_lost) + _LOOP,
+        "plain_loop.py": _plain_loop(record),
         "training_arguments.py": _comments(hf_lost)
+        + _batch(config)
+        + _EVERY_GPU * (not hf["use_cpu"])
         + "# Use: transformers.TrainingArguments(output_dir=..., **ARGUMENTS)\n"
         + _assignment(hf),
         "lightning_trainer.py": _comments(trainer_lost)
+        + _batch(config)
         + "# Use: lightning.Trainer(**ARGUMENTS), with a DataLoader of BATCH_SIZE\n"
         + f"BATCH_SIZE = {config['batch_size']!r}\n"
         + _assignment(trainer),

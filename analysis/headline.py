@@ -7,7 +7,7 @@ from sweep.verdict import Entry
 
 from .blocks import Headline, interval, number, settings_of
 from .load import Run
-from .ranking import screened_rate
+from .ranking import is_tie, screened_rate
 from .table import gain_over_start
 
 
@@ -30,8 +30,8 @@ def headline_of(run: Run) -> Headline:
         cap = f"of a {format_size(memory.cap_bytes)} cap"
         kind = "" if memory.kind == "process" else ", tensors only"
         figures.append(("Peak memory", format_size(best.peak_bytes), cap + kind))
-    if record.mfu:
-        figures.append(("MFU", f"{record.mfu:.1%}", "of the dense peak"))
+    if mfu := best.mean("mfu"):
+        figures.append(("MFU", f"{mfu:.1%}", "of the dense peak"))
     if gain := gain_over_start(run):
         assert run.baseline is not None
         bounds = f"95%: {interval(gain, '{:.2f}')}; " if gain.low else ""
@@ -42,10 +42,30 @@ def headline_of(run: Run) -> Headline:
         title=titles.get(run.kind, "Trained"),
         settings=settings_of(best),
         figures=figures,
-        sentences=_study_sentences(run, best) if run.kind == "tune" else _ratio(run, best.card),
+        sentences=[
+            *_rivals(run, best),
+            *(_study_sentences(run, best) if run.kind == "tune" else _ratio(run, best.card)),
+        ],
         warnings=[*run.damage, *best.warnings.values()],
         command=record.command,
     )
+
+
+def _rivals(run: Run, best: Entry) -> list[str]:
+    """Why the table's first row is not the answer, or not the only one."""
+    others = [
+        e for e in run.entries if e.ok and e.record.role == best.record.role and e is not best
+    ]
+    leader = max(others, key=lambda entry: entry.rate.value, default=None)
+    if leader and leader.rate.value > best.rate.value:
+        lead = f"{settings_of(leader)} was {leader.rate.value / best.rate.value - 1:.1%} faster"
+        if leader.doubts:
+            return [f"{lead}, but {' and '.join(leader.doubts)}."]
+        if (leader.peak_bytes or 0) > (best.peak_bytes or 0):
+            return [f"{lead}, but needs {format_size(leader.peak_bytes or 0)}."]
+    elif leader and leader.rate.value and is_tie(leader, best):
+        return [f"It cannot be told from the next, {settings_of(leader)}."]
+    return []
 
 
 def _ratio(run: Run, card: str) -> list[str]:
@@ -55,7 +75,11 @@ def _ratio(run: Run, card: str) -> list[str]:
     slowest, *_, fastest = sorted(group, key=lambda entry: entry.rate.value)
     ratio = fastest.over(slowest)
     bounds = f"95%: {interval(ratio, '{:.2f}')}" if ratio.low else "add repeats=3 for an interval"
-    return [f"{ratio.value:.2f}x the throughput of the slowest, {settings_of(slowest)} ({bounds})."]
+    other = " That is another model." * (
+        slowest.record.config["model"] != fastest.record.config["model"]
+    )
+    slower = f"the slowest, {settings_of(slowest)}"
+    return [f"{ratio.value:.2f}x the throughput of {slower} ({bounds}).{other}"]
 
 
 def _study_sentences(run: Run, best: Entry) -> list[str]:
@@ -111,7 +135,7 @@ def contributions(run: Run) -> list[str]:
             )
             old = pair[began[key]]
             effect = f"{pair[won[key]] / old:.2f}x" if old else f"ran where {began[key]} failed"
-            found.append(f"{key}={won[key]} {effect}")
+            found.append(f"{key}={won[key]} {effect}" + " at its best size" * bool(free and old))
     return found
 
 
@@ -120,7 +144,7 @@ def _without_best(run: Run) -> Headline:
         sentences = []
         for card, unit in dict.fromkeys((e.card, e.record.unit) for e in run.entries if e.ok):
             group = [e for e in run.entries if e.ok and (e.card, e.record.unit) == (card, unit)]
-            top = max(group, key=lambda entry: entry.rate.value)
+            top = max(group, key=lambda entry: (entry.is_sound, entry.rate.value))
             sentences.append(f"On {card}: {settings_of(top)}, {number(top.rate.value)} {unit}/s.")
         return Headline(title="Fastest of each kind", sentences=sentences, warnings=run.damage)
     title = "No recommendation" if any(entry.ok for entry in run.entries) else "No trial succeeded"
@@ -130,10 +154,9 @@ def _without_best(run: Run) -> Headline:
 def why_no_best(run: Run) -> str:
     entries = run.entries
     judged = [e for e in entries if e.ok and e.record.role in ("confirm", "grid")]
-    if leaking := next((entry for entry in judged if entry.leaks), None):
-        return leaking.warnings["memory_growth"]
-    if doubtful := next((entry for entry in judged if not entry.is_sound), None):
-        return " ".join(doubtful.warnings.values())
+    if doubtful := max((e for e in judged if e.doubts), key=lambda e: e.rate.value, default=None):
+        reason = f"{settings_of(doubtful)} ran, but {' and '.join(doubtful.doubts)}."
+        return " ".join([reason, *doubtful.warnings.values()])
     if failed := next((e for e in entries if e.record.role == "confirm" and not e.ok), None):
         return f"No finalist passed its confirmation. {failed.record.message}"
     if any(entry.is_sound for entry in entries):
@@ -147,15 +170,14 @@ def why_no_best(run: Run) -> str:
         if not known:
             return f"Nothing fits. {settings_of(too_large[-1])}: {too_large[-1].record.message}"
         least = min(known, key=lambda entry: entry.peak_bytes or 0)
-        cap = min(e.record.memory.cap_bytes for e in too_large if e.record.memory)
-        bound = (
-            "needs"
-            if least.record.memory and least.record.memory.optimizer_bytes is not None
-            else "needs at least"
-        )
+        assert least.record.memory is not None
+        cap = least.record.memory.cap_bytes
+        bound = "needs" if least.record.memory.optimizer_bytes is not None else "needs at least"
         return (
             f"Nothing fits under the cap of {format_size(cap)}. The smallest setting, "
             f"{settings_of(least)}, {bound} {format_size(least.peak_bytes or 0)}."
         )
     counts = Counter(entry.record.status for entry in entries)
-    return f"{', '.join(f'{count} {status}' for status, count in counts.most_common())}."
+    ((message, _),) = Counter(entry.record.message for entry in entries).most_common(1)
+    tally = ", ".join(f"{count} {status}" for status, count in counts.most_common())
+    return f"{tally}. {'Most often: ' * (len(entries) > 1)}{message}"

@@ -16,22 +16,31 @@ def is_host_bound(record: Record) -> bool:
     return (record.host_share or 0) > 0.9
 
 
-def diagnose(record: Record) -> list[str]:
+def _shares(record: Record) -> dict[str, float]:
     total = sum(record.phase_seconds.values())
-    if not total:
+    return {phase: seconds / total for phase, seconds in record.phase_seconds.items() if total}
+
+
+def is_data_bound(record: Record) -> bool:
+    return _shares(record).get("data", 0) > 0.1
+
+
+def diagnose(record: Record) -> list[str]:
+    if not (share := _shares(record)):
         return []
-    share = {phase: seconds / total for phase, seconds in record.phase_seconds.items()}
     config, found = record.config, []
-    if share.get("data", 0) > 0.1:
+    if is_data_bound(record):
         found.append(
             f"Bound by data: the step waits for batches {share['data']:.0%} of its time. Try "
             f"data.workers={max(2, 2 * config['data']['workers'])}, or prepare examples ahead."
         )
     if (padding := padding_share(record) or 0) > 0.15:
         remedy = "a smaller token_budget" if config["token_budget"] else "token_budget"
+        remedy += ", or data.batching=pack for a causal model"
+        if config["data"]["batching"] == "pack":
+            remedy = "a longer seq_len, whose rows fill more evenly"
         found.append(
-            f"Bound by padding: {padding:.0%} of the tokens in a batch are padding. "
-            f"Try {remedy}, or data.batching=pack for a causal model."
+            f"Bound by padding: {padding:.0%} of the tokens in a batch are padding. Try {remedy}."
         )
     if share.get("optimizer", 0) > 0.2:
         fused = "" if config["optimizer"].get("fused") else ", or the fused optimizer=adamw"
@@ -68,20 +77,22 @@ def projection(run: Run, best: Entry) -> list[Part]:
     record = best.record
     wanted = run.manifest.get("report") or record.config["report"]
     targets, price = wanted["target_tokens"], wanted["price_per_hour"]
-    devices = record.config["parallel"]["world_size"]
+    devices, watts = record.config["parallel"]["world_size"], best.mean("watts")
     header = [record.unit.capitalize(), "Hours"]
-    header += ["Energy (kWh)"] * bool(record.watts) + ["Cost"] * bool(price)
+    header += ["Energy (kWh)"] * bool(watts) + ["Cost"] * bool(price)
     rows = []
     for target in targets if isinstance(targets, list) else [targets]:
         hours = target / best.rate.value / 3600
         rows.append([Cell(_short(target), target), figure(hours)])
-        rows[-1] += [figure(hours * record.watts / 1000)] if record.watts else []
+        rows[-1] += [figure(hours * watts / 1000)] if watts else []
         rows[-1] += [figure(hours * price * devices, "{:,.2f}")] if price else []
     return [
         Table(header, rows),
         "These are training steps only. They leave out start-up, compiling, evaluation, "
-        "checkpoints and restarts, and on synthetic data the loading too. Energy is the GPUs' own, "
-        "without the host or cooling. They say nothing of how well the model learns.",
+        "checkpoints and restarts, and on synthetic data the loading too. They say nothing of "
+        "how well the model learns."
+        + " Energy is the GPUs' own, without the host or cooling." * bool(watts)
+        + (f" Cost is {price:g} an hour for each device, on {devices}." if price else ""),
     ]
 
 
@@ -92,32 +103,35 @@ def _workload(entry: Entry) -> tuple[object, ...]:
 
 
 def compile_payoff(run: Run, best: Entry) -> list[Part]:
-    if best.record.config["compile"]["scope"] is None:
-        return []
     alike = [entry for entry in run.entries if entry.ok and _workload(entry) == _workload(best)]
-    eager = [entry for entry in alike if entry.record.config["compile"]["scope"] is None]
-    same = ("compile", "batch_size", "token_budget", "fused_loss", "attention")
+    eager = [e for e in alike if e.record.config["compile"]["scope"] is None and e.is_sound]
+    if best.record.config["compile"]["scope"] is None:
+        tried = any(entry.record.config["compile"]["scope"] for entry in alike)
+        return ["The best setting is eager, so compiling does not pay off here."] if tried else []
+    same = ["compile", "batch_size", "token_budget", "fused_loss", "attention"]
+    same.append("activation_checkpointing")
     cold = [
         record
         for entry in alike
         for record in entry.attempts
         if record.compile_seconds and all(record.config[k] == best.record.config[k] for k in same)
     ]
-    if not eager:
-        return []
     if not cold:
         return ["The compile cache was warm, so this run cannot say what compiling costs."]
-    rival, seconds = max(eager, key=screened_rate), cold[0].compile_seconds or 0
+    seconds, shared = cold[0].compile_seconds or 0, " beside other compiles"
+    cost = f"The first step with a cold cache took {number(seconds)} s"
+    cost += shared * cold[0].compile_contended
+    if not eager:
+        return [f"{cost}. No eager setting ran, so this run cannot say when that pays off."]
+    rival = max(eager, key=screened_rate)
+    # The rival's steps may be of another size, so both are timed on the best setting's work.
     work = best.record.per_step(best.record.unit) or 0
     saved = work / screened_rate(rival) - work / best.rate.value
-    if saved <= 0:
-        return []
-    shared = " beside other compiles" * cold[0].compile_contended
-    return [
-        f"The first step with a cold cache took {number(seconds)} s{shared}. Against the best "
-        f"eager setting, {settings_of(rival)}, that pays off after about "
-        f"{math.ceil(seconds / saved):,} steps."
-    ]
+    when = "does not pay off"
+    if saved > 0:
+        steps = math.ceil(seconds / saved)
+        when = f"pays off after about {steps:,} step{'s' * (steps != 1)}"
+    return [f"{cost}. Against the best eager setting, {settings_of(rival)}, that {when}."]
 
 
 def scaling(run: Run) -> dict[str, list[tuple[int, float, float]]]:
@@ -130,7 +144,7 @@ def scaling(run: Run) -> dict[str, list[tuple[int, float, float]]]:
             label += f" on {entry.card}" * (len(run.cards) > 1)
             devices = entry.record.config["parallel"]["world_size"]
             groups.setdefault(label or setting_of(entry.record, "parallel"), {})[devices] = (
-                entry.rate.value
+                entry.rate_in(run.unit)
             )
     if "parallel.world_size" not in run.varied:  # as in parallel=none,ddp
         for label, rates in list(groups.items()):

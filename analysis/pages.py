@@ -55,9 +55,10 @@ def subtitle(run: Run) -> str:
 def run_page(run: Run) -> Page:
     best, plotter = run.best, Plotter(run)
     sections = [Section("Ranking", [ranking_table(run)])]
-    lines: list[Part] = [plotter.against_size(False), plotter.against_size(True)]
-    lines += [plotter.progress()] if run.kind == "tune" else []
-    sections.append(Section(f"Against {plotter.x_key}", lines))
+    if run.cards and len(run.entries) > 1:  # else the axes would hold one point, or none
+        lines: list[Part] = [plotter.against_size(False), plotter.against_size(True)]
+        lines += [plotter.progress()] if run.kind == "tune" else []
+        sections.append(Section(f"Against {plotter.x_key}", lines))
     if curves := insight.scaling(run):
         rows = [
             [Cell(name), figure(devices), figure(rate), figure(efficiency, "{:.0%}")]
@@ -68,11 +69,12 @@ def run_page(run: Run) -> Page:
         note = "Efficiency is throughput for each device, against the fewest devices measured."
         sections.append(Section("Scaling", [scaling_plot(curves), table, note]))
     if bars := [plot for memory in (False, True) if (plot := plotter.breakdown(memory))]:
-        sections.append(Section("Where time and memory go", [*bars]))
+        sections.append(Section("Where time and memory go", [*bars, *_unlike_steps(run)]))
     if best:
         costs = [*insight.compile_payoff(run, best), *insight.projection(run, best)]
         sections.append(Section("What a long run takes", costs))
-        sections.append(Section("Diagnosis", [Bullets(insight.diagnose(best.record))]))
+        if findings := insight.diagnose(best.record):
+            sections.append(Section("Diagnosis", [Bullets(findings)]))
         files: list[Part] = [
             part
             for name, text in exports(best.record).items()
@@ -87,6 +89,13 @@ def run_page(run: Run) -> Page:
         plot=plotter.tradeoff() if run.cards else None,
         sections=sections,
     )
+
+
+def _unlike_steps(run: Run) -> list[str]:
+    shown = [e.record for e in run.entries if e.ok and e.record.role != "screen"]
+    if len({record.per_step(record.unit) for record in shown}) < 2:
+        return []
+    return ["The fastest settings, in order. Their steps differ in size, so shorter is not faster."]
 
 
 def trial_details(run: Run) -> Section:
@@ -136,9 +145,9 @@ def overview_page(runs: list[Run]) -> Page:
                 Cell(run.name),
                 Cell(", ".join(run.cards)),
                 Cell(headline.settings or " ".join(headline.sentences)),
-                Cell(rate, best and best.rate.value),
+                Cell(rate, best.rate.value if best else None),
                 Cell(interval(best.rate) if best else ""),
-                size_cell(best and best.peak_bytes),
+                size_cell(best.peak_bytes if best else None),
             ]
         )
         sentences.append(
@@ -152,13 +161,13 @@ def overview_page(runs: list[Run]) -> Page:
         entries = [found.get(key) for found in by_run]
         if len(present := [entry for entry in entries if entry]) > 1:
             rows.append([Cell(settings_of(present[0]))])
-            for entry in entries:
+            for run, entry in zip(runs, entries, strict=True):
                 rate_cell = (
-                    figure(entry.rate.value)
+                    figure(entry.rate_in(run.unit))
                     if entry and entry.ok
                     else Cell(entry.record.status if entry else "")
                 )
-                rows[-1] += [rate_cell, size_cell(entry and entry.peak_bytes)]
+                rows[-1] += [rate_cell, size_cell(entry.peak_bytes if entry else None)]
     names = [f"{run.name}: {what}" for run in runs for what in (f"{run.unit}/s", "memory")]
     shared: Part = Table(["Settings", *names], rows) if rows else "These runs share none."
     differences = insight.environment_table(runs, differing_only=True)
@@ -186,14 +195,14 @@ def _overview_plot(runs: list[Run]) -> Plot:
     axes = new_axes(f"Peak memory ({name})", f"Throughput ({unit}/s)", height=3.4)
     styles = itertools.cycle(zip(COLOURS, MARKERS, strict=True))
     for run, (colour, marker) in zip(runs, styles, strict=False):
-        records = [entry.record for entry in run.entries if entry.ok]
-        xs, ys = (
-            [(r.peak_bytes or 0) / size for r in records],
-            [r.per_second(unit) for r in records],
-        )
+        entries = [entry for entry in run.entries if entry.ok]
+        xs = [(entry.peak_bytes or 0) / size for entry in entries]
+        ys = [entry.rate_in(unit) for entry in entries]
         axes.plot(
             xs, ys, linestyle="none", color=colour, marker=marker, label=label(f"run {run.name}")
         )
+    axes.update_datalim([(0, 0)])
+    axes.margins(0.08)
     axes.set(xlim=(0, None), ylim=(0, None))
     thousands(axes.yaxis)
     return finish(axes, "tradeoff", "Throughput against memory")

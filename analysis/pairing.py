@@ -38,7 +38,8 @@ def configurations(run: Run) -> dict[str, Entry]:
         settings = flatten({key: record.config[key] for key in _COMPARED})
         if record.config["precision"]["compute"] == "auto" and record.precision:
             settings["precision.compute"] = record.precision
-        key = {name: value for name, value in settings.items() if not name.endswith(".preset")}
+        # A setting that a later release adds is null by default, and must not part the runs.
+        key = {n: v for n, v in settings.items() if v is not None and not n.endswith(".preset")}
         key |= {name: record.varied.get(name) for name in apart if run.kind == "grid"}
         key |= {"card": entry.card} if len(run.cards) > 1 else {}
         if record.finished:

@@ -42,9 +42,9 @@ class Plotter:
         for entry in self._entries:
             self._lines.setdefault(self._line_name(entry), []).append(entry)
         by_speed = sorted(self._lines, key=lambda n: -max(map(screened_rate, self._lines[n])))
-        self._styles = {
-            name: {"color": colour, "marker": marker}
-            for name, colour, marker in zip(by_speed, COLOURS, MARKERS, strict=False)
+        self._styles: dict[str, dict[str, Any]] = {
+            name: {"color": COLOURS[place], "marker": MARKERS[place], "zorder": 3 - place / 10}
+            for place, name in enumerate(by_speed[: len(COLOURS)])
         }
         self._unit, self._bytes = memory_unit([entry.peak_bytes or 0 for entry in run.entries])
         caps = {
@@ -60,6 +60,8 @@ class Plotter:
         pairs = [(key, setting_of(entry.record, key)) for key in self._line_keys]
         if self._run.kind == "tune":
             pairs = [pair for pair in pairs if pair[1] not in _DEFAULTS] or pairs[:1]
+        else:
+            pairs = [pair for pair in pairs if pair[0] in entry.record.varied] or pairs
         card = f" on {entry.card}" if len(self._run.cards) > 1 else ""
         return " ".join(f"{key}={value}" for key, value in pairs) + card
 
@@ -76,8 +78,8 @@ class Plotter:
         self, axes: Any, point: Callable[[Entry], tuple[float, float]], joined: bool
     ) -> None:
         others: list[float] = []
-        for name, entries in self._lines.items():
-            points = sorted(point(entry) for entry in entries if entry.ok)
+        for name in dict.fromkeys([*self._styles, *self._lines]):  # the legend, fastest first
+            points = sorted(point(entry) for entry in self._lines[name] if entry.ok)
             if name not in self._styles:
                 others += [value for xy in (*points, (float("nan"),) * 2) for value in xy]
             elif points:
@@ -106,10 +108,12 @@ class Plotter:
         if len(front) > 1 and self._run.comparable:
             xs, ys = zip(*front, strict=True)
             axes.step(xs, ys, where="post", color=GREY, linewidth=1, zorder=0, label="Pareto front")
-        if best := self._run.best:
+        if (best := self._run.best) and len(self._run.entries) > 1:
             ring = {"s": 170, "facecolors": "none", "edgecolors": "black", "zorder": 5}
             name = "recommended" if self._run.kind == "tune" else "fastest"
             axes.scatter(self._memory(best), self._rate(best), label=name, **ring)
+            if self._run.kind == "tune":  # its confirmed figures, which no screened point has
+                axes.scatter(self._memory(best), self._rate(best), s=8, color="black", zorder=5)
         self._draw_cap(axes.axvline)
         axes.update_datalim([(0, 0)])
         axes.margins(0.08)
@@ -127,19 +131,6 @@ class Plotter:
             return places[setting_of(entry.record, self.x_key)]
 
         self._draw_lines(axes, lambda entry: (x_of(entry), height(entry)), self._x_is_number)
-        for is_oom, marker, name in ((True, "x", "did not fit"), (False, "1", "failed")):
-            failed = [e for e in self._entries if not e.ok and (e.record.status == "oom") == is_oom]
-            if failed:
-                order = {line: row for row, line in enumerate(self._styles)}
-                lines = [self._line_name(entry) for entry in failed]
-                axes.scatter(
-                    [x_of(entry) for entry in failed],
-                    [0.03 + 0.035 * order.get(line, len(order)) for line in lines],
-                    c=[self._styles.get(line, {"color": GREY})["color"] for line in lines],
-                    marker=marker,
-                    transform=axes.get_xaxis_transform(),
-                )
-                axes.scatter([], [], marker=marker, color="#555555", label=name)
         if memory:
             self._draw_cap(axes.axhline)
         low, high = min(places.values()), max(places.values())
@@ -151,10 +142,32 @@ class Plotter:
         axes.update_datalim([(low, 0), (high, 0)])
         axes.margins(0.06)
         axes.set_ylim(0, None)
+        self._mark_failures(axes, x_of)
         if not memory:
             thousands(axes.yaxis)
         name = "memory" if memory else "throughput"
         return finish(axes, name, f"{name.capitalize()} against {self.x_key}")
+
+    def _mark_failures(self, axes: Any, x_of: Callable[[Entry], float]) -> None:
+        """In a band above the scale, where nobody can read a value off them."""
+        if not (failed := [entry for entry in self._entries if not entry.ok]):
+            return
+        colours = {
+            entry.record.trial: self._styles.get(self._line_name(entry), {"color": GREY})["color"]
+            for entry in failed
+        }
+        rows = [colour for colour in (*COLOURS, GREY) if colour in colours.values()]
+        top = axes.get_ylim()[1]
+        ceiling = top * (1.03 + 0.05 * len(rows))
+        axes.set_yticks([tick for tick in axes.get_yticks() if tick <= top])
+        axes.axhspan(top, ceiling, color="#F3F3F3", linewidth=0, zorder=0.6)
+        axes.set_ylim(0, ceiling)
+        for is_oom, marker, name in ((True, "x", "did not fit"), (False, "1", "failed")):
+            if own := [entry for entry in failed if (entry.record.status == "oom") == is_oom]:
+                shades = [colours[entry.record.trial] for entry in own]
+                heights = [top * (1.04 + 0.05 * rows.index(shade)) for shade in shades]
+                axes.scatter(list(map(x_of, own)), heights, c=shades, marker=marker)
+                axes.scatter([], [], marker=marker, color="#555555", label=name)
 
     def progress(self) -> Plot:
         axes = new_axes("Trial", self._rate_label, height=3.2)
@@ -166,7 +179,7 @@ class Plotter:
             axes.plot(
                 failed, [0] * len(failed), "x", color="#555555", clip_on=False, label="failed"
             )
-        axes.set_ylim(0, None)
+        axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
         axes.xaxis.get_major_locator().set_params(integer=True)
         thousands(axes.yaxis)
         return finish(axes, "progress", "The search's progress")
@@ -174,7 +187,9 @@ class Plotter:
     def breakdown(self, memory: bool) -> Plot | None:
         """Stacked bars for the leading configurations, and for a study's start."""
         usable = [
-            e for e in self._run.entries if e.record.phase_seconds and e.record.role != "screen"
+            e
+            for e in self._run.entries
+            if e.ok and e.record.phase_seconds and e.record.role != "screen"
         ]
         shown = sorted(usable, key=lambda entry: -entry.rate.value)[:_MOST_BARS]
         if not shown:
@@ -182,7 +197,7 @@ class Plotter:
         if memory:
             parts = {
                 kind: [
-                    (getattr(e.record.memory, f"{kind}_bytes") or 0) / self._bytes for e in shown
+                    (getattr(e.record.memory, f"{kind}_bytes", 0) or 0) / self._bytes for e in shown
                 ]
                 for kind in MEMORY_KINDS
             }
@@ -223,9 +238,12 @@ def _spaced(places: dict[str, float], logarithmic: bool) -> list[str]:
 
 def scaling_plot(curves: dict[str, list[tuple[int, float, float]]]) -> Plot:
     axes = new_axes("Devices", "Scaling efficiency (%)", height=3.2)
-    for (name, points), colour, marker in zip(curves.items(), COLOURS, MARKERS, strict=False):
+    for place, (name, points) in enumerate(curves.items()):
         devices, efficiency = [n for n, _, _ in points], [100 * e for _, _, e in points]
-        axes.plot(devices, efficiency, color=colour, marker=marker, label=label(name))
+        look = {"color": GREY, "marker": ".", "label": "other settings" * (place == len(COLOURS))}
+        if place < len(COLOURS):
+            look = {"color": COLOURS[place], "marker": MARKERS[place], "label": label(name)}
+        axes.plot(devices, efficiency, **look)
     axes.axhline(100, color=GREY, linestyle="--", linewidth=1)
     axes.set_xticks(sorted({n for points in curves.values() for n, _, _ in points}))
     axes.set_ylim(0, None)

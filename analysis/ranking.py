@@ -14,7 +14,7 @@ def screened_rate(entry: Entry) -> float:
     return (note.projected_rate or entry.rate.value) if note and entry.ok else entry.rate.value
 
 
-def _is_tie(entry: Entry, leader: Entry) -> bool:
+def is_tie(entry: Entry, leader: Entry) -> bool:
     ratio = entry.over(leader)
     if ratio.low is not None:
         return not ratio.excludes(1.0)
@@ -31,7 +31,7 @@ def ranked(run: Run) -> Iterator[tuple[str, Entry]]:
     for group in groups.values():
         ties: list[list[Entry]] = []
         for entry in sorted(group, key=lambda entry: -entry.rate.value):
-            if ties and entry.rate.value and _is_tie(entry, ties[-1][0]):
+            if ties and entry.rate.value and is_tie(entry, ties[-1][0]):
                 ties[-1].append(entry)
             else:
                 ties.append([entry])
@@ -68,9 +68,9 @@ def ranking_table(run: Run) -> Table:
                 "95% interval": Cell(interval(entry.rate), entry.rate.low),
                 "Spread": figure(record.spread if entry.rate.low is None else None, "±{:.1%}"),
                 "Projected": figure(projected),
-                "ms/step": figure(record.seconds_per_step and record.seconds_per_step * 1000),
+                "ms/step": figure(entry.seconds_per_step and entry.seconds_per_step * 1000),
                 "Peak memory": size_cell(entry.peak_bytes),
-                "MFU": figure(record.mfu if ok else None, "{:.1%}"),
+                "MFU": figure(entry.mean("mfu"), "{:.1%}"),
                 "Status": Cell(_remark(entry)),
             }
         )

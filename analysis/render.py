@@ -15,6 +15,7 @@ from .blocks import Bullets, Code, Page, Part, Plot, Section, Table
 
 _MARKDOWN_SPECIALS = re.compile(r"[\\`*\[\]|$~#!]|(?<![^\W_])_|_(?![^\W_])|^[-+=](?=[-+= ]|$)")
 _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "@": "&#64;", "\n": " "})
+_MARKS = {ord(mark): f"&#{ord(mark)};" for mark in "$`*[]|"}
 
 
 @functools.cache
@@ -59,7 +60,9 @@ def _markdown(part: Part) -> Iterator[str]:
         lines = [[_text(name) for name in part.header], rule, *cells]
         yield "\n".join(f"| {' | '.join(line)} |" for line in lines)
     else:
-        summary = f"<details><summary>{printable(part.title).translate(_ENTITIES)}</summary>"
+        # Backslashes mean nothing inside HTML, and some renderers still look for marks there.
+        title = printable(part.title).translate(_ENTITIES).translate(_MARKS)
+        summary = f"<details><summary>{title}</summary>"
         yield summary if part.folded else f"## {_text(part.title)}"
         yield from (paragraph for inner in part.parts for paragraph in _markdown(inner))
         yield "</details>" * part.folded
@@ -74,7 +77,7 @@ def to_markdown(page: Page) -> str:
     top += [f"Warning: {warning}" for warning in headline.warnings]
     top += [Code(headline.command)] * bool(headline.command) + ([page.plot] if page.plot else [])
     title = f"{headline.title}: {headline.settings}".removesuffix(": ")
-    parts = [page.subtitle, Section(title, top), *page.sections]
+    parts: list[Part] = [page.subtitle, Section(title, top), *page.sections]
     paragraphs = [
         f"# stepsweep: {_text(page.name)}",
         *(p for part in parts for p in _markdown(part)),

@@ -11,12 +11,12 @@ from sweep.store import new_folder, write_atomically, writing
 
 from .blocks import Page
 from .canvas import style
-from .export import exports
+from .export import FILES, exports
 from .load import Run, load_runs
 from .pages import method_section, overview_page, run_page, subtitle, trial_details
 from .render import to_html, to_markdown
 from .table import best_config, best_figures, results_frame, to_csv
-from .terminal import say, show_folder, show_run
+from .terminal import show_runs
 from .training import training_page
 
 
@@ -35,8 +35,10 @@ def _write_run(run: Run, folder: Path) -> None:
             files |= {"best.yaml": settings, "best.json": to_json(best, indent=1) + "\n"}
     for name, text in files.items():
         write_atomically(folder / name, text)
-    for name in {"best.yaml", "best.json"} - files.keys() if run.kind == "tune" else ():
-        with writing(folder / name):  # a later confirmation may have ruled the winner out
+    own = {f"export/{name}" for name in FILES if run.kind != "train"}
+    own |= {"best.yaml", "best.json"} if run.kind == "tune" else set()
+    for name in own - files.keys():
+        with writing(folder / name):  # a later attempt may have ruled the winner out
             (folder / name).unlink(missing_ok=True)
     with style():
         if run.kind == "train":
@@ -77,14 +79,11 @@ def rebuild(folders: list[Path], out: Path | None) -> None:
             _write_run(run, run.folder)
         if runs[0].folder != folders[0]:
             write_overview(folders, folders[0])
-        show_folder(folders[0])
+        show_runs(runs, folders[0])
         return
     out = out or new_folder("report")
     if len(runs) == 1:
         _write_run(runs[0], out)
     else:
         write_overview(folders, out)
-    for run in runs:
-        say(f"\n{run.name}", "bold")
-        show_run(run)
-    say(f"Report: {out / 'report.html'}")
+    show_runs(runs, out)

@@ -144,7 +144,8 @@ def best_figures(run: Run) -> dict[str, Any] | None:
             figures[name] = sum(row[name] for row in rows) / len(rows)
     for name in ("peak_memory_gib", "allocated_gib", "reserved_gib"):
         figures[name] = max(filter(None, (row[name] for row in rows)), default=None)
-    figures["seconds_per_step"] = best.record.per_step("samples") / figures["samples_per_second"]
+    figures["seconds_per_step"] = best.seconds_per_step
+    figures["watts"] = best.mean("watts")
     gain = gain_over_start(run)
     return {
         "format_version": FORMAT_VERSION,

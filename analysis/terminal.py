@@ -76,12 +76,16 @@ def show_run(run: Run) -> None:
 
 def show_folder(folder: Path) -> list[Run]:
     runs = load_runs([folder])
+    show_runs(runs, folder)
+    return runs
+
+
+def show_runs(runs: list[Run], folder: Path) -> None:
     for run in runs:
         if len(runs) > 1:
             say(f"\n{run.name}", "bold")
         show_run(run)
     say(f"Report: {folder / 'report.html'}")
-    return runs
 
 
 def exit_status(runs: list[Run]) -> int:

@@ -11,6 +11,7 @@ import pandas as pd
 from sweep.analysis.load import load_runs
 from sweep.analysis.table import best_figures, results_frame
 from sweep.config.request import Request
+from sweep.errors import BadInput
 from sweep.grid import run_grid
 from sweep.progress import Progress
 from sweep.tuning.studies import run_studies
@@ -53,8 +54,10 @@ def tune(
 ) -> Result:
     """Find the fastest settings that fit: `tune(memory_cap="16GiB", global_batch_size=512)`.
 
-    A list for a keyword is searched. A tuple for `global_batch_size` is a range.
+    A list for a keyword is searched. Two values for `global_batch_size` are a range.
     """
+    if isinstance(settings.get("global_batch_size"), list):
+        settings["global_batch_size"] = tuple(settings["global_batch_size"])
     progress = Progress(quiet)
     request = _request(overrides, settings, config_dir, False, progress)
     return _result(run_studies(request, progress))
@@ -62,7 +65,9 @@ def tune(
 
 def load(*folders: Folder) -> pd.DataFrame:
     """The attempts of one or more run folders. The column `run` tells them apart."""
-    runs = load_runs([Path(folder) for folder in folders])
+    if not folders:
+        raise BadInput("load needs a run folder, such as one in outputs/.")
+    runs = load_runs([Path(folder).expanduser() for folder in folders])
     frames = [results_frame(each).assign(run=each.name) for each in runs]
     return pd.concat(frames, ignore_index=True)
 
@@ -85,6 +90,8 @@ def _request(
 def _spelt(value: Any, sweeps: bool = False) -> str:
     from hydra.core.override_parser.types import Quote, QuotedString
 
+    if hasattr(value, "tolist"):  # NumPy's arrays and numbers, as a DataFrame gives them
+        value = value.tolist()
     if isinstance(value, list | tuple | range):
         items = ",".join(map(_spelt, value))
         return items if sweeps and not isinstance(value, tuple) else f"[{items}]"

@@ -1,6 +1,7 @@
 """From attempts to configurations, and from configurations to a winner."""
 
 import functools
+import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -36,6 +37,21 @@ class Entry:
     def rate(self) -> Estimate:
         return mean_interval(self.rates) if self.ok else Estimate(0.0)
 
+    def rate_in(self, unit: str) -> float:
+        """The mean throughput in tokens or samples, where runs of both kinds share an axis."""
+        return statistics.fmean(record.per_second(unit) or 0.0 for record in self.attempts)
+
+    def mean(self, figure: str) -> float | None:
+        """One of `Record`'s figures, over the same attempts as `rate`."""
+        values = [getattr(record, figure) for record in self.attempts]
+        return statistics.fmean(values) if self.ok and None not in values else None
+
+    @property
+    def seconds_per_step(self) -> float | None:
+        """At the mean rate, so that the two figures agree."""
+        work = [record.per_step(record.unit) or 0.0 for record in self.attempts]
+        return statistics.fmean(work) / self.rate.value if self.rate.value else None
+
     @property
     def peak_bytes(self) -> int | None:
         return max(filter(None, (record.peak_bytes for record in self.attempts)), default=None)
@@ -53,10 +69,20 @@ class Entry:
         return self.ok and all(record.memory and record.memory.grows for record in self.attempts)
 
     @property
+    def doubts(self) -> list[str]:
+        """Why a long run could not rely on it, although it ran."""
+        memories = [record.memory for record in self.attempts if record.memory]
+        retried = any(memory.allocator_retries for memory in memories)
+        found = {
+            "its memory grows from step to step": self.leaks,
+            "its allocator had to retry": retried or "allocator_retries" in self.warnings,
+            "it compiled again while it was timed": "recompiled" in self.warnings,
+        }
+        return [doubt for doubt, applies in found.items() if applies]
+
+    @property
     def is_sound(self) -> bool:
-        """Whether a long run can rely on it."""
-        doubts = self.warnings.keys() & {"allocator_retries", "recompiled"}
-        return self.ok and not doubts and not self.leaks
+        return self.ok and not self.doubts
 
     def over(self, other: "Entry") -> Estimate:
         return ratio_interval(self.rates, other.rates)

@@ -1,0 +1,133 @@
+"""The exported files, run by the trainers that they are for."""
+
+import itertools
+import runpy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from sweep.analysis.export import exports
+from torch import nn
+
+from sweep.records import Block
+from tests.runs import CPU, attempt, command, write_run
+
+HF, LIGHTNING, LOOP = "training_arguments.py", "lightning_trainer.py", "plain_loop.py"
+
+
+def exported(folder, settings, **fields):
+    record = attempt(settings, fixed="device=cpu optimizer.lr=0.05", environment=CPU, **fields)
+    assert command("report", write_run(folder, [record])) == 0
+    return {name: runpy.run_path(folder / "export" / name) for name in (HF, LIGHTNING, LOOP)}
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    return exported(tmp_path_factory.mktemp("run"), "batch_size=4 global_batch_size=12")
+
+
+class Regression(nn.Module):
+    """Notes each micro-batch's size and type."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.seen = nn.Linear(3, 1), []
+        nn.init.zeros_(self.layer.weight)
+        nn.init.zeros_(self.layer.bias)
+
+    def forward(self, x):
+        y = self.layer(x)
+        self.seen.append((len(x), y.dtype))
+        return {"loss": F.mse_loss(y.float(), x.sum(1, keepdim=True))}
+
+
+def examples(count):
+    return [{"x": x} for x in torch.randn(count, 3, generator=torch.Generator().manual_seed(0))]
+
+
+def test_a_transformers_trainer_takes_the_global_batch(files, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    arguments = transformers.TrainingArguments(
+        output_dir=tmp_path, num_train_epochs=1, save_strategy="no", **files[HF]["ARGUMENTS"]
+    )
+    model = Regression()
+    trainer = transformers.Trainer(model=model, args=arguments, train_dataset=examples(60))
+    assert trainer.train().global_step == 60 // 12
+    assert model.seen == [(4, torch.bfloat16)] * 15
+    group = trainer.optimizer.param_groups[0]
+    assert (group["lr"], group["betas"], group["fused"]) == (0.05, (0.9, 0.95), True)
+
+
+def test_a_lightning_trainer_takes_the_global_batch(files, tmp_path):
+    lightning = pytest.importorskip("lightning")
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = Regression()
+
+        def training_step(self, batch):
+            return self.model(**batch)
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters())
+
+    module, given = Module(), files[LIGHTNING]
+    trainer = lightning.Trainer(
+        default_root_dir=tmp_path, max_epochs=1, barebones=True, **given["ARGUMENTS"]
+    )
+    trainer.fit(module, torch.utils.data.DataLoader(examples(60), given["BATCH_SIZE"]))
+    assert trainer.global_step == 60 // 12
+    assert module.model.seen == [(4, torch.bfloat16)] * 15
+
+
+def batches(size):
+    return itertools.cycle(torch.utils.data.DataLoader(examples(48), size))
+
+
+def loss_of(model, batch):
+    return model(**batch)["loss"]
+
+
+def test_the_plain_loop_trains_a_model(files):
+    model = Regression()
+    assert files[LOOP]["train"](model, loss_of, batches, steps=60) < 0.1
+    assert [size for size, _ in model.seen] == [4] * 3 * 60
+
+
+def test_the_plain_loop_runs_under_a_token_budget(tmp_path):
+    blocks = (Block(steps=2, seconds=1, samples=128, micro_batches=10, tokens=160),)
+    files = exported(tmp_path, "token_budget=16 global_batch_size=64", blocks=blocks)
+    model = Regression()
+    files[LOOP]["train"](model, loss_of, batches, steps=2)
+    assert [size for size, _ in model.seen] == [16] * 5 * 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "named", "lost_by"),
+    [
+        ("fused_loss=true", "fused_loss=true", {HF, LIGHTNING}),
+        ("compile=blocks", "compile=blocks", {HF, LIGHTNING}),
+        ("compile=true", "compile=true", {LIGHTNING}),
+        ("compile=true compile.memory_budget=0.5", "compile.memory_budget", {HF}),
+        ("precision=fp8", "precision=fp8", {HF, LIGHTNING}),
+        ("attention=cudnn", "attention=cudnn", {HF, LIGHTNING}),
+        ("allocator=expandable", "allocator=expandable", {HF, LIGHTNING}),
+        ("activation_checkpointing=0.5", "activation_checkpointing", {HF, LIGHTNING}),
+        ("optimizer=muon", "optimizer=muon", {HF}),
+        ("+optimizer.amsgrad=true", "optimizer.amsgrad", {HF}),
+        ("precision=bf16", "optimizer.fused", {LIGHTNING}),
+        ("data.workers=4", "data.workers=4", {LIGHTNING, LOOP}),
+        ("token_budget=512", "token_budget=512", {HF, LIGHTNING, LOOP}),
+        ("parallel=ddp", "parallel=ddp", {HF, LOOP}),
+        ("parallel=fsdp", "grad_clip", {LIGHTNING}),
+    ],
+)
+def test_each_file_names_what_it_cannot_carry(settings, named, lost_by):
+    files = exports(attempt(settings))
+    assert {name for name, text in files.items() if f"#   {named}" in text} == lost_by
+    assert all("do not hold without them" in files[name] for name in lost_by)
+
+
+def test_another_optimizer_s_learning_rate_is_not_handed_to_adamw():
+    assert "learning_rate" not in exports(attempt("optimizer=sgd"))[HF]
