@@ -6,6 +6,7 @@ import sysconfig
 from pathlib import Path
 
 from harness import Bench, print_row
+
 from sweep.analysis.canvas import COLOURS, finish, new_axes, style
 
 _RUN = (

@@ -3,7 +3,7 @@
 from harness import FAST, Bench, gib, print_row, rate
 
 _KINDS = ("none", "ddp", "fsdp")
-_BASE = f"model=llama-50m batch_size=32 accumulation=4 {FAST} measure.seconds=2"
+_BASE = f"model=llama-50m batch_size=128 accumulation=2 {FAST} measure.seconds=2"
 TRIALS = [f"{_BASE} parallel={kind} parallel.world_size=1" for kind in _KINDS]
 
 

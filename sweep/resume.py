@@ -85,12 +85,13 @@ def reconcile(folder: Path, new: dict[str, Any], note: Callable[[str], None]) ->
     has_figures = (
         statuses - {"error", "unsupported", "interrupted"} or (folder / "checkpoints").exists()
     )
+    failed = statuses & {"error", "unsupported"}
     if change and has_figures:
         raise BadInput(
             f"out={folder} holds figures from before a change: {change}. They cannot be mixed "
             "with new ones; choose another `out`, or undo the change."
         )
-    if statuses and not has_figures and (change or old.get("ended")):
+    if statuses and not has_figures and (change or (old.get("ended") and failed)):
         aside = next(p for n in itertools.count(1) if not (p := folder / f"failed-{n}").exists())
         with writing(aside):
             (folder / "trials").rename(aside)

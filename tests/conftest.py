@@ -57,6 +57,14 @@ def launcher(_own_environment):
 
 
 @pytest.fixture
+def shared_launcher(launcher, monkeypatch):
+    """Whole runs in this process, without waiting for torch to be imported again."""
+    monkeypatch.setattr("sweep.coordinator.choose_launcher", lambda *_, **__: launcher)
+    monkeypatch.setattr(launcher, "close", lambda: None)
+    monkeypatch.setattr(launcher, "hold", lambda devices: None)
+
+
+@pytest.fixture
 def measure(launcher, tmp_path):
     """Run one trial in a real worker, and give its record."""
     run = Coordinator(tmp_path, launcher, {}, Progress(quiet=True))

@@ -7,7 +7,6 @@ import itertools
 import signal
 
 from sweep.analysis.load import load_runs
-
 from sweep.cli import main
 from sweep.config.overrides import parse_override
 from sweep.config.request import Request

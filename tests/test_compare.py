@@ -11,8 +11,8 @@ import functools
 import random
 
 import pytest
-from sweep.analysis.compare import judge
 
+from sweep.analysis.compare import judge
 from sweep.verdict import Entry
 from tests.runs import A100, attempt, command, repeated, write_run
 

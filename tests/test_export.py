@@ -6,9 +6,9 @@ import runpy
 import pytest
 import torch
 import torch.nn.functional as F
-from sweep.analysis.export import exports
 from torch import nn
 
+from sweep.analysis.export import exports
 from sweep.records import Block
 from tests.runs import CPU, attempt, command, write_run
 

@@ -12,11 +12,11 @@ from xml.etree import ElementTree
 
 import pytest
 from markdown_it import MarkdownIt
+
 from sweep.analysis import insight
 from sweep.analysis.headline import headline_of
 from sweep.analysis.ranking import ranked, ranking_table
 from sweep.analysis.table import best_figures
-
 from tests.commands import rows
 from tests.runs import A100, attempt, command, grid, loaded, repeated, studied, study, write_run
 

@@ -3,8 +3,8 @@
 import json
 
 import pytest
-from sweep.analysis.table import row_of
 
+from sweep.analysis.table import row_of
 from tests.commands import LLAMA, ROOT, SENTENCES, workload, write_jsonl
 
 MIB = 2**20

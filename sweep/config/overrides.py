@@ -90,11 +90,12 @@ def _values(override: Override, text: str, parser: OverridesParser) -> list[tupl
         raise BadInput(f"{override.input_line} is not a list; use a,b,c or range(start,stop).")
     if not override.is_sweep_override():
         return [(override.value(), text)]
+    override.config_loader = parser.config_loader  # for glob(), which Hydra's parser forgets
     sweep = override.value()
     if isinstance(sweep, RangeSweep):
         if not sweep.step:
             raise BadInput(f"{override.input_line} has a step of 0; use another step.")
-        refuse_large_grid(int((sweep.stop - sweep.start) / sweep.step))
+        refuse_large_grid(int(((sweep.stop or 0) - (sweep.start or 0)) / sweep.step))
     if override.value_type is ValueType.SIMPLE_CHOICE_SWEEP:
         texts = _split(text)
     else:

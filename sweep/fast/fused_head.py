@@ -70,11 +70,12 @@ class _Logits(Tensor):
 
 def _dense(logits: _Logits) -> Tensor:
     if logits.dense is None:
-        operands = (logits.hidden, logits.head.weight, logits.head.bias)
+        head, compute = logits.head, logits.compute
         # As the head would have computed them, even if a metric asks first, under no_grad.
         with torch.set_grad_enabled(logits.tracked):
-            hidden, weight, bias = (x if x is None else x.to(logits.compute) for x in operands)
-            logits.dense = F.linear(hidden, weight, bias).to(logits.dtype)
+            bias = None if head.bias is None else head.bias.to(compute)
+            dense = F.linear(logits.hidden.to(compute), head.weight.to(compute), bias)
+            logits.dense = dense.to(logits.dtype)
     return logits.dense
 
 

@@ -124,8 +124,5 @@ class Confirmation:
         larger = point.but(above[0])
         if (memory := model.peak_bytes(larger)) <= model.cap_bytes:
             return {}
-        return {
-            "size": larger.size,
-            "bytes": memory,
-            "gain": model.rate(larger) / model.rate(point),
-        }
+        low, high = model.gain(point, larger)
+        return {"size": larger.size, "bytes": memory, "gain": low, "gain_high": high}

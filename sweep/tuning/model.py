@@ -54,7 +54,8 @@ class CostModel:
         features, priors = zip(
             (np.ones_like(self.sizes), (level, 2.0)), *effects, *columns, strict=True
         )
-        return Belief(np.stack(features, axis=1), *np.array(priors).T, seen)
+        means, spreads = np.array(priors).T
+        return Belief(np.stack(features, axis=1), means, spreads, seen)
 
     @functools.cached_property
     def _device(self) -> Belief:
@@ -146,6 +147,13 @@ class CostModel:
 
     def peak_bytes(self, point: Point) -> float:
         return float(self._peaks(_means)[self.rows[point], 0])
+
+    def gain(self, old: Point, new: Point) -> tuple[float, float]:
+        """An 80% interval for the ratio of their throughputs, if both were to fit."""
+        generator = np.random.default_rng(0)
+        rates = self._log_rates(lambda belief: belief.draw(256, generator))
+        low, high = np.exp(np.quantile(rates[self.rows[new]] - rates[self.rows[old]], [0.1, 0.9]))
+        return float(low), float(high)
 
     def draw(self, count: int) -> np.ndarray:
         """Plausible log throughputs, by point and by draw; minus infinity where it would fail."""

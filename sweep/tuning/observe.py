@@ -20,7 +20,7 @@ def seen_in(record: Record, accumulation: int | None) -> Seen:
     elif record.ok and "recompiled" in record.warnings:
         status = "error"
     if memory is None or memory.optimizer_bytes is None:
-        return Seen(status=status, cap_bytes=memory and memory.cap_bytes)
+        return Seen(status=status, cap_bytes=memory.cap_bytes if memory else None)
     context = memory.context_bytes or 0
     state = (memory.weights_bytes or 0) + (memory.gradients_bytes or 0) + memory.optimizer_bytes
     return Seen(

@@ -169,7 +169,8 @@ class _Study:
         history = self._sampler.history(self._study)
         model = CostModel(self._sampler.space, history) if self._leader() else None
         memory = {
-            trial.command: model and model.peak_bytes(point) for point, trial in trials.items()
+            trial.command: model.peak_bytes(point) if model else None
+            for point, trial in trials.items()
         }
         self._run.compile_ahead(trials.values(), lambda trial: memory[trial.command], ends)
         self._sampler.compiled.update(trials)

@@ -175,7 +175,7 @@ class CpuMeter(Meter):
         held = self.held_bytes()
         with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
             work()
-        results: Any = profiler.profiler.kineto_results  # type: ignore[union-attr]
+        results: Any = profiler.profiler.kineto_results
         events = [event for event in results.events() if event.name() == "[memory]"]
         level = peak = 0
         for event in sorted(events, key=lambda event: event.start_ns()):

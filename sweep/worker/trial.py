@@ -38,6 +38,8 @@ def run_trial(job: Job, channel: Channel) -> None:
         blocks, sizes["held_bytes"] = _time(training, runner, micros, job.stop_below)
         meter.enforce("timing")
     except OverCap:
+        if not isinstance(meter, GpuMeter):  # a GPU trial stops before its peak is known
+            sizes |= state_sizes(training)
         channel.send(memory=dataclasses.replace(meter.read(), **sizes))
         raise
     memory = fullest_memory(training, sizes)
@@ -104,7 +106,8 @@ def _evaluate_once(training: Training) -> float:
     if training.built.held_out is not None:
         batches = [*held_out_batches(training.built, training.spec, training.place, longest=True)]
     else:
-        batches = [next(next(training.feed.worst(), None) or training.feed.steps()).batch]
+        micros = next(training.feed.worst(), training.feed.steps())
+        batches = [next(micros).batch]
     training.synchronize()
     start = time.perf_counter()
     values = training.evaluate(batches)
@@ -125,7 +128,8 @@ def _time(
     seconds_per_step = warm_up(run, spec.measure, period)
     meter.enforce("warm-up")
     channel.enter("timing")
-    held, slowdowns = [], set()
+    held: list[int] = []
+    slowdowns: set[str] = set()
     skipped, steps = runner.skipped_updates, runner.steps_run
     joules, start = nvml and nvml.joules(), time.perf_counter()
 

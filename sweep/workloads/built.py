@@ -27,7 +27,7 @@ def decoder_flops_per_token(
 ) -> float:
     """Forward and backward FLOPs as the PaLM paper counts them: 6 N + 12 L d T."""
     matrices = sum(
-        module.weight.numel()  # type: ignore[operator]
+        module.get_parameter("weight").numel()
         for module in model.modules()
         if isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
     )

@@ -82,7 +82,7 @@ def _changed(config: Any, values: dict[str, Any], changes: dict[str, Any]) -> An
         name = config.attribute_map.get(key, key)
         old = values.get(name)
         both = isinstance(old, dict) and isinstance(value, dict)
-        values[name] = old | value if both else value  # type: ignore[operator]
+        values[name] = old | value if both else value
     if "num_labels" in changes:
         values = {
             key: value for key, value in values.items() if key not in ("id2label", "label2id")

@@ -213,6 +213,11 @@ class StreamFeed:
 Feed = PooledFeed | StreamFeed
 
 
+def _outlive_sigterm(_worker: int) -> None:
+    """A scheduler signals every process of a job, and `train` has a checkpoint to finish."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+
 def _loader(fetcher: Any, requests: Any, spec: TrialSpec, place: Place) -> DataLoader[Loaded]:
     return DataLoader(
         fetcher,
@@ -221,8 +226,7 @@ def _loader(fetcher: Any, requests: Any, spec: TrialSpec, place: Place) -> DataL
         collate_fn=lambda loaded: loaded,
         num_workers=spec.data.workers,
         multiprocessing_context="fork" if spec.data.workers else None,
-        # A scheduler signals every process of a job, and `train` has a checkpoint to finish.
-        worker_init_fn=lambda _: signal.signal(signal.SIGTERM, signal.SIG_IGN),
+        worker_init_fn=_outlive_sigterm,
         pin_memory=spec.data.pin_memory and place.device.type == "cuda",
         generator=torch.Generator(),  # or it would draw from the model's random state
     )

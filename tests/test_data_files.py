@@ -1,0 +1,118 @@
+"""Data files as people have them."""
+
+import gzip
+import json
+
+import numpy as np
+import pytest
+
+from sweep.errors import BadInput
+from sweep.workloads.data import jsonl
+from sweep.workloads.data.tokenizer import Tokenizer
+from tests.commands import write_jsonl
+
+TEXTS = ["plain", "naïve ☃", "two\u2028lines"]
+LINES = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
+
+
+def read(path, field=None, tokenizer="bytes"):
+    (scanned,) = jsonl.scan(path, field, None, Tokenizer(tokenizer))
+    return [scanned.column[index].tolist() for index in range(len(scanned.column.lengths))]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        LINES.encode(),
+        LINES.encode("utf-8-sig"),
+        LINES.encode("utf-16"),
+        LINES.encode("utf-16-be"),
+        LINES.replace("\n", "\r\n").encode(),
+        ("\n" + LINES.replace("\n", "\n  \n")).encode(),
+        LINES.rstrip("\n").encode(),
+        gzip.compress(LINES.encode("utf-16"), mtime=0),
+    ],
+    ids=range(8),
+)
+def test_every_way_of_saving_gives_the_same_examples(tmp_path, content):
+    (tmp_path / "data").write_bytes(content)
+    assert read(tmp_path / "data") == [list(text.encode()) for text in TEXTS]
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        (b'{"input_ids": [1, 2', "one JSON object"),
+        (b"[1, 2]", "holds a list"),
+        (b'{"tokens": [1]}', "set data.field to one of tokens"),
+        (b'{"input_ids": [1, 2.5]}', "whole numbers"),
+        (b'{"input_ids": [1, -2]}', "from 0 up"),
+        (b'{"input_ids": [true]}', "whole numbers"),
+        (b'{"input_ids": "1 2"}', "whole numbers"),
+        (b'{"input_ids": [99999999999]}', "too large"),
+        (b'{"text": "caf\xe9"}', "not UTF-8"),
+        (b'{"text": "' + b"x" * jsonl.MAX_LINE_CHARACTERS + b'"}', "limit of 16,777,216"),
+    ],
+    ids=range(10),
+)
+def test_a_bad_line_is_named(tmp_path, line, words):
+    (tmp_path / "data.jsonl").write_bytes(b'{"input_ids": [1, 2]}\n\n' + line + b"\n")
+    with pytest.raises(BadInput, match=r"data\.jsonl, line 3") as refusal:
+        read(tmp_path / "data.jsonl")
+    assert words in str(refusal.value)
+
+
+def test_an_id_beyond_the_vocabulary_is_named_by_its_line(build, tmp_path):
+    data = write_jsonl(tmp_path / "data.jsonl", [{"input_ids": [1, n]} for n in (5, 512, 7)])
+    with pytest.raises(BadInput, match="line 2: the id 512 is beyond"):
+        build(*data)
+
+
+def test_a_file_is_scanned_once_until_it_changes(tmp_path, monkeypatch):
+    path, opened = tmp_path / "data.jsonl", []
+    original = jsonl.open_text
+    monkeypatch.setattr(jsonl, "open_text", lambda *a, **k: opened.append(1) or original(*a, **k))
+    write_jsonl(path, [{"ids": [1, 2]}])
+    assert read(path, "ids") == read(path, "ids") == [[1, 2]]
+    assert len(opened) == 1
+    write_jsonl(path, [{"ids": [3, 4]}])
+    assert read(path, "ids") == [[3, 4]]
+
+
+def test_a_tokenizer_file_is_used(tmp_path):
+    from tokenizers import Tokenizer as Backend
+    from tokenizers import models, pre_tokenizers
+
+    backend = Backend(models.WordLevel({"?": 0, "a": 1, "b": 2}, unk_token="?"))
+    backend.pre_tokenizer = pre_tokenizers.Whitespace()
+    backend.save(str(tmp_path / "tokenizer.json"))
+    write_jsonl(tmp_path / "data.jsonl", [{"text": "b a c"}])
+    assert read(tmp_path / "data.jsonl", None, str(tmp_path / "tokenizer.json")) == [[2, 1, 0]]
+
+
+@pytest.mark.parametrize("form", ["bin", "uint32", "npy", "llm.c"])
+def test_a_token_file_is_cut_into_rows(build, tmp_path, form):
+    tokens, path = np.arange(35), tmp_path / f"tokens.{'npy' if form == 'npy' else 'bin'}"
+    header = np.array([20240520, 1, 35, *[0] * 253], np.int32).tobytes() * (form == "llm.c")
+    if form == "npy":
+        np.save(path, tokens)
+    else:
+        path.write_bytes(
+            header + tokens.astype("uint32" if form == "uint32" else "uint16").tobytes()
+        )
+    dtype = ["data.dtype=uint32"] * (form == "uint32")
+    training = build("data=tokens", f"data.path={path}", "seq_len=8", "batch_size=4", *dtype)
+    ids = next(training.feed.steps()).batch.data["input_ids"]
+    assert sorted(ids.tolist()) == tokens[:32].reshape(4, 8).tolist()
+
+
+def test_masked_labels_do_not_upset_a_split(build, tmp_path):
+    from tests.test_maths import assert_same, gradients
+
+    labels = ([-100] * 4, [-100, -100, 3, 4], [1, 2, 3, 4], [-100] * 4)
+    examples = [{"input_ids": [1, 2, 3, 4], "labels": each} for each in labels]
+    data = (*write_jsonl(tmp_path / "data.jsonl", examples), "data.label_field=labels")
+    whole, split = (
+        gradients(build(*data, f"batch_size={n}", "global_batch_size=4")) for n in (4, 1)
+    )
+    assert_same(split, whole)

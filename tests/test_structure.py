@@ -1,0 +1,56 @@
+"""The import rules that keep input errors quick and trials apart from the coordinator."""
+
+import ast
+
+import pytest
+
+from tests.commands import ROOT
+
+VOCABULARY = {"errors", "records", "schema", "sizes", "stats", "store", "text", "tree", "verdict"}
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            yield node.module
+
+
+def importers(*packages):
+    return {
+        str(path.relative_to(ROOT))
+        for path in (*ROOT.glob("sweep/**/*.py"), *ROOT.glob("analysis/*.py"))
+        if any(
+            f"{name}.".startswith(f"{package}.") for name in imports(path) for package in packages
+        )
+    }
+
+
+@pytest.mark.parametrize(
+    ("packages", "allowed"),
+    [
+        (("torch",), ("sweep/worker/", "sweep/workloads/", "sweep/fast/")),
+        (
+            ("sweep.worker", "sweep.workloads", "sweep.fast"),
+            (
+                "sweep/worker/",
+                "sweep/workloads/",
+                "sweep/fast/",
+                "sweep/launch/server",
+                "sweep/__init",
+            ),
+        ),
+        (("optuna",), ("sweep/tuning/",)),
+        (("hydra", "omegaconf"), ("sweep/config/", "sweep/fast/optimizer.py", "sweep/api.py")),
+    ],
+)
+def test_a_library_stays_in_its_folders(packages, allowed):
+    assert importers(*packages)
+    assert [path for path in importers(*packages) if not path.startswith(allowed)] == []
+
+
+def test_analysis_knows_only_the_shared_vocabulary():
+    paths = (path for path in ROOT.glob("analysis/*.py") if path.name != "__main__.py")
+    ours = {name for path in paths for name in imports(path) if name.startswith("sweep.")}
+    assert ours <= {f"sweep.{name}" for name in VOCABULARY}

@@ -1,0 +1,155 @@
+"""Studies with real workers, on workloads whose best setting is known."""
+
+import json
+
+import optuna
+import pytest
+import yaml
+from optuna.storages import JournalStorage
+from optuna.storages.journal import JournalFileBackend
+
+from sweep.analysis.headline import headline_of
+from sweep.analysis.load import load_runs
+from sweep.analysis.terminal import exit_status
+from sweep.config.request import Request
+from sweep.progress import Progress
+from sweep.tuning.studies import run_studies
+from tests.commands import QUICK, SENTENCES, records, rows, workload
+
+EAGER = ("compile=false", "tune.repeats=2")
+
+
+@pytest.fixture
+def tune(shared_launcher, tmp_path):
+    def tune(*overrides, multirun=False):
+        request = Request([*QUICK, *EAGER, *overrides, f"out={tmp_path}/run"], multirun=multirun)
+        return run_studies(request, Progress(quiet=True))
+
+    return tune
+
+
+def best_of(folder):
+    return json.loads((folder / "best.json").read_text())
+
+
+def failure(folder):
+    runs = load_runs([folder])
+    assert exit_status(runs) == 1
+    assert not list(folder.glob("best.*"))
+    return " ".join(headline_of(runs[0]).sentences)
+
+
+def test_the_winner_is_the_fastest_that_fits_and_not_the_largest(tune):
+    paced = workload("paced", overhead=0.02, each=0.001, cliff=16, mib_each=1)
+    folder = tune(*paced, "global_batch_size=128", "memory_cap=100MiB")
+    best, table = best_of(folder), rows(folder)
+    assert (best["batch_size"], best["accumulation"], best["role"]) == (16, 8, "confirm")
+    confirmed = table[table.trial == best["trial"]]
+    assert best["samples_per_second"] == pytest.approx(confirmed.samples_per_second.mean())
+    assert best["rate_low"] < best["samples_per_second"] < best["rate_high"]
+    assert table[table.role == "screen"].batch_size.is_unique
+    assert yaml.safe_load((folder / "best.yaml").read_text())["global_batch_size"] == 128
+
+    storage = JournalStorage(JournalFileBackend(str(folder / "optuna.journal")))
+    study = optuna.load_study(study_name=None, storage=storage)
+    assert (study.best_params["batch_size"], study.best_value) == (16, best["samples_per_second"])
+    assert dashboard_best(storage) == study.best_trial.number
+
+    with (folder / "optuna.journal").open("a") as journal:
+        journal.write('{"op_code": 4, "torn')
+    count = len(records(folder))
+    tune(*paced, "global_batch_size=128", "memory_cap=100MiB")
+    assert (len(records(folder)), best_of(folder)) == (count, best)
+
+
+def dashboard_best(storage):
+    from optuna_dashboard import wsgi
+
+    request = {"REQUEST_METHOD": "GET", "PATH_INFO": "/api/studies/0", "QUERY_STRING": "after=0"}
+    (trial,) = json.loads(b"".join(wsgi(storage)(request, lambda *_: None)))["best_trials"]
+    return trial["number"]
+
+
+def test_the_cap_and_errors_above_a_size_bound_the_winner(tune):
+    paced = workload("paced", overhead=0.03, each=0.0001, mib_each=1)
+    folder = tune(*paced, "global_batch_size=64", "memory_cap=20MiB", "tune.start.batch_size=4")
+    best = best_of(folder)
+    assert best["batch_size"] == 16
+    assert best["gain"] > 1.5
+    assert "A cap of about 32" in (folder / "report.md").read_text()
+
+
+def test_a_size_that_errors_is_not_recommended(tune):
+    paced = workload("paced", overhead=0.03, each=0.0001, fails_above=20)
+    assert best_of(tune(*paced, "global_batch_size=64"))["batch_size"] == 16
+
+
+def test_when_nothing_fits_the_smallest_need_is_named(tune):
+    folder = tune(*workload("paced", mib_each=8), "global_batch_size=16", "memory_cap=4MiB")
+    assert "batch_size=1 accumulation=4, needs 8.0 MiB" in failure(folder)
+
+
+def test_a_leak_gets_no_winner(tune):
+    assert "Memory grew" in failure(tune(*workload("leaky"), "global_batch_size=8"))
+
+
+def test_memory_savers_are_found_when_nothing_else_fits(tune):
+    model = ("model.vocab_size=16384", "model.width=16", "seq_len=512", "measure.steps=1")
+    best = best_of(tune(*model, "global_batch_size=2", "memory_cap=50MiB"))
+    assert best["fused_loss"] == "true"
+    assert best["peak_memory_gib"] <= 50 / 1024
+
+
+def test_given_settings_stay_and_the_maths_changes_only_on_request(tune):
+    table = rows(tune(*workload("paced"), "batch_size=4", "accumulation=2", "optimizer=adamw,sgd"))
+    assert set(zip(table.batch_size, table.accumulation, table.precision, strict=True)) == {
+        (4, 2, "fp32")
+    }
+    assert set(table.optimizer) == {"adamw", "sgd"}
+
+
+def test_an_open_global_batch_is_kept_small(tune):
+    paced = workload("paced", overhead=0.1, each=0.0001)
+    best = best_of(tune(*paced, "tune.max_batch_size=16", "tune.max_accumulation=16"))
+    assert best["batch_size"] == 16
+    assert best["accumulation"] < 16  # the update is about a hundredth of one micro-batch
+
+
+def test_a_range_for_the_global_batch_allows_sizes_that_divide_neither_end(tune):
+    paced = workload("paced", overhead=0.03, each=0.0001, mib_each=1)
+    best = best_of(tune(*paced, "global_batch_size=[40,50]", "memory_cap=26MiB"))
+    assert (best["batch_size"], best["global_batch_size"]) == (24, 48)
+
+
+def test_a_token_budget_is_searched(tune):
+    fixed = ("fused_loss=false", "activation_checkpointing=false", "measure.steps=2")
+    folder = tune(*SENTENCES, *fixed, "token_budget=auto", "global_batch_size=16")
+    table = rows(folder)
+    assert table.token_budget.nunique() > 1
+    assert set(table.global_batch_size) == {16}
+    assert best_of(folder)["batch_size"] is None
+
+
+def test_a_time_budget_cuts_the_search_and_still_confirms(tune, monkeypatch):
+    monkeypatch.setattr("sweep.tuning.study._Study._screening_ends", lambda _: 0.0)
+    folder = tune(*workload("paced"), "global_batch_size=64", "time_budget=600")
+    assert set(rows(folder).role) == {"baseline", "confirm"}
+    assert best_of(folder)["batch_size"] == 8
+
+
+def test_a_study_can_choose_between_ddp_and_fsdp(tune):
+    ranks = ("parallel=ddp,fsdp", "parallel.world_size=2", "batch_size=4", "global_batch_size=16")
+    table = rows(tune(*workload("linear"), *ranks))
+    assert set(table.parallel) == {"ddp", "fsdp"}
+    assert set(table.accumulation) == {2}
+
+
+def test_each_value_of_a_multirun_gets_its_own_study(tune):
+    folder = tune(
+        *workload("linear", width="8,16"), "batch_size=2", "accumulation=1", multirun=True
+    )
+    assert [best_of(path.parent)["parameters"] for path in sorted(folder.glob("*/best.json"))] == [
+        90,
+        170,
+    ]
+    assert (folder / "report.html").exists()
