@@ -250,3 +250,17 @@ def test_the_examples_run(measure):
     parts = record.metrics["reconstruction"] + record.metrics["classification"]
     assert record.last_loss == pytest.approx(parts)
     assert record.evaluation.keys() == {"loss", "accuracy"}
+
+
+def test_the_compile_cache_does_not_carry_one_attention_kernel_to_another(measure):
+    def kernels(attention):
+        small = ("model.layers=1", "seq_len=24", "compile=blocks", "profile=true")
+        record = measure(*small, f"attention={attention}")
+        return " ".join(kernel.name for kernel in record.kernels)
+
+    assert "flash_attention" in kernels("flash")
+    assert "flash_attention" not in kernels("math")
+
+
+def test_a_batch_function_that_ignores_its_size_is_warned_of(measure):
+    assert "batch_size_ignored" in measure(*workload("fixed_batch")).warnings

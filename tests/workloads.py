@@ -218,3 +218,7 @@ def timestamped(path):
         time.sleep(0.02)
 
     return _before_loss(note)
+
+
+def fixed_batch():
+    return dataclasses.replace(linear(), batch=lambda _: linear().batch(3))

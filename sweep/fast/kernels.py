@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import torch
+import torch.compiler.config
 from torch import nn
 
 from sweep.errors import Unsupported
@@ -26,6 +27,8 @@ def choose_attention(name: str, device: torch.device) -> None:
         return
     if device.type != "cuda" and name in ("cudnn", "efficient"):
         raise Unsupported(f"attention={name} needs a GPU; a CPU has flash and math.")
+    # The compile cache's key leaves these flags out, and would serve another kernel's graph.
+    torch.compiler.config.cache_key_tag += f" attention={name}"
     torch.backends.cuda.enable_cudnn_sdp(name == "cudnn")
     torch.backends.cuda.enable_flash_sdp(name == "flash")
     torch.backends.cuda.enable_mem_efficient_sdp(name == "efficient")

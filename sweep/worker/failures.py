@@ -21,7 +21,11 @@ _OUT_OF_MEMORY = re.compile(
     re.IGNORECASE | re.DOTALL,
 )
 _NO_TOOLCHAIN = ("InvalidCxxCompiler", "TritonMissing", "GPUTooOldForTriton")
-_NO_ATTENTION_KERNEL = ("No available kernel", "No viable backend for scaled_dot_product_attention")
+_NO_ATTENTION_KERNEL = re.compile(
+    "No available kernel|No viable backend for scaled_dot_product_attention"
+    "|scaled_dot_product_attention.*Invalid backend",  # as the compiler's dry run puts it
+    re.DOTALL,
+)
 _OURS = str(Path(__file__).parents[1]) + "/"
 _LIBRARIES = (_OURS, sysconfig.get_path("stdlib"), "<")
 _MESSAGE_CHARACTERS, _TRACEBACK_CHARACTERS = 600, 20_000
@@ -79,7 +83,7 @@ def describe(error: BaseException, phase: str) -> dict[str, Any]:
     for cause in causes:
         if isinstance(cause, Unsupported) or type(cause).__name__ in _NO_TOOLCHAIN:
             return {"status": "unsupported", "message": _first_line(cause)}
-        if any(text in str(cause) for text in _NO_ATTENTION_KERNEL):
+        if _NO_ATTENTION_KERNEL.search(str(cause)):
             message = "This attention kernel cannot take these inputs; use attention=auto."
             return {"status": "unsupported", "message": message}
     message = f"{type(error).__name__}: {_first_line(error)}".removesuffix(": ")

@@ -31,6 +31,7 @@ _LOG_SECONDS = 0.5  # the device is read back this often, and never in between
 _MEMORY_SECONDS = 5.0
 _UNTIMED_STEPS = 3
 _MOST_BLOCKS = 64
+_OURS = {"step", "lr", "tokens", "epoch", "data_seconds", "step_seconds", "sample", "held_gib"}
 Line = dict[str, Any]
 
 
@@ -133,7 +134,10 @@ class _Loop:
             samples = self.step * training.feed.samples_per_step
             yield {
                 "loss": None,
-                **training.read(tally.values),
+                **{
+                    f"own_{k}" if k in _OURS else k: v
+                    for k, v in training.read(tally.values).items()
+                },
                 "step": self.step,
                 "lr": rate,
                 "tokens": None if tally.tokens is None else self._tokens,

@@ -26,7 +26,7 @@ from sweep.worker.parallel import Caller, distribute
 from sweep.worker.ranks import Ranks, join_ranks
 from sweep.worker.step import Step, named
 from sweep.workloads.built import Built
-from sweep.workloads.data.feed import Feed, Loaded, Place, make_feed, seed_everything
+from sweep.workloads.data.feed import Feed, Loaded, Place, PooledFeed, make_feed, seed_everything
 from sweep.workloads.load import load_workload
 
 
@@ -127,6 +127,12 @@ def assemble(job: Job, channel: Channel) -> Training:
     if spec.attention != "auto" and spec.data.batching == "pack":
         raise Unsupported("Packed rows have an attention kernel of their own; use attention=auto.")
     _warn_about(built, spec, channel)
+    if isinstance(feed, PooledFeed) and not feed.shows_size:
+        channel.warn(
+            "batch_size_ignored",
+            f"No tensor from batch({spec.batch_size}) has {spec.batch_size} rows. Throughput "
+            "counts that many samples; check that `batch` uses its size.",
+        )
 
     caller = Caller(workload.model).to(home)
     groups = _groups(built)
