@@ -87,10 +87,14 @@ def _study_sentences(run: Run, best: Entry) -> list[str]:
     sentences = []
     if start and not start.ok:
         sentences.append(f"The starting settings failed. {start.record.message}")
-    if note and note.prefer_small_batch:
+    if note and note.cut_short:
+        sentences.append("A limit ended the search early, so faster settings may be untried.")
+    if (gain := gain_over_start(run)) and gain.value < 1:
+        sentences.append("It measured no faster than the starting settings.")
+    elif note and note.prefer_small_batch:
         sentences.append(
             f"Its global batch is {best.record.config['global_batch_size']:,}, the smallest within "
-            "2% of the best throughput. Set global_batch_size to hold your own."
+            "2% of the best throughput found. Set global_batch_size to hold your own."
         )
     if shares := contributions(run):
         sentences.append(f"What each setting gave in screening: {'; '.join(shares)}.")

@@ -12,7 +12,6 @@ _CHANGES = [
     "compile=blocks-reduce-overhead",
     "attention=cudnn",
     "attention=flash",
-    "attention=efficient",
     "activation_checkpointing=0.5",
     "activation_checkpointing=true",
     "allocator=expandable",

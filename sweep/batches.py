@@ -68,5 +68,6 @@ def _divide(total: int, part: int, key: str, world_size: int) -> int:
     choices = f"{below} or {below + unit}" if below else f"{unit}, or a smaller {key}"
     ranks = f" x parallel.world_size={world_size}" if world_size > 1 else ""
     raise BadInput(
-        f"global_batch_size={total} is not a multiple of {key}={part}{ranks}; use {choices}."
+        f"global_batch_size={total} is not a multiple of {key}={part}{ranks}; "
+        f"use global_batch_size={choices}."
     )

@@ -31,7 +31,8 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         word = message.removeprefix("unrecognized arguments: ").split()[0]
         advice = nearest(word, self._option_string_actions) if word.startswith("-") else ""
-        raise BadInput(f"{message}. {advice or 'See --help.'}")
+        fallback = "Write settings as key=value; --help lists them."
+        raise BadInput(f"{message}. {advice if advice.startswith('Did') else fallback}")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -94,11 +95,13 @@ def _request(options: argparse.Namespace) -> "Request":
     files = [
         word
         for word in options.overrides
-        if word.endswith((".yaml", ".yml")) and ("=" not in word or Path(word).is_file())
+        if word.lower().endswith((".yaml", ".yml")) and ("=" not in word or Path(word).is_file())
     ]
     overrides = [word for word in options.overrides if word not in files]
     for word in overrides:
         if "=" not in word and not word.startswith("~"):
+            if Path(word).exists():
+                raise BadInput(f"{word} is not a config file; name one, such as RUN/best.yaml.")
             advice = nearest(word, _COMMANDS)
             advice = advice if advice.startswith("Did") else "Write overrides as key=value."
             raise BadInput(f"{word} is neither a command nor an override. {advice}")

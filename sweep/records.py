@@ -99,6 +99,7 @@ class StudyNote:
     point: dict[str, str]  # the searched settings
     projected_rate: float | None = None  # of a screening trial, at its real accumulation
     prefer_small_batch: bool = False  # the user left the global batch open
+    cut_short: bool = False  # a limit ended the search before this confirmation
     larger_cap: dict[str, float] = field(default_factory=dict)  # size, bytes, gain and gain_high
 
 

@@ -24,6 +24,7 @@ Count = Annotated[int, Rule(lambda n: n >= 1, "a whole number of at least 1")]
 Natural = Annotated[int, Rule(lambda n: n >= 0, "a whole number of at least 0")]
 Positive = Annotated[float, Rule(lambda x: x > 0, "a number above 0")]
 NonNegative = Annotated[float, Rule(lambda x: x >= 0, "a number of at least 0")]
+Seconds = Annotated[float, Rule(lambda x: x > 0, "a number of seconds above 0")]
 Share = Annotated[float, Rule(lambda x: 0 <= x <= 1, "a share from 0 to 1")]
 
 _WORDS = {
@@ -71,6 +72,8 @@ def check(hint: Any, value: Any, key: str) -> Any:
             raise BadInput(f"{key} needs a value: {_describe(hint)}.") from None
         words = typing.get_args(hint) if typing.get_origin(hint) is Literal else ()
         advice = f" {nearest(spell(value), words)}" if words else ""
+        if isinstance(value, str) and value.replace(".", "").isdigit():
+            advice = " It is text here; remove its quotes."
         raise BadInput(f"{key}={spell(value)} must be {_describe(hint)}.{advice}") from None
 
 

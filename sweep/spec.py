@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, Literal
 
 from sweep.errors import BadInput
-from sweep.schema import Count, Natural, NonNegative, Positive, Rule, Share, build
+from sweep.schema import Count, Natural, NonNegative, Positive, Rule, Seconds, Share, build
 from sweep.sizes import parse_size
 
 GROUPS = ("model", "optimizer", "precision", "compile", "data", "scheduler", "parallel")
@@ -214,8 +214,8 @@ class TrialSpec:
     allocator: Literal["default", "expandable"]
     repeats: Count | None
     profile: bool
-    timeout: Positive
-    time_budget: Positive | None
+    timeout: Seconds
+    time_budget: Seconds | None
     peak_tflops: Positive | None
     out: str | None
     measure: Measure

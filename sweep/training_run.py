@@ -35,6 +35,9 @@ def run_training(request: Request, progress: Progress) -> Path:
     folder = folder_for(trial.spec.out, "train")
     with open_run(request, "train", [trial], folder, progress) as run:
         earlier = list(run.earlier_records())
+        done = max((record.training.steps for record in earlier if record.training), default=0)
+        if not trial.spec.train.tokens and done > trial.spec.train.steps:
+            raise BadInput(f"out={folder} has trained {done:,} steps already; raise train.steps.")
         if not (
             earlier and earlier[-1].ok and earlier[-1].config["train"] == trial.config["train"]
         ):

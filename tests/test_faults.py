@@ -60,6 +60,12 @@ def test_other_errors_stay_errors(error):
     assert describe(error, "forward")["status"] == "error"
 
 
+def test_a_kernel_that_refuses_its_inputs_is_unsupported():
+    text = "call_function <built-in function scaled_dot_product_attention>(*(\n...)): "
+    error = RuntimeError(text + "got RuntimeError('Invalid backend')")
+    assert describe(error, "forward")["status"] == "unsupported"
+
+
 @pytest.mark.parametrize(
     ("fault", "status", "words"),
     [

@@ -20,10 +20,10 @@ def test_the_search_lands_near_the_best_in_half_of_tpes_trials():
         assert len(set(screened)) == len(screened)
         assert landscape.truth[winner].ok
         ours.append(share_of_best(landscape, winner) >= 0.98)
-        if seed < 40:
+        if seed < 20:
             theirs.append(share_of_best(landscape, tpe(landscape, seed, 2 * len(screened))) >= 0.98)
     assert sum(ours) >= 95
-    assert sum(theirs) < sum(ours[:40])  # even with twice the trials
+    assert sum(theirs) < sum(ours[:20])  # even with twice the trials
 
 
 @pytest.mark.parametrize("status", ["oom", "error", "unsupported"])

@@ -135,6 +135,7 @@ def test_a_time_budget_cuts_the_search_and_still_confirms(tune, monkeypatch):
     folder = tune(*workload("paced"), "global_batch_size=64", "time_budget=600")
     assert set(rows(folder).role) == {"baseline", "confirm"}
     assert best_of(folder)["batch_size"] == 8
+    assert "ended the search early" in (folder / "report.md").read_text()
 
 
 def test_a_study_can_choose_between_ddp_and_fsdp(tune):

@@ -27,7 +27,7 @@ class LocalLauncher:
     def __init__(self, preload: Sequence[str], listener: Listener) -> None:
         self._listener = listener
         self._held = contextlib.ExitStack()
-        self.server = self._held.enter_context(contextlib.closing(ForkServer(preload)))
+        self.server = ForkServer(preload)
         self._scratch = Path(self._held.enter_context(tempfile.TemporaryDirectory()))
         self._groups_started = 0
         self.machine: dict[str, Any] = {}

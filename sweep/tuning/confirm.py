@@ -88,8 +88,15 @@ class Confirmation:
                 counts = range(1, (most or 1) + 1)
                 count = next(count for count in counts if projected_rate(record, count) >= floor)
                 enough.append(_Candidate(best, point, count))
+        start = self._ledger.entry("baseline", self._plan.trial(self._plan.start_point, None))
+        if (
+            start
+            and start.is_sound
+            and start.attempts[0].rate >= best * (1 - SMALL_BATCH_TOLERANCE)
+        ):
+            enough = list(dict.fromkeys([_Candidate(best, self._plan.start_point, 1), *enough]))
         enough.sort(key=lambda each: each.point.size * (each.accumulation or 1))
-        return enough + ranked[len(enough) :]
+        return enough + [each for each in ranked if each.rate < best * (1 - SMALL_BATCH_TOLERANCE)]
 
     def _interleave(self, runners: list[_Runner]) -> None:
         def due(repeat: int) -> Iterator[Attempt]:

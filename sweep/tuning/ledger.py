@@ -16,6 +16,7 @@ class Ledger:
     def __init__(self, plan: StudyPlan, run: Coordinator, deadline: float | None) -> None:
         self.plan, self.run, self.deadline = plan, run, deadline
         self.records = list(run.earlier_records())
+        self.cut_short = False
         self._numbers = {_key(record.role, record.varied): record.trial for record in self.records}
 
     def entry(self, role: Role, trial: Trial) -> Entry | None:
@@ -32,6 +33,7 @@ class Ledger:
                 point={self.plan.size_key: str(point.size), **dict(point.variant)},
                 projected_rate=projected_rate(record, real) if role == "screen" else None,
                 prefer_small_batch=self.plan.open_batch,
+                cut_short=self.cut_short,
                 larger_cap=larger_cap or {},
             )
             return dataclasses.replace(record, study=note)

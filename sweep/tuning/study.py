@@ -61,6 +61,7 @@ class _Study:
         history = self._sampler.history(self._study)
         if not any(seen.ok for seen in history.values()):
             return
+        self._ledger.cut_short = bool(self._sampler.upcoming(self._study))
         finalists = Confirmation(self._ledger, self._sampler.space, history, self._screened).run()
         winner = choose_winner(entry for _, entry in finalists)
         for point, entry in finalists:

@@ -127,6 +127,8 @@ class PooledFeed:
             size_bytes += sum(x.numel() * x.element_size() for x in tensors)
             moved = move(loaded.data, place.device, place.float_type)
             self._pool.append(loaded._replace(data=moved))
+        # Flat batches, as of graphs or packed rows, show their size nowhere, so this only warns.
+        self.shows_size = any(spec.batch_size in each[:2] for shape in shapes for each in shape)
         self.varied = place.mean_over_ranks(len(shapes)) > 1
         self.static = not self.varied
         self.period = most // math.gcd(most, spec.accumulation) if self.varied else 1

@@ -1,0 +1,19 @@
+# Every setting is carried over.
+# Global batch: 128 = 64 samples x 2 accumulated x 1 device.
+from pathlib import Path
+
+import sweep
+
+
+def train(model, loss_of, make_batches, steps):
+    """`make_batches(batch_size)` gives an endless iterator of micro-batches on the device."""
+    setup = sweep.apply(Path(__file__).with_name("settings.yaml"), model)
+    batches = make_batches(setup.batch_size)
+    accumulation = setup.accumulation
+    for _ in range(steps):
+        for _ in range(accumulation):
+            with setup.forward():
+                loss = loss_of(model, next(batches))
+            setup.backward(loss / accumulation)
+        setup.update()
+    return loss.item()
