@@ -64,10 +64,11 @@ class Page:
     headline: Headline
     plot: Plot | None
     sections: list[Section]
+    unshown: list[Plot] = field(default_factory=list)  # still written, since scripts expect them
 
     def plots(self) -> list[Plot]:
         parts = [self.plot, *(part for section in self.sections for part in section.parts)]
-        return [part for part in parts if isinstance(part, Plot)]
+        return [part for part in parts if isinstance(part, Plot)] + self.unshown
 
 
 def number(value: float) -> str:

@@ -55,9 +55,9 @@ def subtitle(run: Run) -> str:
 def run_page(run: Run) -> Page:
     best, plotter = run.best, Plotter(run)
     sections = [Section("Ranking", [ranking_table(run)])]
-    if run.cards and len(run.entries) > 1:  # else the axes would hold one point, or none
-        lines: list[Part] = [plotter.against_size(False), plotter.against_size(True)]
-        lines += [plotter.progress()] if run.kind == "tune" else []
+    by_size = [plotter.against_size(False), plotter.against_size(True)]
+    if worth_showing := bool(run.cards) and len(run.entries) > 1:  # more than one point, or none
+        lines: list[Part] = [*by_size, *([plotter.progress()] if run.kind == "tune" else [])]
         sections.append(Section(f"Against {plotter.x_key}", lines))
     if curves := insight.scaling(run):
         rows = [
@@ -87,6 +87,7 @@ def run_page(run: Run) -> Page:
         subtitle=subtitle(run),
         headline=headline_of(run),
         plot=plotter.tradeoff() if run.cards else None,
+        unshown=[] if worth_showing else by_size,
         sections=sections,
     )
 

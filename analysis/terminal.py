@@ -17,7 +17,8 @@ from .ranking import ranking_table
 from .training import time_table, training_headline
 
 _MOST_ROWS = 40
-_PIPED_WIDTH = 240
+_PIPED_WIDTH, _NARROW_WIDTH = 240, 130
+_DETAILS = ("95% interval", "Spread", "Projected", "ms/step", "MFU")  # left to the report if narrow
 
 
 def say(text: str, style: str = "") -> None:
@@ -36,7 +37,7 @@ def print_table(table: Table) -> None:
         drawn.add_column(
             Text(f" {printable(name)}"),
             justify="right" if is_number else "left",
-            no_wrap=is_number,
+            no_wrap=is_number or name == "Role",
             overflow="fold",
         )
     for row in table.rows:
@@ -63,7 +64,9 @@ def show_run(run: Run) -> None:
     table = ranking_table(run)
     # An error's text was shown as it happened, and is in the report.
     rows = [[*row[:-1], Cell(row[-1].text.partition(":")[0])] for row in table.rows[:_MOST_ROWS]]
-    print_table(Table(table.header, rows))
+    narrow = sys.stdout.isatty() and Console().width < _NARROW_WIDTH
+    kept = [c for c, name in enumerate(table.header) if not (narrow and name in _DETAILS)]
+    print_table(Table([table.header[c] for c in kept], [[row[c] for c in kept] for row in rows]))
     if len(table.rows) > _MOST_ROWS:
         say(f"The report has {len(table.rows) - _MOST_ROWS:,} more rows.")
     headline = headline_of(run)

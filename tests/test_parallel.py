@@ -6,7 +6,10 @@ import sys
 import pytest
 import torch
 
+from sweep.config.request import Request
+from sweep.grid import run_grid
 from sweep.launch.devices import Device, claim
+from sweep.progress import Progress
 from tests.commands import LLAMA, QUICK, is_alive, rows, workload
 
 
@@ -73,3 +76,17 @@ def test_torchrun_starts_the_ranks_of_a_scaling_sweep(tmp_path):
     assert list(table.tokens_per_step[:2]) == [128, 256]
     assert "Efficiency" in (tmp_path / "report.md").read_text()
     assert (tmp_path / "plots/scaling.png").exists()
+
+
+def test_each_device_runs_one_trial_at_a_time_beside_the_others(
+    shared_launcher, launcher, tmp_path, monkeypatch
+):
+    two = [Device(f"cpu:{index}", str(index), "card") for index in range(2)]
+    monkeypatch.setattr(launcher, "devices_for", lambda spec: two)
+    monkeypatch.setattr(launcher, "slots", 1)  # put back afterwards
+    paths = [tmp_path / name for name in "abc"]
+    timed = workload("timestamped", path=",".join(map(str, paths)))
+    run_grid(Request([*QUICK, *timed, "measure.steps=60", f"out={tmp_path}/run"]), Progress())
+    assert set(rows(tmp_path / "run").status) == {"ok"}
+    a, b, c = ([float(time) for time in path.read_text().split()] for path in paths)
+    assert max(a[0], b[0]) < min(a[-1], b[-1]) < c[0]

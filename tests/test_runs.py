@@ -182,6 +182,12 @@ def test_an_error_that_spares_some_trials_does_not_stop_the_sweep(grid):
     assert list(rows(folder).status) == ["error"] * 5 + ["ok"]
 
 
+@pytest.mark.parametrize("cap", ["1GiB", "1KiB"])
+def test_even_one_trial_gets_its_plots(grid, cap):
+    folder = grid(*workload("linear"), f"memory_cap={cap}")
+    assert {"throughput.png", "memory.png"} <= {path.name for path in folder.glob("plots/*")}
+
+
 def test_a_torn_record_is_named_and_measured_again(grid, capsys):
     overrides = (*workload("linear"), "batch_size=1,2", "profile=true")
     folder = grid(*overrides)

@@ -8,10 +8,10 @@
 # Use: lightning.Trainer(**ARGUMENTS), with a DataLoader of BATCH_SIZE
 BATCH_SIZE = 64
 ARGUMENTS = {
-    "accelerator": "cuda",
-    "devices": 1,
-    "strategy": "auto",
-    "precision": "bf16-mixed",
-    "accumulate_grad_batches": 2,
-    "gradient_clip_val": 1.0,
+    'accelerator': 'cuda',
+    'devices': 1,
+    'strategy': 'auto',
+    'precision': 'bf16-mixed',
+    'accumulate_grad_batches': 2,
+    'gradient_clip_val': 1.0,
 }
