@@ -100,10 +100,10 @@ def _study_sentences(run: Run, best: Entry) -> list[str]:
         sentences.append(f"What each setting gave in screening: {'; '.join(shares)}.")
     if note and (larger := note.larger_cap):
         key = next(iter(note.point))
-        gain = f"{larger['gain'] - 1:+.0%} to {larger['gain_high'] - 1:+.0%} in"
+        change = f"{larger['gain'] - 1:+.0%} to {larger['gain_high'] - 1:+.0%} in"
         sentences.append(
             f"A cap of about {format_size(larger['bytes'])} would fit {key}={larger['size']:.0f}, "
-            f"for {gain} throughput (predicted, not measured)."
+            f"for {change} throughput (predicted, not measured)."
         )
     return sentences
 

@@ -40,9 +40,9 @@ _OUTPUTS = {
 
 
 def measured_settings(config: dict[str, Any]) -> dict[str, Any]:
-    free = _FREE
+    free: tuple[str, ...] = _FREE
     if config["scheduler"]["kind"] == "constant":  # no schedule depends on the run's length
-        free = (*free, "train.steps", "train.tokens")  # type: ignore[assignment]
+        free = (*free, "train.steps", "train.tokens")
     return {
         key: value
         for key, value in flatten(config).items()

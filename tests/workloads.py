@@ -124,7 +124,7 @@ def uncompilable(how):
         def forward(self, x):
             if how == "recompiles":
                 self.calls += 1
-                return super().forward(x) * len(str(self.calls) * self.calls)
+                return super().forward(x) * len("x" * self.calls)
             return super().forward(x)
 
     if how == "backend":

@@ -17,9 +17,8 @@ _ADDRESS_FILE = ".team"
 
 
 def cluster_for(request: Request, specs: Sequence[TrialSpec], folder: Path) -> Cluster | None:
-    if request.stay_local or not (
-        request.config_file or any(k[:5] == "hydra" for k in request.axes)
-    ):
+    may_name_one = request.config_file or any(key.startswith("hydra") for key in request.axes)
+    if request.stay_local or not may_name_one:
         return None
     node = request.composer.hydra_node(request.first)["launcher"]
     if node["_target_"].endswith(".BasicLauncher"):

@@ -18,6 +18,7 @@ SIZES = ("batch_size", "token_budget")
 SEARCHED = ("compile", "fused_loss", "attention", "activation_checkpointing", "allocator")
 ON_REQUEST = ("precision", "optimizer")  # these change the maths
 _BATCH = (*SIZES, "accumulation", "global_batch_size")
+_PLAIN = ("false", "auto", "default")  # left out of labels and commands
 _VALUES = {"true": True, "false": False, "0.5": 0.5}
 
 
@@ -52,8 +53,8 @@ class StudyPlan:
             self._sizes = tuple(sorted({*self._sizes, wanted.value}))
         default = wanted.value if wanted else raw["batch_size"] if not by_budget else math.inf
         self._start_size = wanted.value if wanted else _at_most(self._sizes, default)
-        self.start_is_given = wanted is not None
-        self.start = self.trial(Point(self._start_size, self._start_variant()), None)
+        self._start_is_given = wanted is not None
+        self.start = self.trial(self.start_point, None)
         for key, values in self._lists.items():  # find a bad value now, not in its trial
             for setting in values if key not in SIZES else ():
                 self.trial(self.start_point.but(None, **{key: setting.label}), None)
@@ -79,7 +80,7 @@ class StudyPlan:
     def _given_sizes(self, raw: dict[str, Any]) -> tuple[int, ...]:
         key = self.size_key
         if self.searches_budget:
-            return (2**30,)  # holds any example; `space` replaces it once the data is known
+            return (2**30,)  # holds any example; `learn_lengths` replaces it
         if self._request.gives(key):
             values = [s.value for s in self._lists[key]] if key in self._lists else [raw[key]]
             sizes = sorted({check(Count, value, key) for value in values})
@@ -115,9 +116,6 @@ class StudyPlan:
         most = high // unit if self._totals else min(self.tune.max_accumulation, high // unit)
         count = self._accumulation or most
         return count if count and low <= count * unit <= high else None
-
-    def start_accumulation(self) -> int | None:
-        return 1 if self.open_batch else self.accumulation(self._start_size)
 
     def _start_variant(self) -> tuple[tuple[str, str], ...]:
         defaults = dict.fromkeys(SEARCHED, "false") | {"attention": "auto", "allocator": "default"}
@@ -166,7 +164,7 @@ class StudyPlan:
         assert self._totals is not None
         most = longest * min(self._totals[0] // self._world, self.start.spec.data.max_items)
         sizes = {longest, most, *(2**power for power in range(31) if longest < 2**power < most)}
-        if not self.start_is_given:
+        if not self._start_is_given:
             self._start_size = _at_most(sorted(sizes), 8 * longest)
         self._sizes = tuple(sorted({*sizes, self._start_size}))
 
@@ -188,9 +186,6 @@ class StudyPlan:
         given = [*self._lists.get(key, ()), *filter(None, [self._start.get(key)])]
         default = Setting(key, _VALUES.get(label, label), label)
         return next((setting for setting in given if setting.label == label), default)
-
-
-_PLAIN = ("false", "auto", "default")
 
 
 def _at_most(sizes: Sequence[int], wanted: float) -> int:
