@@ -132,4 +132,17 @@ class Confirmation:
         if (memory := model.peak_bytes(larger)) <= model.cap_bytes:
             return {}
         low, high = model.gain(point, larger)
+        # Beyond the measured sizes the model is too sure of its curve, so the range also covers
+        # a straight line through the last two times for a micro-batch.
+        times = {
+            each.size: each.size / seen.rate
+            for each, seen in self._history.items()
+            if seen.ok and each.variant == point.variant
+        }
+        below = max((size for size in times if size < point.size), default=None)
+        if below and point.size in times:
+            slope = max(0.0, (times[point.size] - times[below]) / (point.size - below))
+            slowdown = 1 + slope * (larger.size - point.size) / times[point.size]
+            straight = larger.size / point.size / slowdown
+            low, high = min(low, straight), max(high, straight)
         return {"size": larger.size, "bytes": memory, "gain": low, "gain_high": high}
