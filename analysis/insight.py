@@ -2,7 +2,7 @@
 
 import math
 
-from sweep.records import Record
+from sweep.records import HOST_BOUND, Record
 from sweep.tree import flatten
 from sweep.verdict import Entry
 
@@ -13,7 +13,7 @@ from .table import padding_share, setting_of
 
 
 def is_host_bound(record: Record) -> bool:
-    return (record.host_share or 0) > 0.9
+    return (record.host_share or 0) > HOST_BOUND
 
 
 def _shares(record: Record) -> dict[str, float]:

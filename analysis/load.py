@@ -8,7 +8,7 @@ from typing import Any
 
 from sweep.errors import BadInput
 from sweep.records import Record
-from sweep.store import read_manifest, read_records
+from sweep.store import read_manifest, read_records, record_paths, runs_inside
 from sweep.verdict import Entry, choose_winner, entries_of
 
 
@@ -63,9 +63,7 @@ class Run:
 
 def _run_folders(folder: Path) -> list[Path]:
     """The folder itself, or the studies that `tune -m` put inside it."""
-    if any(folder.glob("trials/*.json")):
-        return [folder]
-    return sorted({path.parents[1] for path in folder.glob("*/trials/*.json")})
+    return [folder] if record_paths(folder) else runs_inside(folder)
 
 
 def holds_runs(folder: Path) -> bool:

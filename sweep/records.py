@@ -12,6 +12,7 @@ from sweep.errors import BadInput
 from sweep.schema import Count, Natural, Positive, build
 
 FORMAT_VERSION = 1
+HOST_BOUND = 0.9  # above this `host_share`, the device was waiting for the host
 Status = Literal["ok", "oom", "diverged", "unsupported", "timeout", "interrupted", "error"]
 Role = Literal["grid", "baseline", "screen", "confirm", "train"]
 

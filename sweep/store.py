@@ -81,6 +81,11 @@ def record_paths(folder: Path) -> list[Path]:
     return sorted(paths, key=lambda path: [(len(part), part) for part in path.stem.split("-")])
 
 
+def runs_inside(folder: Path) -> list[Path]:
+    """The studies that `tune -m` put in `folder`, as far as they have records."""
+    return sorted(path.parent for path in folder.glob("*/trials") if record_paths(path.parent))
+
+
 def read_records(folder: Path, warn: Callable[[str], None]) -> Iterator[Record]:
     """Every whole record. Each damaged one is named to `warn`."""
     for path in record_paths(folder):

@@ -12,11 +12,11 @@ from collections.abc import Callable
 
 import numpy as np
 
+from sweep.records import HOST_BOUND
 from sweep.tuning.belief import Belief, Evidence
 from sweep.tuning.priors import Normal, effect_of, traits_of
 from sweep.tuning.space import History, Point, Space
 
-_HOST_BOUND = 0.9
 _STATE_KEYS = ("precision", "optimizer", "parallel")  # these change the fixed part of memory
 _WOBBLE = 0.006  # of the device's time, from one size to twice that size
 Columns = list[tuple[np.ndarray, Normal]]
@@ -62,7 +62,7 @@ class CostModel:
         """Seconds for a sample. Overheads fade as the size grows, and there may be cliffs."""
         seen = []
         for point, trial in self._good.items():
-            hidden = (trial.host_share or 0) > _HOST_BOUND  # the device was waiting for the host
+            hidden = (trial.host_share or 0) > HOST_BOUND  # the device was waiting for the host
             seen.append(Evidence(self.rows[point], -math.log(trial.rate), self._noise, -hidden))
         sizes, start = self._space.sizes, self._space.start.size
         smooth: Columns = [
@@ -90,8 +90,8 @@ class CostModel:
         seen = [
             Evidence(
                 self.rows[point],
-                math.log(point.size / trial.rate * (1 if share > _HOST_BOUND else share)),
-                0.02 if share > _HOST_BOUND else 0.3,
+                math.log(point.size / trial.rate * (1 if share > HOST_BOUND else share)),
+                0.02 if share > HOST_BOUND else 0.3,
             )
             for point, trial in self._good.items()
             if (share := trial.host_share)

@@ -14,6 +14,7 @@ from sweep.launch.choose import cluster_for
 from sweep.launch.cluster import Cluster
 from sweep.launch.cluster_job import run_tune
 from sweep.progress import Progress
+from sweep.store import record_paths, runs_inside
 from sweep.tuning.plan import ON_REQUEST, SEARCHED, SIZES, StudyPlan
 
 _SEARCHABLE = (*SIZES, *SEARCHED, *ON_REQUEST, "parallel")
@@ -43,7 +44,7 @@ def run_studies(request: Request, progress: Progress) -> Path:
     except Interrupted:
         raise Interrupted(folder) from None
     finally:
-        if len(plans) > 1 and any(folder.glob("*/trials/*.json")):
+        if len(plans) > 1 and runs_inside(folder):
             from sweep.analysis.report import write_overview
 
             write_overview([folder], folder)
@@ -100,7 +101,7 @@ def _send(
                     elif fields["status"] != "ok":
                         failures.append(f"{name}: {fields['message']}")
                 for job, folder in jobs.values():
-                    done = len(list(folder.glob("trials/*.json")))
+                    done = len(record_paths(folder))
                     state = f"job {job.job_id} is {cluster.state(job)}, {done} attempts done"
                     progress.running(str(folder), state)
         except KeyboardInterrupt:

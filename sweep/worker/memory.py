@@ -47,6 +47,10 @@ def _cap_bytes(spec: TrialSpec, total: int, free: int, channel: Channel) -> int:
 
 
 class Meter:
+    nvml: Nvml | None = None
+    # Whether it sees every step unasked and stops it at the cap, as a GPU's allocator does.
+    always_on = False
+
     def __init__(self, limits: Memory) -> None:
         self.limits = limits
 
@@ -72,9 +76,15 @@ class Meter:
     def release(self) -> None:
         """Stop holding the process to the cap, once the peak has been read."""
 
+    def notice_others(self) -> None:
+        """Warn if other processes share the device."""
+
 
 class GpuMeter(Meter):
     """Make this before anything else touches the device."""
+
+    nvml: Nvml
+    always_on = True
 
     def __init__(self, spec: TrialSpec, device: torch.device, channel: Channel) -> None:
         self._device, self._channel = device, channel

@@ -18,7 +18,6 @@ from sweep.sizes import GIB
 from sweep.worker.channel import Channel
 from sweep.worker.checkpoint import load_checkpoint, save_checkpoint, saved_checkpoints
 from sweep.worker.failures import Stopped
-from sweep.worker.memory import GpuMeter
 from sweep.worker.metrics_log import MetricsLog
 from sweep.worker.phases import Timeline
 from sweep.worker.runner import Runner
@@ -201,8 +200,7 @@ class _Loop:
 
     def send_memory(self) -> None:
         training = self._training
-        if isinstance(training.meter, GpuMeter):
-            training.meter.notice_others()
+        training.meter.notice_others()
         training.channel.send(
             memory=fullest_memory(training, state_sizes(training)),
             training=TrainingNote(steps=self.step, seconds=self._seconds),

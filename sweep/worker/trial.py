@@ -14,7 +14,7 @@ from sweep.records import Block, Memory
 from sweep.worker.channel import Channel
 from sweep.worker.failures import Diverged, OverCap
 from sweep.worker.flops import utilization
-from sweep.worker.memory import GpuMeter, tensor_bytes
+from sweep.worker.memory import tensor_bytes
 from sweep.worker.phases import profile_step, time_phases
 from sweep.worker.runner import Runner, cache_was_cold
 from sweep.worker.timing import drift, time_blocks, warm_up
@@ -30,7 +30,7 @@ def run_trial(job: Job, channel: Channel) -> None:
     meter.held_bytes()
     sizes: dict[str, Any] = {"after_init_bytes": meter.read().peak_bytes}
     try:
-        if isinstance(meter, GpuMeter):  # a CPU trial goes on, to say how much it needs
+        if meter.always_on:  # a CPU trial goes on, to say how much it needs
             meter.enforce("build")
         _first_step(training, runner)
         sizes |= _find_peak(training, runner)
@@ -38,7 +38,7 @@ def run_trial(job: Job, channel: Channel) -> None:
         blocks, sizes["held_bytes"] = _time(training, runner, micros, job.stop_below)
         meter.enforce("timing")
     except OverCap:
-        if not isinstance(meter, GpuMeter):  # a GPU trial stops before its peak is known
+        if not meter.always_on:  # a GPU trial stops before its peak is known
             sizes |= state_sizes(training)
         channel.send(memory=dataclasses.replace(meter.read(), **sizes))
         raise
@@ -77,9 +77,9 @@ def state_sizes(training: Training) -> dict[str, int]:
 def _find_peak(training: Training, runner: Runner) -> dict[str, int]:
     """Untimed passes that show the peak: a later update, the worst batches, and evaluation."""
     feed, meter, channel = training.feed, training.meter, training.channel
-    on_gpu = isinstance(meter, GpuMeter)
+    on_gpu = training.place.device.type == "cuda"
     channel.enter("warm-up")
-    if on_gpu:
+    if meter.always_on:
         meter.enforce("the first step")
     # fp16 may skip its first updates, and the optimizer has no state until one is made.
     while runner.steps_run == runner.skipped_updates:
@@ -89,7 +89,7 @@ def _find_peak(training: Training, runner: Runner) -> dict[str, int]:
         runner.block(feed.typical(), feed.period)
         for micros in feed.worst():
             runner.block(micros, 1)
-    if not on_gpu:  # a GPU's allocator sees every step by itself
+    if not meter.always_on:
         for micros in itertools.chain(feed.worst(), [feed.typical()]):
             meter.watch(functools.partial(runner.block, micros, 1))
     meter.enforce("training")
@@ -122,7 +122,7 @@ def _time(
 ) -> tuple[list[Block], tuple[int, ...]]:
     spec, meter, channel = training.spec, training.meter, training.channel
     run, period = functools.partial(runner.block, micros), training.feed.period
-    nvml = meter.nvml if isinstance(meter, GpuMeter) else None
+    nvml = meter.nvml
     shutdown_compile_workers()
     channel.enter("warm-up")
     seconds_per_step = warm_up(run, spec.measure, period)
@@ -191,8 +191,7 @@ def _warn(
             "throttled",
             f"The GPU was throttled by {' and '.join(sorted(slowdowns))}; check its cooling.",
         )
-    if isinstance(training.meter, GpuMeter):
-        training.meter.notice_others()
+    training.meter.notice_others()
 
 
 def fullest_memory(training: Training, sizes: dict[str, Any]) -> Memory:
