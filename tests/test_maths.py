@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 from sweep.errors import Unsupported
 from sweep.fast.fused_head import fuse_head, fused_calls
+from sweep.fast.linear_cross_entropy import linear_cross_entropy
 from sweep.worker.runner import Runner
 from tests.commands import LLAMA, SENTENCES, workload
 
@@ -230,3 +231,42 @@ def test_a_fused_head_is_right_whatever_its_logits_are_used_for(
             results.append((loss.item(), torch.cat([grad.flatten() for grad in grads])))
             assert bool(fused_calls(head)) == (fused and fuses), name
         assert_same(*results, tolerance)
+
+
+def head_case(kind, rows, depth, classes, device):
+    """Hidden states, weights and targets, in values that bf16 holds exactly."""
+    hidden, weight = torch.randn(rows, depth), torch.randn(classes, depth) / depth**0.5
+    targets = torch.randint(classes, (rows,))
+    targets[1] = classes - 1
+    if kind == "wild":  # losses of several hundred, as from tied embeddings with unit variance
+        weight *= 60
+    elif kind == "offset":  # pretrained GPT-2's logits are all far below zero
+        hidden[:, 0], weight[:, 0] = 16, -16
+    elif kind == "memorized":
+        hidden = 18 * weight[targets] / weight[targets].square().sum(1, keepdim=True)
+    targets[::5] = -100
+    exact = (each.bfloat16().float().to(device).requires_grad_() for each in (hidden, weight))
+    return *exact, targets.to(device)
+
+
+@gpu
+@pytest.mark.parametrize("kind", ["plain", "wild", "offset", "memorized"])
+@pytest.mark.parametrize("shape", [(3, 72, 100), (2500, 264, 9001), (11000, 768, 50304)])
+def test_a_narrow_head_in_bf16_agrees_with_double_precision(kind, shape):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("other cards round the logits to bf16")
+    torch.manual_seed(0)
+    hidden, weight, targets = head_case(kind, *shape, "cuda")
+    loss = linear_cross_entropy(hidden, weight, None, targets, -100, torch.bfloat16)
+    to_hidden, to_weight = torch.autograd.grad(loss, [hidden, weight])
+    expected = 0.0
+    for part in torch.arange(len(hidden)).split(1024):
+        logits = hidden[part].double() @ weight.double().T
+        some = F.cross_entropy(logits, targets[part], reduction="sum")
+        some.backward()
+        expected += some.item()
+    assert loss.item() == pytest.approx(expected, rel=2e-3, abs=1e-6 * len(hidden))
+    # With an offset, the first column's gradient is a sum that cancels: all rounding.
+    for ours, theirs in ((to_hidden[:, 1:], hidden.grad[:, 1:]), (to_weight, weight.grad)):
+        assert (ours - theirs).norm() < 6e-3 * theirs.norm()
+    assert not to_hidden[::5].any()

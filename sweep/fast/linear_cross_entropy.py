@@ -16,6 +16,7 @@ from torch import Tensor
 _CHUNK_BYTES = {"cuda": 2**30, "cpu": 2**23}
 _ALIGNMENT = 64  # matrix units are several times slower on an odd vocabulary
 _FP16_GAIN = 1024.0  # lifts small probabilities above fp16's underflow
+_NARROW = 1024  # in a wider head the products dominate, and cuBLAS's are faster than ours
 
 
 def linear_cross_entropy(
@@ -59,33 +60,48 @@ class _Fused(torch.autograd.Function):
         ctx.gain = _FP16_GAIN if dtype is torch.float16 else 1.0
         size = _chunk_rows(rows, len(matrix) * dtype.itemsize, hidden.device.type)
         buffer = inputs.new_empty(size, len(matrix))
+        project = _exponentiating_projection(inputs, matrix) if bias is None else None
+        scales = hidden.new_ones(rows, dtype=wide)  # what each row's gradient still lacks
         for start in range(0, rows, size):
             part = slice(start, start + size)
-            logits = torch.mm(inputs[part], matrix.T, out=buffer[: min(size, rows - start)])
-            if shift is not None:
-                logits += shift
-            _row_kernel(hidden.is_cuda)(
-                logits, target[part], losses[part], classes, ignore_index, ctx.gain
-            )
+            logits, scaled = buffer[: min(size, rows - start)], inputs[part]
+            if project:
+                scaled = project(
+                    inputs[part],
+                    matrix,
+                    target[part],
+                    gradients=logits,
+                    losses=losses[part],
+                    scales=scales[part],
+                    classes=classes,
+                    ignore_index=ignore_index,
+                )
+            else:
+                torch.mm(inputs[part], matrix.T, out=logits)
+                if shift is not None:
+                    logits += shift
+                _row_kernel(hidden.is_cuda)(
+                    logits, target[part], losses[part], classes, ignore_index, ctx.gain
+                )
             if to_hidden is not None:
                 torch.mm(logits, matrix, out=to_hidden[part])
             if needed[1]:
-                to_weight = _add_product(to_weight, logits.T, inputs[part], wide)
+                to_weight = _add_product(to_weight, logits.T, scaled, wide)
             if to_bias is not None:
                 to_bias += logits.sum(0, dtype=wide)
-        ctx.save_for_backward(to_hidden, to_weight, to_bias)
+        ctx.save_for_backward(to_hidden, to_weight, to_bias, scales)
         ctx.classes, ctx.hidden_type = classes, hidden.dtype
         return losses.sum()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        to_hidden, to_weight, to_bias = ctx.saved_tensors
+        to_hidden, to_weight, to_bias, scales = ctx.saved_tensors
         # A mean over no targets gives an infinite factor for gradients that are all zero.
         factor = (upstream / ctx.gain).nan_to_num(nan=float("nan"), posinf=0.0)
-        # A factor with one axis takes part in type promotion, so one kernel casts and scales.
+        by_row = (scales * factor).unsqueeze(1)
         return (
-            None if to_hidden is None else (to_hidden * factor.view(1)).to(ctx.hidden_type),
+            None if to_hidden is None else (to_hidden * by_row).to(ctx.hidden_type),
             None if to_weight is None else to_weight[: ctx.classes].mul_(factor),
             None if to_bias is None else to_bias[: ctx.classes] * factor,
             *[None] * 4,
@@ -106,6 +122,25 @@ def _add_product(total: Tensor | None, left: Tensor, right: Tensor, wide: torch.
         return torch.addmm(total, left, right, out_dtype=wide, out=total)
     left, right = left.to(wide), right.to(wide)
     return left @ right if total is None else total.addmm_(left, right)
+
+
+def _exponentiating_projection(inputs: Tensor, matrix: Tensor) -> Callable[..., Tensor] | None:
+    """It needs bf16's range, and is shaped for the copy engine and shared memory of Hopper."""
+    depth = inputs.shape[1]
+    if not (
+        inputs.is_cuda
+        and inputs.dtype is torch.bfloat16
+        and depth <= _NARROW
+        and depth % 8 == 0
+        and all(each.is_contiguous() and each.data_ptr() % 16 == 0 for each in (inputs, matrix))
+        and torch.version.cuda
+        and torch.cuda.get_device_capability(inputs.device) == (9, 0)
+        and importlib.util.find_spec("triton")
+    ):
+        return None
+    from sweep.fast.triton_projection import losses_and_unscaled_gradients
+
+    return losses_and_unscaled_gradients
 
 
 @functools.cache
