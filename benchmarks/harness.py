@@ -1,6 +1,7 @@
 """What the benchmarks share: stepsweep's trials, and plain loops in processes of their own."""
 
 import contextlib
+import math
 import multiprocessing
 import os
 import shutil
@@ -37,7 +38,10 @@ class Bench:
         self.folder = run.folder
 
     def compile(self, overrides: Iterable[str]) -> None:
-        self._run.compile_ahead(map(trial_of, overrides))
+        """A trial that has a cap is expected to fill it."""
+        self._run.compile_ahead(
+            map(trial_of, overrides), lambda trial: math.inf if trial.spec.memory_cap else None
+        )
 
     def trial(self, overrides: str) -> Record:
         self._count += 1

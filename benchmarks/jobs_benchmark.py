@@ -16,11 +16,7 @@ _CASES = [  # the job, the hand-picked loop, and stepsweep's settings
         [f"{FAST} batch_size=4", f"{_LEAN} batch_size=8 allocator=expandable"],
     ),
     ("C", ("llama-1b", 4, 4, "blocks-fp8"), [f"{FAST} batch_size=8 precision=fp8"]),
-    (
-        "D",
-        ("gpt2-124m", 64, 8, "blocks"),
-        [f"{FAST} batch_size=128", "compile=true fused_loss=true batch_size=128"],
-    ),
+    ("D", ("gpt2-124m", 64, 8, "blocks"), [f"{FAST} batch_size=128"]),
 ]
 _SMALL_CAP = (
     "model=llama-1b global_batch_size=16 memory_cap=24GiB batch_size=2 "

@@ -2,7 +2,7 @@
 
 from harness import FAST, Bench, gib, print_row, rate
 
-_BASE = "model=llama-50m batch_size=32 accumulation=4"
+_BASE = "model=llama-50m batch_size=64 accumulation=2"
 _CHANGES = [
     "compile=false fused_loss=false",
     "compile=false",
@@ -12,6 +12,7 @@ _CHANGES = [
     "compile=blocks-reduce-overhead",
     "attention=cudnn",
     "attention=flash",
+    "attention=math",
     "activation_checkpointing=0.5",
     "activation_checkpointing=true",
     "allocator=expandable",
@@ -20,6 +21,8 @@ _CHANGES = [
     "optimizer=muon",
     "optimizer=adafactor",
     "optimizer=adamw-8bit",
+    "model=gpt2-124m",  # `efficient` cannot take Llama's grouped queries
+    "model=gpt2-124m attention=efficient",
 ]
 TRIALS = [f"{_BASE} {FAST} {change}" for change in _CHANGES]
 
