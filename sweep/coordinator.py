@@ -162,8 +162,8 @@ class Coordinator:
         record = build(
             Record,
             {
-                **self._compiled.get(_identity(trial, _COMPILED), {}),
                 **fields,
+                **self._compiled.get(_identity(trial, _COMPILED), {}),
                 "trial": attempt.number,
                 "attempt": count,
                 "role": attempt.role,

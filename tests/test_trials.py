@@ -262,5 +262,12 @@ def test_the_compile_cache_does_not_carry_one_attention_kernel_to_another(measur
     assert "flash_attention" not in kernels("math")
 
 
+def test_a_compile_that_no_cache_can_hold_is_cold(measure):
+    small = ("model.layers=1", "seq_len=24", "compile=blocks")
+    record = measure(*small, "+compile.options.fx_graph_cache=false")
+    assert (record.compile_cache, record.compile_seconds) == ("cold", record.first_step_seconds)
+    assert [measure(*small).compile_cache for _ in range(2)][1] == "warm"
+
+
 def test_a_batch_function_that_ignores_its_size_is_warned_of(measure):
     assert "batch_size_ignored" in measure(*workload("fixed_batch")).warnings

@@ -133,4 +133,7 @@ class Runner:
 
 
 def cache_was_cold() -> bool:
-    return bool(counters["inductor"]["fxgraph_cache_miss"])
+    """Also if the cache is off, or refuses a graph, as torch 2.11 does recomputed attention."""
+    graphs = counters["inductor"]
+    found = graphs["fxgraph_cache_hit"] or counters["aot_autograd"]["autograd_cache_hit"]
+    return bool(graphs["fxgraph_cache_miss"] or graphs["fxgraph_cache_bypass"] or not found)
