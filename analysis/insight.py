@@ -3,6 +3,7 @@
 import math
 
 from sweep.records import HOST_BOUND, Record
+from sweep.spec import GRAPH_MODES
 from sweep.tree import flatten
 from sweep.verdict import Entry
 
@@ -49,7 +50,7 @@ def diagnose(record: Record) -> list[str]:
             f"Try a larger global_batch_size{fused}."
         )
     if is_host_bound(record):
-        graphs = config["compile"]["mode"] in ("reduce-overhead", "max-autotune")
+        graphs = config["compile"]["mode"] in GRAPH_MODES
         found.append(
             "Bound by the host: the GPU finishes kernels as fast as Python launches them, or the "
             "code waits for it, as `.item()` does. Try a larger batch_size"

@@ -22,6 +22,7 @@ Device = Annotated[
 ]
 Seed = Annotated[int, Rule(lambda n: 0 <= n < 2**32, "a whole number from 0 to 4294967295")]
 Mode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
+GRAPH_MODES = ("reduce-overhead", "max-autotune")  # these replay CUDA graphs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,7 +98,7 @@ class Compile(_Group):
 
     @property
     def wants_cuda_graphs(self) -> bool:
-        return self.mode in ("reduce-overhead", "max-autotune")
+        return self.mode in GRAPH_MODES
 
 
 @dataclass(frozen=True, kw_only=True)

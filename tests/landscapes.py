@@ -4,12 +4,15 @@ import itertools
 import math
 import random
 from dataclasses import dataclass
+from pathlib import Path
 
 import optuna
+import pandas
 
 from sweep.tuning.sampler import CostModelSampler, tell_screened
 from sweep.tuning.space import Point, Seen, Space
 
+GRIDS = Path(__file__).with_name("grids")
 CHOICES = {
     "compile": ("false", "blocks", "blocks-lean", "true", "blocks-reduce-overhead"),
     "fused_loss": ("false", "true"),
@@ -83,6 +86,26 @@ def synthetic(seed):
     start = Point(max(s for s in sizes if s <= 8), tuple((k, v[0]) for k, v in CHOICES.items()))
     space = Space(sizes=sizes, choices=CHOICES, start=start, on_gpu=True)
     return Landscape(space, truth, rng.choice([0.002, 0.005, 0.01]))
+
+
+def recorded(job):
+    """A grid from an H100 (benchmarks/wide_grids.py). Sizes left out of it ran out of memory."""
+    grid = pandas.read_csv(GRIDS / f"{job}.csv", dtype=dict.fromkeys(CHOICES, str))
+    grid = grid.astype(object).where(grid.notna(), None)
+    axes = grid[grid.part == "axes"]
+    sizes = tuple(sorted(set(axes.batch_size)))
+    choices = {key: tuple(axes[key].unique()) for key in CHOICES}
+    over = Seen(status="oom", cap_bytes=grid.cap_bytes[0])
+    truth = {
+        Point(size, tuple(zip(choices, values, strict=True))): over
+        for values in itertools.product(*choices.values())
+        for size in sizes
+    }
+    for row in grid.to_dict("records"):  # the rivals are out of reach, but may set the bar
+        point = Point(row["batch_size"], tuple((key, row[key]) for key in choices))
+        truth[point] = Seen(**{key: row[key] for key in vars(over)})
+    start = Point(8, tuple((key, values[0]) for key, values in choices.items()))
+    return Landscape(Space(sizes=sizes, choices=choices, start=start, on_gpu=True), truth, 0.01)
 
 
 def recommend(landscape, screened, rng):

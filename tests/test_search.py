@@ -3,7 +3,7 @@
 import optuna
 import pytest
 
-from tests.landscapes import search, synthetic, tpe
+from tests.landscapes import recorded, search, synthetic, tpe
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 
@@ -24,6 +24,37 @@ def test_the_search_lands_near_the_best_in_half_of_tpes_trials():
             theirs.append(share_of_best(landscape, tpe(landscape, seed, 2 * len(screened))) >= 0.98)
     assert sum(ours) >= 95
     assert sum(theirs) < sum(ours[:20])  # even with twice the trials
+
+
+@pytest.mark.parametrize("job", ["A", "B", "C"])
+def test_on_a_recorded_grid_the_search_is_right_in_half_of_tpes_trials(job):
+    landscape, seeds = recorded(job), range(40)
+    ours, needed = [], []
+    for seed in seeds:
+        winner, screened = search(landscape, seed)
+        assert landscape.truth[winner].ok
+        ours.append(share_of_best(landscape, winner) >= 0.98)
+        near = [share_of_best(landscape, point) >= 0.98 for point in screened]
+        needed.append([*near, True].index(True) + 1)
+    assert sum(ours) >= 38
+    # TPE has no rule for stopping, so both are judged by the trials that 95% of runs need.
+    twice = 2 * sorted(needed)[37]
+    assert sum(share_of_best(landscape, tpe(landscape, s, twice)) >= 0.98 for s in seeds) < 38
+
+
+@pytest.mark.parametrize("job", ["A", "B", "C"])
+def test_each_change_is_undone_at_a_size_that_fits(job):
+    landscape = recorded(job)
+    winner, screened = search(landscape, 0)
+    ran = {point.variant for point in screened if landscape.truth[point].ok}
+    for undone in (winner.but(compile="false"), winner.but(fused_loss="false")):
+        assert ran & {undone.variant, undone.but(allocator="default").variant}
+
+
+def test_whole_models_compile_after_blocks_have_been_tried():
+    landscape = synthetic(1)
+    modes = [dict(point.variant)["compile"] for point in search(landscape, 0)[1]]
+    assert 0 < modes.index("blocks") < modes.index("true")
 
 
 @pytest.mark.parametrize("status", ["oom", "error", "unsupported"])

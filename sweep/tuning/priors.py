@@ -5,6 +5,7 @@ The spreads are wide, and a trial or two overrides them. They decide what is tri
 
 from typing import NamedTuple
 
+from sweep.spec import GRAPH_MODES
 from sweep.tuning.space import Variant
 
 Normal = tuple[float, float]  # mean and standard deviation
@@ -50,7 +51,7 @@ def traits_of(variant: Variant) -> dict[str, float]:
         "compiled": compiled,
         "compiled and fused": compiled and settings.get("fused_loss") == "true",
         "whole": compiled and not mode.startswith("blocks"),
-        "graphs": mode.endswith(("reduce-overhead", "max-autotune")),
+        "graphs": mode.endswith(GRAPH_MODES),
         "lean": mode == "blocks-lean",
         "checkpointed": checkpointed,
         "all checkpointed": checkpointed == 1,

@@ -12,6 +12,7 @@ _WORTH_A_TRIAL = 0.0008  # the expected gain in throughput
 _LOST_IN_NOISE = 0.005
 _FURTHEST_JUMP = 8  # a far larger size could take minutes for one step
 _COMPILED_TOGETHER = 4
+_SLOW_ROUND = 3  # trials' worth of expected gain
 _LEANEST = {"fused_loss": "true", "activation_checkpointing": "true", "allocator": "expandable"}
 
 
@@ -46,16 +47,25 @@ def _by_expected_gain(
     fuss = np.array(
         [1.1 ** len(set(point.variant) - set(space.start.variant)) for point in model.points]
     )
-    chosen: list[Point] = []
-    while len(chosen) < _COMPILED_TOGETHER:
-        gains = (draws - best - _LOST_IN_NOISE).clip(0).mean(axis=1) * (model.sizes <= reach)
-        gains[gains < _WORTH_A_TRIAL * (1 if space.on_gpu else costs)] = 0
-        if not gains.any():
-            break
-        row = int((gains / costs / fuss).argmax())
-        chosen.append(model.points[row])
-        best = np.maximum(best, draws[row])
-    return chosen
+    least = _WORTH_A_TRIAL * (1 if space.on_gpu else costs)
+
+    def choose(allowed: np.ndarray, count: int, entry_fee: float) -> list[Point]:
+        chosen: list[Point] = []
+        bar = best
+        while len(chosen) < count:
+            gains = (draws - bar - _LOST_IN_NOISE).clip(0).mean(axis=1)
+            gains *= allowed & (gains >= least * (1 if chosen else entry_fee))
+            if not gains.any():
+                break
+            row = int((gains / costs / fuss).argmax())
+            chosen.append(model.points[row])
+            bar = np.maximum(bar, draws[row])
+        return chosen
+
+    # A round of compiling lasts as long as its slowest job, so slow ones wait, and go in pairs.
+    slow = np.array([space.compiles_slowly(p) and p not in compiled for p in model.points])
+    near = model.sizes <= reach
+    return choose(near & ~slow, _COMPILED_TOGETHER, 1) or choose(near & slow, 2, _SLOW_ROUND)
 
 
 def _just_below(space: Space, history: History, best: Point) -> list[Point]:
@@ -83,8 +93,12 @@ def _without_each(space: Space, history: History, model: CostModel, best: Point)
             for point in near
             if (key, value) in point.variant
         }
-        if value != started[key] and not any(point.variant in known for point in history):
-            sizes = [undone.but(size) for size in space.sizes if size <= best.size]
+        tried = {point: seen for point, seen in history.items() if point.variant in known}
+        if value == started[key] or any(seen.status != "oom" for seen in tried.values()):
+            continue
+        # Out of memory at one size says nothing of what it would give at a smaller one.
+        limit = min([best.size + 1, *(point.size for point in tried)])
+        if sizes := [undone.but(size) for size in space.sizes if size < limit]:
             fitting = [point for point in sizes if model.peak_bytes(point) <= model.cap_bytes]
             points.append(max(fitting, key=model.rate, default=sizes[0]))
     return points

@@ -40,5 +40,11 @@ class Space:
     def compiles(self, point: Point) -> bool:
         return self.always_compiles or dict(point.variant).get("compile", "false") != "false"
 
+    def compiles_slowly(self, point: Point) -> bool:
+        """The whole model, where one layer might do: that takes about four times as long."""
+        by_blocks = [mode for mode in self.choices.get("compile", ()) if mode.startswith("blocks")]
+        mode = dict(point.variant).get("compile")
+        return bool(by_blocks) and mode not in ("false", *by_blocks)
+
 
 History = dict[Point, Seen]
