@@ -5,12 +5,15 @@ import math
 import multiprocessing
 import os
 import shutil
+import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from sweep.analysis.load import Run, load_runs
 from sweep.config.request import Request, Trial
 from sweep.coordinator import Attempt, Coordinator
 from sweep.launch.local import LocalLauncher
@@ -24,7 +27,28 @@ JOBS = {
     "C": "model=llama-1b global_batch_size=16 memory_cap=40GiB",
     "D": "model=gpt2-124m global_batch_size=512",
 }
+HAND_PICKED = {  # for plain_loop.measure
+    "A": ("gpt2-124m", 16, 32, "blocks"),
+    "B": ("llama-50m", 64, 2, "blocks"),
+    "C": ("llama-1b", 4, 4, "blocks"),
+    "D": ("gpt2-124m", 64, 8, "blocks"),
+}
+PLAIN = {
+    "compile": "false",
+    "fused_loss": "false",
+    "attention": "auto",
+    "activation_checkpointing": "false",
+    "allocator": "default",
+}
 FAST = "compile=blocks fused_loss=true"
+
+
+def settings_in(text: str) -> dict[str, str]:
+    return dict(word.split("=") for word in text.split())
+
+
+def words_of(settings: dict[str, str]) -> str:
+    return " ".join(f"{key}={value}" for key, value in settings.items())
 
 
 def trial_of(overrides: str) -> Trial:
@@ -56,6 +80,25 @@ class Bench:
         run = Coordinator(folder, self._run.launcher, self._run.machine, self._run.progress)
         list(run.measure([Attempt(number=0, trial=trial_of(overrides), role="train")]))
         return folder
+
+    def command(self, *arguments: str) -> tuple[float, str]:
+        """The seconds and the output of a Python command, on the device that this bench holds."""
+        start = time.monotonic()
+        done = subprocess.run(
+            [sys.executable, *arguments],
+            env=os.environ | {"STEPSWEEP_LOCK_DIR": str(self.folder / "locks")},
+            stdout=subprocess.PIPE,
+            text=True,
+            check=True,
+        )
+        return time.monotonic() - start, done.stdout
+
+    def tune(self, name: str, overrides: str) -> tuple[float, Run]:
+        """`sweep tune` as a user would start it, imports included."""
+        folder = self.folder / name
+        shutil.rmtree(folder, ignore_errors=True)
+        seconds, _ = self.command("-m", "sweep", "tune", *overrides.split(), f"out={folder}")
+        return seconds, load_runs([folder])[0]
 
 
 @contextlib.contextmanager

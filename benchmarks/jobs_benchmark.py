@@ -3,20 +3,20 @@
 import own_loop
 import plain_loop
 import yaml
-from harness import FAST, JOBS, Bench, gib, in_process, print_row, rate
+from harness import FAST, HAND_PICKED, JOBS, Bench, gib, in_process, print_row, rate
 
 _SECONDS = 3
 _LEAN = "compile=blocks-lean fused_loss=true"
 _CASES = [  # the job, the hand-picked loop, and stepsweep's settings
-    ("A", ("gpt2-124m", 16, 32, "blocks"), [f"{FAST} batch_size=32"]),
-    ("B", ("llama-50m", 64, 2, "blocks"), [f"{FAST} batch_size=128"]),
+    ("A", HAND_PICKED["A"], [f"{FAST} batch_size=32"]),
+    ("B", HAND_PICKED["B"], [f"{FAST} batch_size=128"]),
     (
         "C",
-        ("llama-1b", 4, 4, "blocks"),
+        HAND_PICKED["C"],
         [f"{FAST} batch_size=4", f"{_LEAN} batch_size=8 allocator=expandable"],
     ),
     ("C", ("llama-1b", 4, 4, "blocks-fp8"), [f"{FAST} batch_size=8 precision=fp8"]),
-    ("D", ("gpt2-124m", 64, 8, "blocks"), [f"{FAST} batch_size=128"]),
+    ("D", HAND_PICKED["D"], [f"{FAST} batch_size=128"]),
 ]
 _SMALL_CAP = (
     "model=llama-1b global_batch_size=16 memory_cap=24GiB batch_size=2 "

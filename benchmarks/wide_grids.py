@@ -14,17 +14,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from harness import FAST, JOBS, Bench, open_bench
+from harness import FAST, JOBS, PLAIN, Bench, open_bench, settings_in, words_of
 
 from sweep.tuning.observe import seen_in
 
-PLAIN = {
-    "compile": "false",
-    "fused_loss": "false",
-    "attention": "auto",
-    "activation_checkpointing": "false",
-    "allocator": "default",
-}
 RECORDED = Path(__file__).parents[1] / "tests/grids"
 
 
@@ -80,27 +73,22 @@ GRIDS = {
 }
 
 
-def _settings(text: str) -> dict[str, str]:
-    return dict(word.split("=") for word in text.split())
-
-
 def _points(grid: Grid) -> Iterator[tuple[str, dict[str, str]]]:
-    axes = {key: values.split(",") for key, values in _settings(grid.axes).items()}
+    axes = {key: values.split(",") for key, values in settings_in(grid.axes).items()}
     for size, *values in itertools.product(grid.sizes, *axes.values()):
         yield "axes", {"batch_size": str(size), **PLAIN, **dict(zip(axes, values, strict=True))}
     for rival in grid.rivals:
-        yield "rivals", {"batch_size": "", **PLAIN, **_settings(f"{FAST} {rival}")}
+        yield "rivals", {"batch_size": "", **PLAIN, **settings_in(f"{FAST} {rival}")}
 
 
 def _real_accumulation(job: str, point: dict[str, str]) -> int:
-    return int(_settings(JOBS[job])["global_batch_size"]) // int(point["batch_size"])
+    return int(settings_in(JOBS[job])["global_batch_size"]) // int(point["batch_size"])
 
 
 def _overrides(job: str, point: dict[str, str]) -> str:
     size = int(point["batch_size"])
     count = min(_real_accumulation(job, point), max(2, GRIDS[job].samples // size))
-    words = " ".join(f"{key}={value}" for key, value in point.items())
-    return f"{JOBS[job]} {words} global_batch_size={size * count} measure.seconds=0.6"
+    return f"{JOBS[job]} {words_of(point)} global_batch_size={size * count} measure.seconds=0.6"
 
 
 def to_compile(job: str) -> list[str]:
@@ -132,15 +120,12 @@ def record(bench: Bench, job: str, path: Path) -> None:
             file.flush()
 
 
-def best_recorded(job: str, count: int, folder: Path = RECORDED) -> list[str]:
+def best_recorded(job: str, count: int) -> list[str]:
     """The overrides of a recorded grid's fastest points."""
-    with (folder / f"{job}.csv").open() as file:
+    with (RECORDED / f"{job}.csv").open() as file:
         rows = sorted(csv.DictReader(file), key=lambda row: -float(row["rate"]))[:count]
-    changed = ({k: v for k, v in row.items() if k in PLAIN and v != PLAIN[k]} for row in rows)
-    return [
-        " ".join([f"batch_size={row['batch_size']}", *(f"{k}={v}" for k, v in changes.items())])
-        for row, changes in zip(rows, changed, strict=True)
-    ]
+    keys = ("batch_size", *PLAIN)
+    return [words_of({key: row[key] for key in keys if row[key] != PLAIN.get(key)}) for row in rows]
 
 
 def main() -> None:

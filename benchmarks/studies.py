@@ -1,0 +1,89 @@
+"""Tune each reference job from a cold compile cache, and put the winner to the test.
+
+python benchmarks/studies.py A B C
+
+The winner trains for 200 steps. Then it is measured in turn with the fastest points of the job's
+recorded wide grid, and with a plain loop that has hand-picked settings.
+"""
+
+import argparse
+import os
+import shutil
+import statistics
+import tempfile
+from pathlib import Path
+
+import plain_loop
+from harness import (
+    HAND_PICKED,
+    JOBS,
+    Bench,
+    gib,
+    in_process,
+    open_bench,
+    print_row,
+    rate,
+    words_of,
+)
+from wide_grids import GRIDS, best_recorded
+
+from sweep.analysis.load import Run, load_runs
+from sweep.verdict import Entry
+
+_STEPS = 200
+_RIVALS, _ROUNDS, _SECONDS = 2, 2, 2
+
+
+def describe(job: str, seconds: float, study: Run) -> Entry:
+    winner, screened = study.best, sum(record.role == "screen" for record in study.records)
+    assert winner is not None  # or the command would have failed
+    print_row(job, "tuned", f"{seconds:.0f} s", f"{screened} screening trials")
+    promise = f"{winner.rate.value / 1000:.1f}", f"{(winner.peak_bytes or 0) / 2**30:.2f}"
+    print_row(job, "promised", *promise, words_of(winner.record.varied))
+    return winner
+
+
+def hold(bench: Bench, job: str, winner: Entry) -> None:
+    settings = f"{JOBS[job]} {words_of(winner.record.varied)} train.steps={_STEPS}"
+    folder = bench.train(f"{job}-train", settings)
+    shutil.rmtree(folder / "checkpoints", ignore_errors=True)
+    record = load_runs([folder])[0].records[-1]
+    ratios = record.rate / winner.rate.value, (record.peak_bytes or 0) / (winner.peak_bytes or 1)
+    shown = (f"{ratio:.3f}" for ratio in ratios)
+    print_row(job, f"{_STEPS} steps", rate(record), gib(record), *shown, *record.warnings)
+
+
+def compare(bench: Bench, job: str, winner: Entry) -> None:
+    own = {key: value for key, value in winner.record.varied.items() if key != "accumulation"}
+    points = list(dict.fromkeys([words_of(own), *best_recorded(job, _RIVALS)]))
+    trials = {point: f"{JOBS[job]} {point} measure.seconds={_SECONDS}" for point in points}
+    bench.compile(trials.values())
+    rates: dict[str, list[float]] = {name: [] for name in [*points, "hand-picked"]}
+    for _ in range(_ROUNDS):
+        for point, trial in trials.items():
+            rates[point].append(bench.trial(trial).rate)
+        plain = in_process(plain_loop.measure, *HAND_PICKED[job], seconds=_SECONDS)
+        rates["hand-picked"].append(plain["tokens_per_second"] if plain else float("nan"))
+    means = {name: statistics.fmean(each) for name, each in rates.items()}
+    for name, mean in means.items():
+        print_row(job, name, f"{mean / 1000:.1f}", f"winner: {means[points[0]] / mean:.3f} times")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("jobs", nargs="+", choices=GRIDS)
+    parser.add_argument("--out", type=Path, default=Path("outputs/benchmarks"))
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        cache = Path(scratch, "cache")
+        os.environ.update(TORCHINDUCTOR_CACHE_DIR=str(cache), TRITON_CACHE_DIR=f"{cache}/triton")
+        with open_bench(options.out) as bench:
+            for job in options.jobs:
+                shutil.rmtree(cache, ignore_errors=True)
+                winner = describe(job, *bench.tune(f"{job}-tune", JOBS[job]))
+                hold(bench, job, winner)
+                compare(bench, job, winner)
+
+
+if __name__ == "__main__":
+    main()
