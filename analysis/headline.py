@@ -6,8 +6,9 @@ from sweep.sizes import format_size
 from sweep.verdict import Entry
 
 from .blocks import Headline, interval, number, settings_of
+from .contributions import contributions
 from .load import Run
-from .ranking import is_tie, screened_rate
+from .ranking import is_tie
 from .table import gain_over_start
 
 
@@ -106,41 +107,6 @@ def _study_sentences(run: Run, best: Entry) -> list[str]:
             f"for {change} throughput (predicted, not measured)."
         )
     return sentences
-
-
-def contributions(run: Run) -> list[str]:
-    """Each changed setting against the most similar trials that have its starting value.
-
-    The settings interact, so the factors need not multiply to the whole gain.
-    """
-    best, start = run.best, run.baseline
-    if not (best and start and best.record.study and start.record.study):
-        return []
-    won, began = best.record.study.point, start.record.study.point
-    size_key = next(iter(won))
-    points = [
-        (entry.record.study.point, screened_rate(entry))
-        for entry in run.entries
-        if entry.record.study and entry.record.role != "confirm"
-    ]
-    found = []
-    for key in (key for key in won if won[key] != began.get(key)):
-        free = () if key == size_key else (size_key,)  # a setting may pay by letting more fit
-        rates: dict[tuple[str, ...], dict[str, float]] = {}
-        for point, rate in points:
-            others = tuple(value for name, value in point.items() if name not in (key, *free))
-            by_value = rates.setdefault(others, {})
-            by_value[point[key]] = max(rate, by_value.get(point[key], 0))
-        target = [value for name, value in won.items() if name not in (key, *free)]
-        pairs = [(o, r) for o, r in rates.items() if r.get(won[key]) and began[key] in r]
-        if pairs:
-            _, pair = max(
-                pairs, key=lambda p: sum(a == b for a, b in zip(p[0], target, strict=True))
-            )
-            old = pair[began[key]]
-            effect = f"{pair[won[key]] / old:.2f}x" if old else f"ran where {began[key]} failed"
-            found.append(f"{key}={won[key]} {effect}" + " at its best size" * bool(free and old))
-    return found
 
 
 def _without_best(run: Run) -> Headline:

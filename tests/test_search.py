@@ -1,5 +1,7 @@
 """The search, replayed against landscapes whose best point is known."""
 
+import dataclasses
+
 import optuna
 import pytest
 
@@ -43,12 +45,18 @@ def test_on_a_recorded_grid_the_search_is_right_in_half_of_tpes_trials(job):
 
 
 @pytest.mark.parametrize("job", ["A", "B", "C"])
-def test_each_change_is_undone_at_a_size_that_fits(job):
-    landscape = recorded(job)
+def test_each_change_is_undone_at_the_largest_size_that_fits(job):
+    landscape = dataclasses.replace(recorded(job), noise=0.0)
     winner, screened = search(landscape, 0)
-    ran = {point.variant for point in screened if landscape.truth[point].ok}
-    for undone in (winner.but(compile="false"), winner.but(fused_loss="false")):
-        assert ran & {undone.variant, undone.but(allocator="default").variant}
+    sizes = [size for size in landscape.space.sizes if size <= winner.size]
+    for key, start in set(landscape.space.start.variant) - set(winner.variant):
+        fitting = [
+            p for p in (winner.but(s, **{key: start}) for s in sizes) if landscape.truth[p].ok
+        ]
+        # The allocator changes so little that a leader with either may stand for both.
+        assert {fitting[-1], fitting[-1].but(allocator="default")} & set(screened), key
+    at_start = {point.variant for point in screened if point.size == landscape.space.start.size}
+    assert any(point.size == winner.size and point.variant in at_start for point in screened)
 
 
 def test_whole_models_compile_after_blocks_have_been_tried():

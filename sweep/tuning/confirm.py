@@ -99,18 +99,21 @@ class Confirmation:
         return enough + [each for each in ranked if each.rate < best * (1 - SMALL_BATCH_TOLERANCE)]
 
     def _interleave(self, runners: list[_Runner]) -> None:
+        def attempts_left(runner: _Runner) -> int:
+            if (entry := self._entry(runner)) is None:
+                return self._repeats
+            return max(0, self._repeats - len(entry.attempts)) * (entry.is_sound or entry.leaks)
+
         def due(repeat: int) -> Iterator[Attempt]:
             for runner in runners:
-                entry = self._entry(runner)
-                ruled_out = entry and not (entry.is_sound or entry.leaks)
-                if ruled_out or (entry and len(entry.attempts) > repeat):
+                if attempts_left(runner) < self._repeats - repeat:
                     continue
+                entry = self._entry(runner)
                 if self._has_time_for(entry, is_leader=runner is runners[0]):
                     larger = self._larger_cap(runner.point) if runner.role == "confirm" else None
                     yield self._ledger.attempt(*runner, larger)
 
-        done = sum(len(entry.attempts) for each in runners if (entry := self._entry(each)))
-        self._ledger.run.progress.expect(len(runners) * self._repeats - done)
+        self._ledger.run.progress.expect(sum(map(attempts_left, runners)))
         for repeat in range(self._repeats):
             self._ledger.measure(due(repeat))
 

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
+from sweep.tuning.ablation import without_each_change
 from sweep.tuning.model import CostModel
 from sweep.tuning.space import History, Point, Space
 
@@ -28,7 +29,7 @@ def propose(space: Space, history: History, compiled: Collection[Point] = ()) ->
     return (
         _by_expected_gain(space, history, model, compiled)
         or _just_below(space, history, best)
-        or _without_each(space, history, model, best)
+        or without_each_change(space, history, model)
     )
 
 
@@ -79,29 +80,6 @@ def _just_below(space: Space, history: History, best: Point) -> list[Point]:
     goal = (below * best.size) ** 0.5 if below else best.size / 2
     point = best.but(min(gap, key=lambda size: abs(np.log(size / goal))))
     return [point] if point not in history else []
-
-
-def _without_each(space: Space, history: History, model: CostModel, best: Point) -> list[Point]:
-    """Undo each change in turn, which measures what it contributes and whether it is needed."""
-    started = dict(space.start.variant)
-    near = [point for point in history if history[point].rate > history[best].rate * 0.99]
-    points = []
-    for key, value in best.variant:
-        undone = best.but(None, **{key: started[key]})
-        known = {
-            point.but(None, **{key: started[key]}).variant
-            for point in near
-            if (key, value) in point.variant
-        }
-        tried = {point: seen for point, seen in history.items() if point.variant in known}
-        if value == started[key] or any(seen.status != "oom" for seen in tried.values()):
-            continue
-        # Out of memory at one size says nothing of what it would give at a smaller one.
-        limit = min([best.size + 1, *(point.size for point in tried)])
-        if sizes := [undone.but(size) for size in space.sizes if size < limit]:
-            fitting = [point for point in sizes if model.peak_bytes(point) <= model.cap_bytes]
-            points.append(max(fitting, key=model.rate, default=sizes[0]))
-    return points
 
 
 def _until_one_runs(space: Space, history: History) -> Iterator[Point]:

@@ -1,0 +1,41 @@
+"""Undo each change in turn, which measures what it contributes and whether it is needed."""
+
+from sweep.tuning.model import CostModel
+from sweep.tuning.space import History, Point, Space
+from sweep.verdict import TIE
+
+_MOST_LEADERS = 3
+
+
+def without_each_change(space: Space, history: History, model: CostModel) -> list[Point]:
+    """Any of the leaders may win its confirmation. One comparison serves all with that change."""
+    ranked = sorted(history, key=lambda point: -history[point].rate)
+    floor = history[ranked[0]].rate * (1 - TIE)
+    leaders = [point for point in ranked[:_MOST_LEADERS] if history[point].rate >= floor]
+    started = dict(space.start.variant)
+    missing: dict[tuple[str, object], list[list[Point]]] = {}
+    for leader in leaders:
+        for key, value in leader.variant:
+            if value != started[key]:
+                undone = leader.but(None, **{key: started[key]})
+                missing.setdefault((key, value), []).append(_best_of(undone, space, history, model))
+        paired = any(
+            point.but(space.start.size) in history
+            for point, seen in history.items()
+            if seen.ok and point.size == leader.size
+        )
+        if not paired:
+            missing.setdefault(("size", leader.size), []).append([leader.but(space.start.size)])
+    return list(dict.fromkeys(point for ways in missing.values() for point in min(ways, key=len)))
+
+
+def _best_of(undone: Point, space: Space, history: History, model: CostModel) -> list[Point]:
+    """What is left to measure: the largest size that fits, up to this one, and one above it."""
+    points = [undone.but(size) for size in space.sizes if size <= undone.size]
+    failed = [point for point in points if point in history and not history[point].ok]
+    if any(history[point].status != "oom" for point in failed):
+        return []
+    points = points[: points.index(failed[0])] if failed else points
+    fitting = [p for p in points if p in history or model.peak_bytes(p) <= model.cap_bytes]
+    largest = points.index(fitting[-1]) if fitting else 0
+    return [point for point in points[largest : largest + 1 + (not failed)] if point not in history]
