@@ -1,14 +1,15 @@
-"""What each of a winner's changes gave, from trials that differ in that setting alone.
-
-The settings interact, so the factors need not multiply to the whole gain.
-"""
+"""What each of a winner's changes gave, from trials that differ in that setting alone."""
 
 from collections import defaultdict
+
+from sweep.records import Record
+from sweep.verdict import Entry
 
 from .load import Run
 from .ranking import screened_rate
 
-Rates = dict[int, float]  # by size; zero where it failed, or could not be relied on
+Settings = dict[str, str]
+BySize = dict[int, Entry]
 
 
 def contributions(run: Run) -> list[str]:
@@ -17,52 +18,77 @@ def contributions(run: Run) -> list[str]:
         return []
     won, began = best.record.study.point, start.record.study.point
     size_key, *keys = won
-    measured: dict[tuple[str, ...], Rates] = defaultdict(dict)
+    measured: dict[tuple[str, ...], BySize] = defaultdict(dict)
     for entry in run.entries:
-        if (
-            (note := entry.record.study)
-            and entry.record.role != "confirm"
-            and entry.record.finished
-        ):
-            rate = screened_rate(entry) if entry.is_sound else 0.0
-            measured[tuple(note.point[key] for key in keys)][int(note.point[size_key])] = rate
-    # The trials most like the winner speak first.
-    variants = sorted(
-        measured, key=lambda v: sum(won[k] != x for k, x in zip(keys, v, strict=True))
-    )
+        record = entry.record
+        if (note := record.study) and record.role != "confirm" and record.finished:
+            measured[tuple(note.point[key] for key in keys)][int(note.point[size_key])] = entry
 
-    def effect(key: str, variant: tuple[str, ...]) -> str | None:
-        new = measured[variant]
+    def departures(settings: Settings) -> list[str]:
+        return [f"{key}={value}" for key, value in settings.items() if value != won[key]]
+
+    def effect(key: str, settings: Settings) -> str | None:
+        new, where = measured[tuple(settings.values())], departures(settings)
         if key == size_key:
-            ours, theirs = new.get(int(won[key])), new.get(int(began[key]))
-            if not ours or theirs is None:
-                return None
-            return f"{ours / theirs:.2f}x" if theirs else f"ran where {began[key]} failed"
-        settings = dict(zip(keys, variant, strict=True))
-        old = measured.get(tuple((settings | {key: began[key]}).values()))
-        return (
-            _compare(new, old, size_key, began[key]) if old and settings[key] == won[key] else None
-        )
+            text = _ratio(new.get(int(won[key])), new.get(int(began[key])), began[key])
+        elif settings[key] == won[key]:
+            old = measured.get(tuple((settings | {key: began[key]}).values()), {})
+            text, sizes = _compare(new, old, began[key], int(won[size_key]))
+            where = [f"{size_key}={sizes}"] * bool(sizes) + where
+        else:
+            return None
+        return text and text + f" ({', '.join(where)})" * bool(where)
 
+    variants = [dict(zip(keys, values, strict=True)) for values in measured]
+    variants.sort(key=lambda settings: len(departures(settings)))
     found = []
     for key in (key for key in won if won[key] != began[key]):
-        if text := next(filter(None, (effect(key, variant) for variant in variants)), None):
+        if text := next(filter(None, (effect(key, settings) for settings in variants)), None):
             found.append(f"{key}={won[key]} {text}")
-    return found
+    return found + _accumulation(best.record, start.record)
 
 
-def _compare(new: Rates, old: Rates, size_key: str, old_value: str) -> str | None:
-    """A setting may pay by letting more fit, but only if the other is known not to fit as much."""
-    ours, theirs = (max(rates, key=rates.__getitem__) for rates in (new, old))
-    failed = [size for size, rate in old.items() if not rate and size <= ours]
-    if not failed:
-        shared = [size for size in new if new[size] and old.get(size)]
-        size = max(shared, key=new.__getitem__, default=None)
-        return None if size is None else f"{new[size] / old[size]:.2f}x"
-    if not new[ours]:
+def _is_too_large(entry: Entry | None) -> bool:
+    return entry is not None and (entry.record.status == "oom" or entry.retried)
+
+
+def _rate(entry: Entry | None) -> float:
+    if entry is None or entry.retried or "recompiled" in entry.warnings:
+        return 0.0
+    return screened_rate(entry)
+
+
+def _ratio(new: Entry | None, old: Entry | None, old_value: str) -> str | None:
+    if old is None or not _rate(new):
         return None
-    if not old[theirs]:
-        return f"ran where {old_value} failed at {size_key}={min(failed)}"
-    return f"{new[ours] / old[theirs]:.2f}x" + f" ({size_key}={ours} against {theirs})" * (
-        ours != theirs
-    )
+    if _is_too_large(old):
+        return f"fits where {old_value} does not"
+    if not old.ok:
+        return f"ran where {old_value} failed"
+    return f"{_rate(new) / _rate(old):.2f}x" if _rate(old) else None
+
+
+def _compare(new: BySize, old: BySize, old_value: str, won_size: int) -> tuple[str | None, str]:
+    """The effect, and the sizes that it was seen at, unless that is the winner's.
+
+    A setting may pay by letting more fit, but only if the very next size fails without it.
+    """
+    ours, theirs = (max(each, key=lambda size: _rate(each[size]), default=0) for each in (new, old))
+    ran = [size for size in old if _rate(old[size])]
+    if ran and max(ran) < ours:
+        note = old[max(ran)].record.study
+        if note and note.next_size and _is_too_large(old.get(note.next_size)):
+            return _ratio(new[ours], old[theirs], old_value), f"{ours} fits, against {theirs}"
+    shared = [size for size in ran or old if _rate(new.get(size))]
+    if not shared:
+        return None, ""
+    size = won_size if won_size in shared else max(shared, key=lambda size: _rate(new[size]))
+    return _ratio(new[size], old[size], old_value), str(size) * (size != won_size)
+
+
+def _accumulation(best: Record, start: Record) -> list[str]:
+    """Only where the global batch was open is it a change of its own."""
+    ours, theirs = best.config["accumulation"], start.config["accumulation"]
+    if not (best.study and best.study.prefer_small_batch and best.phase_seconds) or ours == theirs:
+        return []
+    return [f"accumulation={ours} {best.rate / best.rate_at(theirs):.2f}x (projected)"]

@@ -33,7 +33,7 @@ def headline_of(run: Run) -> Headline:
         figures.append(("Peak memory", format_size(best.peak_bytes), cap + kind))
     if mfu := best.mean("mfu"):
         figures.append(("MFU", f"{mfu:.1%}", "of the dense peak"))
-    if gain := gain_over_start(run):
+    if (gain := gain_over_start(run)) and not _start_won(run):
         assert run.baseline is not None
         bounds = f"95%: {interval(gain, '{:.2f}')}; " if gain.low else ""
         start = f"{bounds}from {number(run.baseline.rate.value)} {record.unit}/s"
@@ -47,9 +47,23 @@ def headline_of(run: Run) -> Headline:
             *_rivals(run, best),
             *(_study_sentences(run, best) if run.kind == "tune" else _ratio(run, best.card)),
         ],
-        warnings=[*run.damage, *best.warnings.values()],
+        warnings=[*run.damage, *best.warnings.values(), *_creep(best)],
         command=record.command,
     )
+
+
+def _start_won(run: Run) -> bool:
+    return bool(run.best and run.baseline and run.best.record.varied == run.baseline.record.varied)
+
+
+def _creep(best: Entry) -> list[str]:
+    if best.record.role != "confirm" or not (best.creeps and best.record.memory):
+        return []
+    first, *_, last = best.record.memory.held_bytes
+    return [
+        f"Memory rose at every reading, by {format_size(last - first)} while it was timed. If it "
+        "goes on so, a long run will run out; look for tensors that are kept from step to step."
+    ]
 
 
 def _rivals(run: Run, best: Entry) -> list[str]:
@@ -88,17 +102,22 @@ def _study_sentences(run: Run, best: Entry) -> list[str]:
     sentences = []
     if start and not start.ok:
         sentences.append(f"The starting settings failed. {start.record.message}")
+    if run.manifest and not run.manifest.get("ended"):
+        sentences.append("The study has not ended; the same command with the same `out` goes on.")
+    if _start_won(run):
+        sentences.append("The starting settings are the best that it found.")
     if note and note.cut_short:
         sentences.append("A limit ended the search early, so faster settings may be untried.")
     if (gain := gain_over_start(run)) and gain.value < 1:
         sentences.append("It measured no faster than the starting settings.")
     elif note and note.prefer_small_batch:
         sentences.append(
-            f"Its global batch is {best.record.config['global_batch_size']:,}, the smallest within "
-            "2% of the best throughput found. Set global_batch_size to hold your own."
+            f"Its global batch is {best.record.config['global_batch_size']:,}, the smallest that "
+            "is projected to come within 2% of the best. Set global_batch_size to hold your own."
         )
     if shares := contributions(run):
-        sentences.append(f"What each setting gave in screening: {'; '.join(shares)}.")
+        overlap = " They overlap, so they do not multiply to the whole." * (len(shares) > 1)
+        sentences.append(f"What each change gave in screening: {'; '.join(shares)}.{overlap}")
     if note and (larger := note.larger_cap):
         key = next(iter(note.point))
         change = f"{larger['gain'] - 1:+.0%} to {larger['gain_high'] - 1:+.0%} in"
@@ -124,12 +143,15 @@ def _without_best(run: Run) -> Headline:
 def why_no_best(run: Run) -> str:
     entries = run.entries
     judged = [e for e in entries if e.ok and e.record.role in ("confirm", "grid")]
+    if any(entry.creeps for entry in judged):
+        judged += [entry for entry in entries if entry.record.role == "baseline" and entry.leaks]
     if doubtful := max((e for e in judged if e.doubts), key=lambda e: e.rate.value, default=None):
         reason = f"{settings_of(doubtful)} ran, but {' and '.join(doubtful.doubts)}."
         return " ".join([reason, *doubtful.warnings.values()])
     if failed := next((e for e in entries if e.record.role == "confirm" and not e.ok), None):
         return f"No finalist passed its confirmation. {failed.record.message}"
-    if any(entry.is_sound for entry in entries):
+    cut_off = run.kind == "tune" and not all(entry.record.finished for entry in entries)
+    if cut_off or any(entry.is_sound for entry in entries):
         return (
             "The study ended before a setting was confirmed. "
             "The same command with the same `out` goes on; raise time_budget if it ran out."

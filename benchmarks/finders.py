@@ -11,7 +11,18 @@ import functools
 import subprocess
 from pathlib import Path
 
-from harness import JOBS, PLAIN, Bench, gib, open_bench, print_row, rate, settings_in, words_of
+from harness import (
+    JOBS,
+    PLAIN,
+    Bench,
+    for_each,
+    gib,
+    open_bench,
+    print_row,
+    rate,
+    settings_in,
+    words_of,
+)
 
 _SCRIPT = str(Path(__file__).with_name("other_finders.py"))
 _FINDERS = ("lightning-power", "lightning-binsearch", "accelerate")
@@ -47,8 +58,7 @@ def main() -> None:
     options = parser.parse_args()
     with open_bench(options.out) as bench:
         print_row("Job", "Finder", "Seconds", "Pick", "Thousand tokens/s", "GiB")
-        for job in options.jobs:
-            run(bench, job)
+        for_each(options.jobs, functools.partial(run, bench))
 
 
 if __name__ == "__main__":

@@ -94,7 +94,7 @@ class Bench:
         return time.monotonic() - start, done.stdout
 
     def tune(self, name: str, overrides: str) -> tuple[float, Run]:
-        """`sweep tune` as a user would start it, imports included."""
+        """`sweep tune` as a user would start it, imports included. Raises if nothing wins."""
         folder = self.folder / name
         shutil.rmtree(folder, ignore_errors=True)
         seconds, _ = self.command("-m", "sweep", "tune", *overrides.split(), f"out={folder}")
@@ -131,6 +131,15 @@ def in_processes(calls: list[Call], at_once: int = 1) -> list[Any]:
 
 def in_process(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return in_processes([(function, args, kwargs)])[0]
+
+
+def for_each(jobs: Iterable[str], work: Callable[[str], None]) -> None:
+    """A job whose command fails does not cost the others their turn."""
+    for job in jobs:
+        try:
+            work(job)
+        except subprocess.CalledProcessError as error:
+            print_row(job, f"failed: {error}")
 
 
 def rate(record: Record) -> str:

@@ -5,6 +5,7 @@ Liger (`liger-kernel`) and Cut Cross-Entropy (`cut-cross-entropy`) join where th
 
 import contextlib
 from collections.abc import Callable
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -22,13 +23,16 @@ def eager(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
     return F.cross_entropy(F.linear(hidden, weight), target)
 
 
+def ours(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+    return linear_cross_entropy(hidden, weight, None, target, -100, torch.bfloat16) / len(target)
+
+
 def candidates() -> dict[str, Loss]:
     found: dict[str, Loss] = {
         "eager": eager,
         "torch.compile": torch.compile(eager, dynamic=False),
-        "stepsweep": lambda h, w, t: (
-            linear_cross_entropy(h, w, None, t, -100, torch.bfloat16) / len(t)
-        ),
+        "stepsweep, general kernel": mock.patch("sweep.fast.linear_cross_entropy._NARROW", 0)(ours),
+        "stepsweep": ours,
     }
     with contextlib.suppress(ImportError):
         from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss

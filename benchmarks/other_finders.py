@@ -19,11 +19,12 @@ _STEPS = 3  # as Lightning's finder takes
 
 
 def limit_memory(gib: float) -> None:
-    """The cap is for the whole process, as stepsweep's is."""
+    """As for the trial of the pick: a cap on the whole process, and 2% of the card kept free."""
     torch.ones(1, device="cuda")
     free, total = torch.cuda.mem_get_info()
     context = total - free - torch.cuda.memory_reserved()
-    torch.cuda.set_per_process_memory_fraction(min(1.0, (gib * 2**30 - context) / total))
+    cap = min(gib * 2**30, 0.98 * total)
+    torch.cuda.set_per_process_memory_fraction((cap - context) / total)
 
 
 def with_lightning(name: str, global_batch: int, mode: str) -> int | None:
@@ -56,7 +57,9 @@ def with_lightning(name: str, global_batch: int, mode: str) -> int | None:
             enable_checkpointing=False,
             default_root_dir=folder,
         )
-        return Tuner(trainer).scale_batch_size(Module(), mode=mode, max_val=global_batch)
+        # It returns `max_val` untried, so that has to lie beyond any size that could be used.
+        found = Tuner(trainer).scale_batch_size(Module(), mode=mode, max_val=2 * global_batch)
+    return found and min(found, global_batch)
 
 
 def with_accelerate(name: str, global_batch: int) -> int:

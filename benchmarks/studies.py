@@ -7,6 +7,8 @@ recorded wide grid, and with a plain loop that has hand-picked settings.
 """
 
 import argparse
+import functools
+import math
 import os
 import shutil
 import statistics
@@ -18,6 +20,7 @@ from harness import (
     HAND_PICKED,
     JOBS,
     Bench,
+    for_each,
     gib,
     in_process,
     open_bench,
@@ -61,12 +64,19 @@ def compare(bench: Bench, job: str, winner: Entry) -> None:
     rates: dict[str, list[float]] = {name: [] for name in [*points, "hand-picked"]}
     for _ in range(_ROUNDS):
         for point, trial in trials.items():
-            rates[point].append(bench.trial(trial).rate)
+            rates[point].append(bench.trial(trial).rate or math.nan)
         plain = in_process(plain_loop.measure, *HAND_PICKED[job], seconds=_SECONDS)
-        rates["hand-picked"].append(plain["tokens_per_second"] if plain else float("nan"))
+        rates["hand-picked"].append(plain["tokens_per_second"] if plain else math.nan)
     means = {name: statistics.fmean(each) for name, each in rates.items()}
     for name, mean in means.items():
         print_row(job, name, f"{mean / 1000:.1f}", f"winner: {means[points[0]] / mean:.3f} times")
+
+
+def run(bench: Bench, cache: Path, job: str) -> None:
+    shutil.rmtree(cache, ignore_errors=True)
+    winner = describe(job, *bench.tune(f"{job}-tune", JOBS[job]))
+    hold(bench, job, winner)
+    compare(bench, job, winner)
 
 
 def main() -> None:
@@ -78,11 +88,7 @@ def main() -> None:
         cache = Path(scratch, "cache")
         os.environ.update(TORCHINDUCTOR_CACHE_DIR=str(cache), TRITON_CACHE_DIR=f"{cache}/triton")
         with open_bench(options.out) as bench:
-            for job in options.jobs:
-                shutil.rmtree(cache, ignore_errors=True)
-                winner = describe(job, *bench.tune(f"{job}-tune", JOBS[job]))
-                hold(bench, job, winner)
-                compare(bench, job, winner)
+            for_each(options.jobs, functools.partial(run, bench, cache))
 
 
 if __name__ == "__main__":

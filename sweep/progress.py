@@ -27,7 +27,7 @@ class Progress:
         self._live: Live | None = None
         self._phases: dict[str, str] = {}
         self._drawn = self._said = time.monotonic()
-        self._seen_messages: set[str] = set()
+        self._errors: dict[str, int] = {}  # each message, and the line that first showed it
         self._done = self._measured = 0
         self._total: int | None = None
         self._since = time.monotonic()
@@ -74,12 +74,12 @@ class Progress:
         )
         outcome = describe_attempt(record)
         if record.status == "error":
-            if record.message in self._seen_messages:
-                outcome = "error: the same as above"
+            if record.message in self._errors:
+                outcome = f"error: the same as in [{self._errors[record.message]}]"
             elif record.traceback:
                 outcome = f"error in {record.phase}:\n{record.traceback.rstrip()}"
                 outcome += "" if record.message in outcome else f"\n{record.message}"
-            self._seen_messages.add(record.message)
+            self._errors.setdefault(record.message, self._done)
         count = f"{self._done}/{self._total}" if self._total else self._done
         left = "" if self._console.is_terminal or "\n" in outcome else self._time_left()
         self.note(f"[{count}] {label}: {outcome}{left}")
@@ -88,7 +88,8 @@ class Progress:
         now = time.monotonic()
         if self._total and self._measured and self._total > self._done:
             seconds = (now - self._since) / self._measured * (self._total - self._done)
-            return f" (about {timedelta(seconds=round(seconds))} left)"
+            if self.deadline is None or now + seconds < self.deadline:
+                return f" (about {timedelta(seconds=round(seconds))} left)"
         if self.deadline is not None:
             return f" (at most {timedelta(seconds=round(max(0, self.deadline - now)))} left)"
         return ""

@@ -98,6 +98,7 @@ class StudyNote:
     """What `tune` made of an attempt."""
 
     point: dict[str, str]  # the searched settings
+    next_size: int | None = None  # the next above this point's, of those that the study may try
     projected_rate: float | None = None  # of a screening trial, at its real accumulation
     prefer_small_batch: bool = False  # the user left the global batch open
     cut_short: bool = False  # a limit ended the search before this confirmation
@@ -186,6 +187,14 @@ class Record:
     def rate(self) -> float:
         """Throughput in `unit` a second; 0 for a failed trial."""
         return self.per_second(self.unit) or 0.0
+
+    def rate_at(self, accumulation: int | None) -> float:
+        """Projected to another accumulation: micro-batches take as long, and so does the update."""
+        measured, phases = self.config["accumulation"], self.phase_seconds
+        if not (self.ok and accumulation and measured and phases):
+            return self.rate
+        update = phases.get("optimizer", 0.0) / sum(phases.values())
+        return self.rate / (1 - update + update * measured / accumulation)
 
     @property
     def seconds_per_step(self) -> float | None:

@@ -69,13 +69,21 @@ class Entry:
         return self.ok and all(record.memory and record.memory.grows for record in self.attempts)
 
     @property
+    def creeps(self) -> bool:
+        """Its memory rose at every reading of every attempt, however little."""
+        return self.ok and all(record.memory and record.memory.growth for record in self.attempts)
+
+    @property
+    def retried(self) -> bool:
+        counted = any(record.memory and record.memory.allocator_retries for record in self.attempts)
+        return counted or "allocator_retries" in self.warnings
+
+    @property
     def doubts(self) -> list[str]:
         """Why a long run could not rely on it, although it ran."""
-        memories = [record.memory for record in self.attempts if record.memory]
-        retried = any(memory.allocator_retries for memory in memories)
         found = {
             "its memory grows from step to step": self.leaks,
-            "its allocator had to retry": retried or "allocator_retries" in self.warnings,
+            "its allocator had to retry": self.retried,
             "it compiled again while it was timed": "recompiled" in self.warnings,
         }
         return [doubt for doubt, applies in found.items() if applies]
@@ -108,11 +116,15 @@ def entries_of(records: Iterable[Record]) -> list[Entry]:
 
 def choose_winner(entries: Iterable[Entry]) -> Entry | None:
     """The confirmed finalist to recommend. Screening figures never count: they favour the lucky."""
+    judged = [entry for entry in entries if entry.record.role in ("baseline", "confirm")]
+    # A leak for each micro-batch is smaller with fewer of them, but it is the same leak.
+    leaky = any(entry.leaks for entry in judged)
     finalists = [
         entry
-        for entry in entries
+        for entry in judged
         if entry.record.role == "confirm"
         and entry.is_sound
+        and not (leaky and entry.creeps)
         and len(entry.attempts) >= _attempts_needed(entry.record)
     ]
     if not finalists:

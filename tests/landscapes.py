@@ -117,11 +117,11 @@ def recommend(landscape, screened, rng):
     return max(means, key=means.get, default=None)
 
 
-def search(landscape, seed):
+def search(landscape, seed, trials=60):
     """The recommended point, and the points that were screened, in order."""
     rng, sampler = random.Random(seed), CostModelSampler(landscape.space, "batch_size")
     study = optuna.create_study(sampler=sampler, direction="maximize")
-    while sampler.upcoming(study) and len(study.get_trials(deepcopy=False)) < 60:
+    while sampler.upcoming(study) and len(study.get_trials(deepcopy=False)) < trials:
         if landscape.space.compiles(sampler.upcoming(study)[0]):
             sampler.compiled.update(sampler.upcoming(study))
         trial = study.ask(sampler.distributions)

@@ -102,7 +102,8 @@ def studied(role, settings, rates, gib=4.0, *, note=None, **options):
     """A trial of a study under a cap of 16 GiB."""
     given = dict(word.split("=") for word in settings.split())
     point = {"batch_size": "", "compile": "false", "fused_loss": "false"}
-    study = StudyNote(point={key: given.get(key, point[key]) for key in point}, **note or {})
+    note = {"next_size": 2 * int(given["batch_size"])} | (note or {})
+    study = StudyNote(point={key: given.get(key, point[key]) for key in point}, **note)
     options.setdefault("fixed", "memory_cap=16GiB global_batch_size=512")
     return repeated(settings, rates, gib, role=role, study=study, **options)
 

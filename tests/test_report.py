@@ -14,7 +14,6 @@ import pytest
 from markdown_it import MarkdownIt
 
 from sweep.analysis import insight
-from sweep.analysis.contributions import contributions
 from sweep.analysis.headline import headline_of
 from sweep.analysis.ranking import ranked, ranking_table
 from sweep.analysis.table import best_figures
@@ -304,39 +303,3 @@ def test_a_winner_that_fails_a_later_confirmation_is_withdrawn(study_folder, tmp
     reported(folder, [*screened, first, studied("confirm", "batch_size=16", [9] * 3, memory=LEAK)])
     assert not [*folder.glob("best.*"), *folder.glob("export/*")]
     assert "No recommendation" in (folder / "report.md").read_text()
-
-
-@pytest.mark.parametrize(
-    ("without", "expected"),
-    [
-        ({32: 400}, "1.25x"),
-        ({16: 320}, "1.50x"),  # 32 might have fitted too, so only 16 can be compared
-        ({8: 320}, None),
-        ({16: 250, 32: "oom"}, "2.00x (batch_size=32 against 16)"),
-        ({16: 250, 32: "retried"}, "2.00x (batch_size=32 against 16)"),
-        ({16: "oom"}, "ran where false failed at batch_size=16"),
-        ({64: "oom"}, None),
-    ],
-)
-def test_a_setting_gets_no_credit_for_a_size_that_was_not_tried_without_it(
-    tmp_path, without, expected
-):
-    def unfused(size, outcome):
-        settings = f"batch_size={size} compile=blocks"
-        if outcome == "retried":
-            return studied("screen", settings, [490_000], memory={"allocator_retries": 2})
-        if outcome == "oom":
-            return studied("screen", settings, [1], status="oom")
-        return studied("screen", settings, [outcome * 1000])
-
-    fast = "compile=blocks fused_loss=true"
-    trials = [
-        studied("baseline", "batch_size=4", [100_000]),
-        *(unfused(*each) for each in without.items()),
-        studied("screen", f"batch_size=4 {fast}", [125_000]),
-        studied("screen", f"batch_size=16 {fast}", [480_000]),
-        studied("screen", f"batch_size=32 {fast}", [500_000]),
-        studied("confirm", f"batch_size=32 {fast}", [500_000] * 3),
-    ]
-    found = dict(text.split(" ", 1) for text in contributions(loaded(tmp_path, trials)))
-    assert (found["batch_size=32"], found.get("fused_loss=true")) == ("4.00x", expected)

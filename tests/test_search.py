@@ -31,17 +31,16 @@ def test_the_search_lands_near_the_best_in_half_of_tpes_trials():
 @pytest.mark.parametrize("job", ["A", "B", "C"])
 def test_on_a_recorded_grid_the_search_is_right_in_half_of_tpes_trials(job):
     landscape, seeds = recorded(job), range(40)
-    ours, needed = [], []
-    for seed in seeds:
-        winner, screened = search(landscape, seed)
-        assert landscape.truth[winner].ok
-        ours.append(share_of_best(landscape, winner) >= 0.98)
-        near = [share_of_best(landscape, point) >= 0.98 for point in screened]
-        needed.append([*near, True].index(True) + 1)
-    assert sum(ours) >= 38
+
+    def is_reliable(winners):
+        return sum(share_of_best(landscape, winner) >= 0.98 for winner in winners) >= 38
+
+    winners = [search(landscape, seed)[0] for seed in seeds]
+    assert all(landscape.truth[winner].ok for winner in winners)
+    assert is_reliable(winners)
     # TPE has no rule for stopping, so both are judged by the trials that 95% of runs need.
-    twice = 2 * sorted(needed)[37]
-    assert sum(share_of_best(landscape, tpe(landscape, s, twice)) >= 0.98 for s in seeds) < 38
+    needed = next(n for n in range(1, 60) if is_reliable(search(landscape, s, n)[0] for s in seeds))
+    assert not is_reliable(tpe(landscape, seed, 2 * needed) for seed in seeds)
 
 
 @pytest.mark.parametrize("job", ["A", "B", "C"])

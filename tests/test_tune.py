@@ -141,6 +141,34 @@ def test_a_time_budget_cuts_the_search_and_still_confirms(tune, monkeypatch):
     assert "ended the search early" in (folder / "report.md").read_text()
 
 
+def test_a_search_that_is_resumed_to_its_end_no_longer_says_it_was_cut_short(tune):
+    study = (*workload("paced"), "global_batch_size=8")
+    report = tune(*study, "tune.max_trials=1") / "report.md"
+    assert "ended the search early" in report.read_text()
+    assert "max_trials" not in best_of(tune(*study))["command"]
+    assert "ended the search early" not in report.read_text()
+
+
+def test_after_ctrl_c_in_the_confirmation_optuna_has_the_same_winner(tune, monkeypatch, tmp_path):
+    def finished(self, label, record):
+        if record.role == "confirm" and record.attempt == 2:
+            interrupt.append(True)
+
+    def running(self, label, phase):
+        if interrupt and interrupt.pop():
+            raise KeyboardInterrupt
+
+    interrupt, folder = [], tmp_path / "run"
+    monkeypatch.setattr(Progress, "finished", finished)
+    monkeypatch.setattr(Progress, "running", running)
+    with pytest.raises(KeyboardInterrupt):
+        tune(*workload("paced"), "global_batch_size=8", "tune.repeats=3", "tune.finalists=1")
+    storage = JournalStorage(JournalFileBackend(str(folder / "optuna.journal")))
+    study = optuna.load_study(study_name=None, storage=storage)
+    assert study.best_value == best_of(folder)["samples_per_second"]
+    assert "The study has not ended" in (folder / "report.md").read_text()
+
+
 def test_a_study_can_choose_between_ddp_and_fsdp(tune):
     ranks = ("parallel=ddp,fsdp", "parallel.world_size=2", "batch_size=4", "global_batch_size=16")
     table = rows(tune(*workload("linear"), *ranks))

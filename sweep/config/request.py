@@ -18,6 +18,7 @@ from sweep.spec import KEYS, CustomModel, HfModel, SyntheticData, TrialSpec, par
 
 # These describe a whole run, so a list makes no sense for them.
 RUN_KEYS = ("out", "time_budget", "devices", "repeats", "report.", "hydra")
+_NOT_OF_A_TRIAL = ("out", "time_budget", "devices", "tune.")
 _BATCH_KEYS = ("batch_size", "accumulation", "global_batch_size", "token_budget")
 
 
@@ -128,7 +129,7 @@ class Request:
         config = self.config(settings)
         spec = parse_spec(config)
         _check_files(spec)
-        words = [str(s) for key, s in by_key.items() if not key.startswith(RUN_KEYS[:3])]
+        words = [str(s) for key, s in by_key.items() if not key.startswith(_NOT_OF_A_TRIAL)]
         return Trial(
             config=config,
             spec=spec,

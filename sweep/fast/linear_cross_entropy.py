@@ -28,7 +28,8 @@ def linear_cross_entropy(
     dtype: torch.dtype,
 ) -> Tensor:
     """The summed loss of `hidden @ weight.T + bias`, with the products computed in `dtype`."""
-    with torch.autocast(hidden.device.type, enabled=False):
+    # Triton launches on the current device, wherever the tensors are.
+    with torch.autocast(hidden.device.type, enabled=False), torch.cuda.device_of(hidden):
         return _Fused.apply(
             hidden, weight, bias, target, ignore_index, dtype, torch.is_grad_enabled()
         )

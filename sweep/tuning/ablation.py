@@ -32,10 +32,12 @@ def without_each_change(space: Space, history: History, model: CostModel) -> lis
 def _best_of(undone: Point, space: Space, history: History, model: CostModel) -> list[Point]:
     """What is left to measure: the largest size that fits, up to this one, and one above it."""
     points = [undone.but(size) for size in space.sizes if size <= undone.size]
-    failed = [point for point in points if point in history and not history[point].ok]
-    if any(history[point].status != "oom" for point in failed):
-        return []
-    points = points[: points.index(failed[0])] if failed else points
-    fitting = [p for p in points if p in history or model.peak_bytes(p) <= model.cap_bytes]
-    largest = points.index(fitting[-1]) if fitting else 0
-    return [point for point in points[largest : largest + 1 + (not failed)] if point not in history]
+    ran = [index for index, point in enumerate(points) if point in history and history[point].ok]
+    points = points[max(ran, default=0) :]
+    if failed := next((p for p in points if p in history and not history[p].ok), None):
+        if history[failed].status != "oom":
+            return []
+        points = points[: points.index(failed)]
+    fitting = [index for index, p in enumerate(points) if model.peak_bytes(p) <= model.cap_bytes]
+    largest = max(fitting, default=0)
+    return [point for point in points[largest : largest + 2] if point not in history]

@@ -1,5 +1,6 @@
 """Measure the finalists at their real accumulation, interleaved, in fresh processes."""
 
+import functools
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -8,9 +9,9 @@ from sweep.config.overrides import Setting
 from sweep.config.request import Trial
 from sweep.coordinator import Attempt
 from sweep.records import Record, Role
+from sweep.tuning.larger_cap import larger_cap
 from sweep.tuning.ledger import Ledger
 from sweep.tuning.model import CostModel
-from sweep.tuning.observe import projected_rate
 from sweep.tuning.space import History, Point, Space
 from sweep.verdict import SMALL_BATCH_TOLERANCE, TIE, Entry
 
@@ -37,12 +38,14 @@ class Confirmation:
     ) -> None:
         self._ledger, self._plan = ledger, ledger.plan
         self._space, self._history, self._screened = space, history, screened
-        self._model = CostModel(space, history)
+        self._larger_cap = functools.partial(larger_cap, space, history, CostModel(space, history))
         self._repeats = self._plan.start.spec.repeats or self._plan.tune.repeats
 
-    def run(self) -> list[tuple[Point, Entry]]:
+    def run(self) -> None:
         """If no finalist holds up, the next best get their turn."""
         plan, waiting = self._plan, self._candidates()
+        for record in [record for record in self._ledger.records if record.role == "confirm"]:
+            self._ledger.revise(record, self._larger_cap(plan.point_of(record)))
         start = _Runner("baseline", plan.start_point, plan.trial(plan.start_point, None))
         finalists: list[_Runner] = []
         for _ in range(_MOST_WAVES):
@@ -58,9 +61,8 @@ class Confirmation:
         baseline = self._entry(start)
         best = max((entry.rate.value for entry in entries if entry.is_sound), default=None)
         if best and baseline and not starts_too and baseline.rate.value > best * (1 + TIE):
-            finalists.append(self._finalist(start.point, start.trial.spec.accumulation))
-            self._interleave(finalists[-1:])  # its one screening trial was unlucky
-        return [(each.point, entry) for each in finalists if (entry := self._entry(each))]
+            # Its one screening trial was unlucky.
+            self._interleave([self._finalist(start.point, start.trial.spec.accumulation)])
 
     def _entry(self, runner: _Runner) -> Entry | None:
         return self._ledger.entry(runner.role, runner.trial)
@@ -86,7 +88,7 @@ class Confirmation:
             if rate >= best * (1 - SMALL_BATCH_TOLERANCE):
                 floor, record = min(rate, best * (1 - SMALL_BATCH_TOLERANCE)), self._screened[point]
                 counts = range(1, (most or 1) + 1)
-                count = next(count for count in counts if projected_rate(record, count) >= floor)
+                count = next(count for count in counts if record.rate_at(count) >= floor)
                 enough.append(_Candidate(best, point, count))
         start = self._ledger.entry("baseline", self._plan.trial(self._plan.start_point, None))
         if (
@@ -124,28 +126,3 @@ class Confirmation:
         seconds = entry.attempts[-1].wall_seconds if entry else max(walls, default=0)
         # The others must leave time for the leader's next attempt.
         return time.monotonic() + seconds * (1 if is_leader else 2) < deadline
-
-    def _larger_cap(self, point: Point) -> dict[str, float]:
-        """The model's guess at the next size up, if the cap is what rules it out."""
-        model, above = self._model, [size for size in self._space.sizes if size > point.size]
-        sizes_seen = {each.size for each, seen in self._history.items() if seen.ok}
-        if not above or len(sizes_seen) < 2:
-            return {}
-        larger = point.but(above[0])
-        if (memory := model.peak_bytes(larger)) <= model.cap_bytes:
-            return {}
-        low, high = model.gain(point, larger)
-        # Beyond the measured sizes the model is too sure of its curve, so the range also covers
-        # a straight line through the last two times for a micro-batch.
-        times = {
-            each.size: each.size / seen.rate
-            for each, seen in self._history.items()
-            if seen.ok and each.variant == point.variant
-        }
-        below = max((size for size in times if size < point.size), default=None)
-        if below and point.size in times:
-            slope = max(0.0, (times[point.size] - times[below]) / (point.size - below))
-            slowdown = 1 + slope * (larger.size - point.size) / times[point.size]
-            straight = larger.size / point.size / slowdown
-            low, high = min(low, straight), max(high, straight)
-        return {"size": larger.size, "bytes": memory, "gain": low, "gain_high": high}

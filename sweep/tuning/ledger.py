@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from sweep.config.request import Trial
 from sweep.coordinator import Attempt, Coordinator
 from sweep.records import Record, Role, StudyNote
-from sweep.tuning.observe import projected_rate
+from sweep.store import save_record
 from sweep.tuning.plan import StudyPlan
 from sweep.tuning.space import Point
 from sweep.verdict import Entry
@@ -31,7 +31,8 @@ class Ledger:
             real = self.plan.accumulation(point.size)
             note = StudyNote(
                 point={self.plan.size_key: str(point.size), **dict(point.variant)},
-                projected_rate=projected_rate(record, real) if role == "screen" else None,
+                next_size=self.plan.size_above(point.size),
+                projected_rate=record.rate_at(real) if role == "screen" else None,
                 prefer_small_batch=self.plan.open_batch,
                 cut_short=self.cut_short,
                 larger_cap=larger_cap or {},
@@ -43,6 +44,15 @@ class Ledger:
         return Attempt(
             number=number, trial=trial, role=role, deadline=self.deadline, amend=annotate
         )
+
+    def revise(self, record: Record, larger_cap: dict[str, float]) -> None:
+        """A resumed search may know better than what an earlier confirmation's note says."""
+        assert record.study is not None
+        note = dataclasses.replace(record.study, cut_short=self.cut_short, larger_cap=larger_cap)
+        if note != record.study:
+            revised = dataclasses.replace(record, study=note)
+            save_record(self.run.folder, revised)
+            self.records[self.records.index(record)] = revised
 
     def measure(self, attempts: Iterable[Attempt]) -> list[Record]:
         known = len(self.records)

@@ -4,15 +4,6 @@ from sweep.records import Record
 from sweep.tuning.space import Seen
 
 
-def projected_rate(record: Record, accumulation: int | None) -> float:
-    """Throughput at another accumulation: micro-batches take as long, and so does the update."""
-    measured, phases = record.config["accumulation"], record.phase_seconds
-    if not (record.ok and accumulation and measured and phases):
-        return record.rate
-    update = phases.get("optimizer", 0.0) / sum(phases.values())
-    return record.rate / (1 - update + update * measured / accumulation)
-
-
 def seen_in(record: Record, accumulation: int | None) -> Seen:
     memory, status = record.memory, record.status
     if record.ok and "allocator_retries" in record.warnings:
@@ -25,7 +16,7 @@ def seen_in(record: Record, accumulation: int | None) -> Seen:
     state = (memory.weights_bytes or 0) + (memory.gradients_bytes or 0) + memory.optimizer_bytes
     return Seen(
         status=status,
-        rate=projected_rate(record, accumulation) if status == "ok" else 0.0,
+        rate=record.rate_at(accumulation) if status == "ok" else 0.0,
         peak_bytes=memory.peak_bytes,
         fixed_bytes=state + context,
         cap_bytes=memory.cap_bytes,

@@ -8,7 +8,7 @@ from sweep.batches import MAX_GLOBAL_BATCH
 from sweep.config.overrides import Setting
 from sweep.config.request import Request, Trial
 from sweep.errors import BadInput, nearest
-from sweep.records import Facts
+from sweep.records import Facts, Record
 from sweep.schema import Count, build, check
 from sweep.spec import Tune
 from sweep.tree import flatten
@@ -106,6 +106,16 @@ class StudyPlan:
                 f"with parallel.world_size={self._world} and accumulation={self._accumulation}."
             )
         return tuple(sizes)
+
+    def size_above(self, size: int) -> int | None:
+        return min((each for each in self._sizes if each > size), default=None)
+
+    def point_of(self, record: Record) -> Point:
+        assert record.study is not None
+        size = int(record.study.point[self.size_key])
+        return Point(
+            size, tuple((key, record.study.point[key]) for key, _ in self._start_variant())
+        )
 
     def accumulation(self, size: int) -> int | None:
         """The most that goes with `size`; None if none does, or under a token budget."""

@@ -22,7 +22,7 @@ from sweep.tuning.observe import seen_in
 from sweep.tuning.plan import StudyPlan
 from sweep.tuning.sampler import CostModelSampler, ask_for, tell_screened
 from sweep.tuning.space import Point
-from sweep.verdict import choose_winner
+from sweep.verdict import choose_winner, entries_of
 
 _SCREEN_STEP_SECONDS = 0.2
 _CLEARLY_SLOWER = 0.6  # of the best throughput
@@ -62,10 +62,16 @@ class _Study:
         if not any(seen.ok for seen in history.values()):
             return
         self._ledger.cut_short = bool(self._sampler.upcoming(self._study))
-        finalists = Confirmation(self._ledger, self._sampler.space, history, self._screened).run()
-        winner = choose_winner(entry for _, entry in finalists)
-        for point, entry in finalists:
-            asked = ask_for(self._study, self._sampler, point)
+        try:
+            Confirmation(self._ledger, self._sampler.space, history, self._screened).run()
+        finally:  # a report after Ctrl-C may have a winner too
+            self._tell_finalists()
+
+    def _tell_finalists(self) -> None:
+        entries = entries_of(self._ledger.records)
+        winner = choose_winner(entries)
+        for entry in (entry for entry in entries if entry.record.role == "confirm"):
+            asked = ask_for(self._study, self._sampler, self._plan.point_of(entry.record))
             asked.set_user_attr("trial", entry.record.trial)
             asked.set_user_attr("accumulation", entry.record.config["accumulation"])
             # A finalist that lost a tie, though a little faster, must not show as the best.
@@ -92,8 +98,7 @@ class _Study:
         """The point that a record stands for in the search, if it does."""
         if record.study is None or record.role == "confirm" or not record.finished:
             return None
-        key, params = self._plan.size_key, record.study.point
-        point = self._sampler.point({**params, key: int(params[key])})
+        point = self._plan.point_of(record)
         # Without accumulation there is one set of gradients fewer, so memory would be understated.
         understates = record.ok and record.config["accumulation"] == 1
         return (

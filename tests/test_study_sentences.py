@@ -1,0 +1,109 @@
+"""What a study says about its winner, from made-up trials."""
+
+import pytest
+
+from sweep.analysis.contributions import contributions
+from sweep.analysis.headline import headline_of
+from sweep.tuning.larger_cap import larger_cap
+from sweep.tuning.model import CostModel
+from sweep.tuning.space import Point, Seen, Space
+from tests.runs import loaded, studied
+
+FAST = "compile=blocks fused_loss=true"
+LEAK, CREEP = {"held_bytes": (100, 200, 300)}, {"held_bytes": (2**30, 2**30 + 9, 2**30 + 2**20)}
+
+
+def screened(settings, outcome):
+    if outcome == "retried":
+        return studied("screen", settings, [490_000], memory={"allocator_retries": 2})
+    if outcome in ("oom", "error"):
+        return studied("screen", settings, [1], status=outcome)
+    return studied("screen", settings, [outcome * 1000])
+
+
+def effects(folder, *others):
+    trials = [
+        studied("baseline", "batch_size=4", [100_000]),
+        *others,
+        *(screened(f"batch_size={n} {FAST}", r) for n, r in {4: 125, 16: 480, 32: 500}.items()),
+        studied("confirm", f"batch_size=32 {FAST}", [500_000] * 3),
+    ]
+    return dict(text.split(" ", 1) for text in contributions(loaded(folder, trials)))
+
+
+@pytest.mark.parametrize(
+    ("without", "expected"),
+    [
+        ({32: 400}, "1.25x"),
+        ({16: 320}, "1.50x (batch_size=16)"),  # 32 might have fitted too
+        ({8: 320}, None),
+        ({16: 250, 32: "oom"}, "2.00x (batch_size=32 fits, against 16)"),
+        ({16: 250, 32: "retried"}, "2.00x (batch_size=32 fits, against 16)"),
+        ({4: 125, 32: "oom"}, "1.00x (batch_size=4)"),  # so might 8 and 16
+        ({2: "error", 4: 125}, "1.00x (batch_size=4)"),
+        ({4: 125, 8: "error"}, "1.00x (batch_size=4)"),
+        ({16: "oom"}, "fits where false does not (batch_size=16)"),
+        ({32: "error"}, "ran where false failed"),
+        ({64: "oom"}, None),
+    ],
+)
+def test_a_setting_gets_credit_for_a_size_only_if_it_is_what_lets_that_fit(
+    tmp_path, without, expected
+):
+    unfused = [screened(f"batch_size={n} compile=blocks", rate) for n, rate in without.items()]
+    found = effects(tmp_path, *unfused)
+    assert (found["batch_size=32"], found.get("fused_loss=true")) == ("4.00x", expected)
+
+
+def test_a_factor_from_other_settings_than_the_winners_names_them(tmp_path):
+    found = effects(tmp_path, screened("batch_size=4 fused_loss=true", 110))
+    assert found["fused_loss=true"] == "1.10x (batch_size=4, compile=false)"
+
+
+def test_accumulation_is_a_change_where_the_global_batch_was_open(tmp_path):
+    options = {"note": {"prefer_small_batch": True}, "fixed": ""}
+    trials = [
+        studied("baseline", "batch_size=8 accumulation=1", [100_000], **options),
+        studied("confirm", "batch_size=8 accumulation=5", [120_000] * 3, **options),
+    ]
+    # The update takes a twentieth of the step, and would be made five times as often.
+    assert contributions(loaded(tmp_path, trials)) == ["accumulation=5 1.20x (projected)"]
+
+
+def headline(folder, start_memory, winner_memory, size=32):
+    trials = [
+        studied("baseline", "batch_size=8", [100_000] * 3, memory=start_memory),
+        studied("confirm", f"batch_size={size}", [97_000 * size / 8] * 3, memory=winner_memory),
+    ]
+    return headline_of(loaded(folder, trials))
+
+
+def test_a_leak_is_not_excused_by_being_slower_at_a_larger_batch(tmp_path):
+    said = headline(tmp_path, LEAK, CREEP)
+    assert said.title == "No recommendation"
+    assert "memory grows from step to step" in said.sentences[0]
+
+
+def test_a_slight_but_steady_rise_in_memory_is_warned_of(tmp_path):
+    said = headline(tmp_path, None, CREEP)
+    assert said.title == "Recommended"
+    assert "rose at every reading, by 1.0 MiB" in said.warnings[0]
+
+
+def test_when_the_start_wins_no_gain_is_claimed(tmp_path):
+    said = headline(tmp_path, None, None, size=8)
+    assert "Gain over the start" not in [name for name, *_ in said.figures]
+    assert "The starting settings are the best that it found." in said.sentences
+
+
+@pytest.mark.parametrize(
+    ("at_32", "needs"),
+    [(Seen(status="error"), None), (Seen(status="oom", peak_bytes=40, cap_bytes=20), 40.4)],
+)
+def test_a_larger_cap_agrees_with_what_the_larger_size_did(at_32, needs):
+    sizes = {"fixed_bytes": 1, "cap_bytes": 20}
+    history = {Point(n, ()): Seen(status="ok", rate=n**0.5, peak_bytes=n, **sizes) for n in (8, 16)}
+    history[Point(32, ())] = at_32
+    space = Space(sizes=(8, 16, 32), choices={}, start=Point(8, ()), on_gpu=False)
+    found = larger_cap(space, history, CostModel(space, history), Point(16, ()))
+    assert found.get("bytes") == (needs and pytest.approx(needs))
