@@ -2,8 +2,7 @@
 
 import math
 
-from sweep.records import HOST_BOUND, Record
-from sweep.spec import GRAPH_MODES
+from sweep.records import GRAPH_MODES, HOST_BOUND, Record
 from sweep.tree import flatten
 from sweep.verdict import Entry
 

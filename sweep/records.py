@@ -13,6 +13,7 @@ from sweep.schema import Count, Natural, Positive, build
 
 FORMAT_VERSION = 1
 HOST_BOUND = 0.9  # above this `host_share`, the device was waiting for the host
+GRAPH_MODES = ("reduce-overhead", "max-autotune")  # compile modes that replay CUDA graphs
 Status = Literal["ok", "oom", "diverged", "unsupported", "timeout", "interrupted", "error"]
 Role = Literal["grid", "baseline", "screen", "confirm", "train"]
 

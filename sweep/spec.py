@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, Literal
 
 from sweep.errors import BadInput
+from sweep.records import GRAPH_MODES
 from sweep.schema import Count, Natural, NonNegative, Positive, Rule, Seconds, Share, build
 from sweep.sizes import parse_size
 
@@ -22,7 +23,6 @@ Device = Annotated[
 ]
 Seed = Annotated[int, Rule(lambda n: 0 <= n < 2**32, "a whole number from 0 to 4294967295")]
 Mode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
-GRAPH_MODES = ("reduce-overhead", "max-autotune")  # these replay CUDA graphs
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ The spreads are wide, and a trial or two overrides them. They decide what is tri
 
 from typing import NamedTuple
 
-from sweep.spec import GRAPH_MODES
+from sweep.records import GRAPH_MODES
 from sweep.tuning.space import Variant
 
 Normal = tuple[float, float]  # mean and standard deviation
