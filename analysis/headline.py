@@ -33,7 +33,7 @@ def headline_of(run: Run) -> Headline:
         figures.append(("Peak memory", format_size(best.peak_bytes), cap + kind))
     if mfu := best.mean("mfu"):
         figures.append(("MFU", f"{mfu:.1%}", "of the dense peak"))
-    if (gain := gain_over_start(run)) and not _start_won(run):
+    if (gain := gain_over_start(run)) and not run.start_won:
         assert run.baseline is not None
         bounds = f"95%: {interval(gain, '{:.2f}')}; " if gain.low else ""
         start = f"{bounds}from {number(run.baseline.rate.value)} {record.unit}/s"
@@ -50,10 +50,6 @@ def headline_of(run: Run) -> Headline:
         warnings=[*run.damage, *best.warnings.values(), *_creep(best)],
         command=record.command,
     )
-
-
-def _start_won(run: Run) -> bool:
-    return bool(run.best and run.baseline and run.best.record.varied == run.baseline.record.varied)
 
 
 def _creep(best: Entry) -> list[str]:
@@ -104,7 +100,7 @@ def _study_sentences(run: Run, best: Entry) -> list[str]:
         sentences.append(f"The starting settings failed. {start.record.message}")
     if run.manifest and not run.manifest.get("ended"):
         sentences.append("The study has not ended; the same command with the same `out` goes on.")
-    if _start_won(run):
+    if run.start_won:
         sentences.append("The starting settings are the best that it found.")
     if note and note.cut_short:
         sentences.append("A limit ended the search early, so faster settings may be untried.")

@@ -60,6 +60,11 @@ class Run:
     def baseline(self) -> Entry | None:
         return next((entry for entry in self.entries if entry.record.role == "baseline"), None)
 
+    @property
+    def start_won(self) -> bool:
+        best, start = self.best, self.baseline
+        return bool(best and start and best.record.varied == start.record.varied)
+
 
 def _run_folders(folder: Path) -> list[Path]:
     """The folder itself, or the studies that `tune -m` put inside it."""

@@ -169,4 +169,4 @@ def gain_over_start(run: Run) -> Estimate | None:
     best, start = run.best, run.baseline
     if best is None or start is None or not start.ok:
         return None
-    return Estimate(1.0) if best.record.varied == start.record.varied else best.over(start)
+    return Estimate(1.0) if run.start_won else best.over(start)

@@ -6,7 +6,6 @@ Each is timed as a command, imports included. Its pick is then measured as an ea
 job's cap, at the accumulation that comes nearest to the global batch.
 """
 
-import argparse
 import functools
 import subprocess
 from pathlib import Path
@@ -18,6 +17,7 @@ from harness import (
     for_each,
     gib,
     open_bench,
+    parse_options,
     print_row,
     rate,
     settings_in,
@@ -52,13 +52,10 @@ def run(bench: Bench, job: str) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("jobs", nargs="+", choices=JOBS)
-    parser.add_argument("--out", type=Path, default=Path("outputs/benchmarks"))
-    options = parser.parse_args()
+    options = parse_options(__doc__, JOBS)
     with open_bench(options.out) as bench:
         print_row("Job", "Finder", "Seconds", "Pick", "Thousand tokens/s", "GiB")
-        for_each(options.jobs, functools.partial(run, bench))
+        for_each(options.names, functools.partial(run, bench))
 
 
 if __name__ == "__main__":

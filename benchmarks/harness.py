@@ -1,5 +1,6 @@
 """What the benchmarks share: stepsweep's trials, and plain loops in processes of their own."""
 
+import argparse
 import contextlib
 import math
 import multiprocessing
@@ -41,6 +42,14 @@ PLAIN = {
     "allocator": "default",
 }
 FAST = "compile=blocks fused_loss=true"
+
+
+def parse_options(description: str | None, names: Iterable[str]) -> argparse.Namespace:
+    """Which of `names` to run, and where to write."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("names", nargs="+", choices=list(names))
+    parser.add_argument("--out", type=Path, default=Path("outputs/benchmarks"))
+    return parser.parse_args()
 
 
 def settings_in(text: str) -> dict[str, str]:

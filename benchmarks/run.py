@@ -5,21 +5,16 @@ python benchmarks/run.py agreement jobs settings batching parallel curves
 Everything is compiled first, side by side. Then each trial is timed alone.
 """
 
-import argparse
 import importlib
-from pathlib import Path
 
 import plain_loop
-from harness import in_processes, open_bench
+from harness import in_processes, open_bench, parse_options
 
 NAMES = ("agreement", "jobs", "settings", "batching", "parallel", "curves")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="+", choices=NAMES)
-    parser.add_argument("--out", type=Path, default=Path("outputs/benchmarks"))
-    options = parser.parse_args()
+    options = parse_options(__doc__, NAMES)
     benchmarks = [importlib.import_module(f"{name}_benchmark") for name in options.names]
     with open_bench(options.out) as bench:
         loops = [loop for each in benchmarks for loop in getattr(each, "LOOPS", ())]

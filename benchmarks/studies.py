@@ -6,7 +6,6 @@ The winner trains for 200 steps. Then it is measured in turn with the fastest po
 recorded wide grid, and with a plain loop that has hand-picked settings.
 """
 
-import argparse
 import functools
 import math
 import os
@@ -24,6 +23,7 @@ from harness import (
     gib,
     in_process,
     open_bench,
+    parse_options,
     print_row,
     rate,
     words_of,
@@ -80,15 +80,12 @@ def run(bench: Bench, cache: Path, job: str) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("jobs", nargs="+", choices=GRIDS)
-    parser.add_argument("--out", type=Path, default=Path("outputs/benchmarks"))
-    options = parser.parse_args()
+    options = parse_options(__doc__, GRIDS)
     with tempfile.TemporaryDirectory() as scratch:
         cache = Path(scratch, "cache")
         os.environ.update(TORCHINDUCTOR_CACHE_DIR=str(cache), TRITON_CACHE_DIR=f"{cache}/triton")
         with open_bench(options.out) as bench:
-            for_each(options.jobs, functools.partial(run, bench, cache))
+            for_each(options.names, functools.partial(run, bench, cache))
 
 
 if __name__ == "__main__":

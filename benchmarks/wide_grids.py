@@ -6,7 +6,6 @@ A grid is every combination of its axes, and then some likely rivals of its best
 is measured as a study would screen it. Sizes above one that ran out of memory are left out.
 """
 
-import argparse
 import csv
 import dataclasses
 import itertools
@@ -14,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from harness import FAST, JOBS, PLAIN, Bench, open_bench, settings_in, words_of
+from harness import FAST, JOBS, PLAIN, Bench, open_bench, parse_options, settings_in, words_of
 
 from sweep.tuning.observe import seen_in
 
@@ -129,13 +128,10 @@ def best_recorded(job: str, count: int) -> list[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("jobs", nargs="+", choices=GRIDS)
-    parser.add_argument("--out", type=Path, default=Path("outputs/benchmarks"))
-    options = parser.parse_args()
+    options = parse_options(__doc__, GRIDS)
     with open_bench(options.out) as bench:
-        bench.compile(trial for job in options.jobs for trial in to_compile(job))
-        for job in options.jobs:
+        bench.compile(trial for job in options.names for trial in to_compile(job))
+        for job in options.names:
             record(bench, job, options.out / f"{job}.csv")
     print(f"To replay these, copy {options.out}/*.csv to {RECORDED}.")
 

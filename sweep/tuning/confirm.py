@@ -38,7 +38,8 @@ class Confirmation:
     ) -> None:
         self._ledger, self._plan = ledger, ledger.plan
         self._space, self._history, self._screened = space, history, screened
-        self._larger_cap = functools.partial(larger_cap, space, history, CostModel(space, history))
+        model = CostModel(space, history)
+        self._larger_cap = functools.cache(functools.partial(larger_cap, space, history, model))
         self._repeats = self._plan.start.spec.repeats or self._plan.tune.repeats
 
     def run(self) -> None:

@@ -1,18 +1,18 @@
 """What a larger cap would buy."""
 
 from sweep.tuning.model import CostModel
-from sweep.tuning.space import History, Point, Space
+from sweep.tuning.space import History, Point, Space, next_above
 
 _ROOM = 1.01  # so that the figure is still enough once it has been rounded
 
 
 def larger_cap(space: Space, history: History, model: CostModel, point: Point) -> dict[str, float]:
     """The model's guess at the next size up, if the cap is what rules it out."""
-    above = [size for size in space.sizes if size > point.size]
+    above = next_above(point.size, space.sizes)
     sizes_run = {each.size for each, seen in history.items() if seen.ok}
     if not above or len(sizes_run) < 2:
         return {}
-    larger = point.but(above[0])
+    larger = point.but(above)
     if any(
         seen.status not in ("ok", "oom", "unsupported")
         and (each == larger or max(sizes_run) < each.size <= larger.size)

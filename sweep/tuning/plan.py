@@ -12,7 +12,7 @@ from sweep.records import Facts, Record
 from sweep.schema import Count, build, check
 from sweep.spec import Tune
 from sweep.tree import flatten
-from sweep.tuning.space import Point, Space
+from sweep.tuning.space import Point, Space, next_above
 
 SIZES = ("batch_size", "token_budget")
 SEARCHED = ("compile", "fused_loss", "attention", "activation_checkpointing", "allocator")
@@ -108,7 +108,7 @@ class StudyPlan:
         return tuple(sizes)
 
     def size_above(self, size: int) -> int | None:
-        return min((each for each in self._sizes if each > size), default=None)
+        return next_above(size, self._sizes)
 
     def point_of(self, record: Record) -> Point:
         assert record.study is not None

@@ -6,7 +6,7 @@ import numpy as np
 
 from sweep.tuning.ablation import without_each_change
 from sweep.tuning.model import CostModel
-from sweep.tuning.space import History, Point, Space
+from sweep.tuning.space import History, Point, Space, next_above
 
 _DRAWS = 256
 _WORTH_A_TRIAL = 0.0008  # the expected gain in throughput
@@ -38,7 +38,7 @@ def _by_expected_gain(
 ) -> list[Point]:
     draws = model.draw(_DRAWS)
     largest = max(point.size for point, seen in history.items() if seen.ok)
-    reach = max(largest * _FURTHEST_JUMP, min((s for s in space.sizes if s > largest), default=0))
+    reach = max(largest * _FURTHEST_JUMP, next_above(largest, space.sizes) or 0)
     best = draws[[model.rows[point] for point in history]].max(axis=0)
     compiling = 2.0 if space.on_gpu else 5.0
     costs = np.array(

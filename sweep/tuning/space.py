@@ -48,3 +48,7 @@ class Space:
 
 
 History = dict[Point, Seen]
+
+
+def next_above(size: int, sizes: tuple[int, ...]) -> int | None:
+    return min((each for each in sizes if each > size), default=None)
