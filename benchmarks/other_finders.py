@@ -29,6 +29,7 @@ def limit_memory(gib: float) -> None:
 
 def with_lightning(name: str, global_batch: int, mode: str) -> int | None:
     import lightning
+    from lightning.pytorch.plugins.environments import LightningEnvironment
     from lightning.pytorch.tuner import Tuner
 
     model, ids = make_model(name, _STEPS * global_batch)
@@ -51,6 +52,7 @@ def with_lightning(name: str, global_batch: int, mode: str) -> int | None:
     with tempfile.TemporaryDirectory() as folder:
         trainer = lightning.Trainer(
             devices=1,
+            plugins=[LightningEnvironment()],  # one process: do not look for Slurm or MPI
             precision="bf16-mixed",
             max_epochs=1,
             logger=False,
