@@ -116,7 +116,7 @@ def _study_sentences(run: Run, best: Entry) -> list[str]:
         sentences.append(f"What each change gave in screening: {'; '.join(shares)}.{overlap}")
     if note and (larger := note.larger_cap):
         key = next(iter(note.point))
-        change = f"{larger['gain'] - 1:+.0%} to {larger['gain_high'] - 1:+.0%} in"
+        change = f"{larger['gain'] - 1:+z.0%} to {larger['gain_high'] - 1:+z.0%} in"
         sentences.append(
             f"A cap of about {format_size(larger['bytes'])} would fit {key}={larger['size']:.0f}, "
             f"for {change} throughput (predicted, not measured)."

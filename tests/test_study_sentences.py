@@ -1,5 +1,7 @@
 """What a study says about its winner, from made-up trials."""
 
+import dataclasses
+
 import pytest
 
 from sweep.analysis.contributions import contributions
@@ -7,6 +9,7 @@ from sweep.analysis.headline import headline_of
 from sweep.tuning.larger_cap import larger_cap
 from sweep.tuning.model import CostModel
 from sweep.tuning.space import Point, Seen, Space
+from tests.landscapes import recorded
 from tests.runs import loaded, studied
 
 FAST = "compile=blocks fused_loss=true"
@@ -107,3 +110,44 @@ def test_a_larger_cap_agrees_with_what_the_larger_size_did(at_32, needs):
     space = Space(sizes=(8, 16, 32), choices={}, start=Point(8, ()), on_gpu=False)
     found = larger_cap(space, history, CostModel(space, history), Point(16, ()))
     assert found.get("bytes") == (needs and pytest.approx(needs))
+
+
+def guess_under_a_cap(landscape, point):
+    """What is said of the next size, had the cap ruled it out."""
+    cap = landscape.truth[point].peak_bytes * 1.03
+    history = {
+        each: dataclasses.replace(seen, cap_bytes=cap)
+        for each, seen in landscape.truth.items()
+        if seen.ok and each.variant == point.variant and each.size <= point.size
+    }
+    return larger_cap(landscape.space, history, CostModel(landscape.space, history), point)
+
+
+def test_a_larger_cap_holds_on_the_recorded_grids():
+    caps = []
+    for landscape in map(recorded, "ABC"):
+        truth = {point: seen for point, seen in landscape.truth.items() if seen.ok}
+        for point, seen in truth.items():
+            larger = truth.get(point.but(point.size * 2))
+            if larger and (said := guess_under_a_cap(landscape, point)):
+                assert said["gain"] <= larger.rate / seen.rate <= said["gain_high"] + 0.01
+                caps.append(said["bytes"] / larger.peak_bytes)
+    assert len(caps) > 25
+    assert 0.9 < min(caps) <= max(caps) < 1.31
+    assert sum(cap >= 1 for cap in caps) >= 0.9 * len(caps)
+
+
+def test_no_gain_is_promised_where_the_host_hides_the_devices_limit():
+    rates = {
+        2: 76.5,
+        4: 145.4,
+        8: 296.7,
+    }  # gpt2-124m, eager, on an H100; 16 adds a tenth
+    sizes = {"fixed_bytes": 2.6, "cap_bytes": 16, "host_share": 1.0}
+    history = {
+        Point(n, ()): Seen(status="ok", rate=rate, peak_bytes=2.6 + 1.15 * n, **sizes)
+        for n, rate in rates.items()
+    }
+    space = Space(sizes=(2, 4, 8, 16), choices={}, start=Point(8, ()), on_gpu=True)
+    said = larger_cap(space, history, CostModel(space, history), Point(8, ()))
+    assert said["gain"] <= 1.1 <= said["gain_high"]

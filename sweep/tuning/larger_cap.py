@@ -7,7 +7,7 @@ _ROOM = 1.01  # so that the figure is still enough once it has been rounded
 
 
 def larger_cap(space: Space, history: History, model: CostModel, point: Point) -> dict[str, float]:
-    """The model's guess at the next size up, if the cap is what rules it out."""
+    """A guess at the next size up, if the cap is what rules it out."""
     above = next_above(point.size, space.sizes)
     sizes_run = {each.size for each, seen in history.items() if seen.ok}
     if not above or len(sizes_run) < 2:
@@ -23,18 +23,36 @@ def larger_cap(space: Space, history: History, model: CostModel, point: Point) -
     memory = max(model.peak_bytes(larger), (tried and tried.peak_bytes) or 0)
     if memory <= model.cap_bytes or (tried and tried.ok):
         return {}
+    memory = max(memory, _in_proportion(history, point, larger))
     low, high = model.gain(point, larger)
-    # Beyond the measured sizes the model is too sure of its curve, so the range also covers
-    # a straight line through the last two times for a micro-batch.
+    # A device that waits for the host hides its own limit, which may lie just ahead. So the range
+    # always starts from no gain.
+    return {
+        "size": larger.size,
+        "bytes": memory * _ROOM,
+        "gain": min(low, 1.0),
+        "gain_high": max(high, _straight_gain(history, point, larger)),
+    }
+
+
+def _in_proportion(history: History, point: Point, larger: Point) -> float:
+    """The peak if all but the model's state grows with the size. The model's curve falls short."""
+    if (seen := history.get(point)) is None or not seen.peak_bytes:
+        return 0.0
+    fixed = seen.fixed_bytes or 0
+    return fixed + (seen.peak_bytes - fixed) * larger.size / point.size
+
+
+def _straight_gain(history: History, point: Point, larger: Point) -> float:
+    """Along a straight line through the last two times for a micro-batch, if there are two."""
     times = {
         each.size: each.size / seen.rate
         for each, seen in history.items()
         if seen.ok and each.variant == point.variant
     }
     below = max((size for size in times if size < point.size), default=None)
-    if below and point.size in times:
-        slope = max(0.0, (times[point.size] - times[below]) / (point.size - below))
-        slowdown = 1 + slope * (larger.size - point.size) / times[point.size]
-        straight = larger.size / point.size / slowdown
-        low, high = min(low, straight), max(high, straight)
-    return {"size": larger.size, "bytes": memory * _ROOM, "gain": low, "gain_high": high}
+    if below is None or point.size not in times:
+        return 0.0
+    slope = max(0.0, (times[point.size] - times[below]) / (point.size - below))
+    slowdown = 1 + slope * (larger.size - point.size) / times[point.size]
+    return larger.size / point.size / slowdown

@@ -149,10 +149,12 @@ class CostModel:
         return float(self._peaks(_means)[self.rows[point], 0])
 
     def gain(self, old: Point, new: Point) -> tuple[float, float]:
-        """An 80% interval for the ratio of their throughputs, if both were to fit."""
+        """A 95% interval for the ratio of their throughputs, if both were to fit."""
         generator = np.random.default_rng(0)
         rates = self._log_rates(lambda belief: belief.draw(256, generator))
-        low, high = np.exp(np.quantile(rates[self.rows[new]] - rates[self.rows[old]], [0.1, 0.9]))
+        low, high = np.exp(
+            np.quantile(rates[self.rows[new]] - rates[self.rows[old]], [0.025, 0.975])
+        )
         return float(low), float(high)
 
     def draw(self, count: int) -> np.ndarray:
