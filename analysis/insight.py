@@ -121,6 +121,8 @@ def compile_payoff(run: Run, best: Entry) -> list[Part]:
     seconds, shared = cold[0].compile_seconds or 0, " beside other compiles"
     cost = f"The first step with a cold cache took {number(seconds)} s"
     cost += shared * cold[0].compile_contended
+    if any(other.compile_seconds not in (None, seconds) for other in run.records):
+        cost += " (an empty cache may take longer, since trials share kernels)"
     if not eager:
         return [f"{cost}. No eager setting ran, so this run cannot say when that pays off."]
     rival = max(eager, key=screened_rate)
