@@ -11,7 +11,7 @@ from sweep.stats import Estimate, ratio_interval
 from sweep.verdict import Entry
 
 from .blocks import Cell, Table, interval, settings_of
-from .insight import environment_table, is_data_bound, is_host_bound
+from .insight import environment_table, is_data_bound
 from .load import load_runs
 from .pairing import configurations
 from .terminal import print_table, say, warn
@@ -34,6 +34,8 @@ class Noise:
 GPU_BOUND = Noise(process=0.003, run=0.007)
 HOST_BOUND = Noise(process=0.012, run=0.04)
 _CPU_PROCESS = 0.03
+# One setting read 0.83 to 0.95 in `host_share` and ranged over 7%; those at 0.7 kept within 1%.
+_NEAR_HOST_BOUND = 0.75
 
 
 @dataclass(frozen=True)
@@ -43,14 +45,20 @@ class Change:
     is_regression: bool
 
 
+def _on_gpu(entry: Entry) -> bool:
+    return entry.record.environment.get("device_type") == "cuda"
+
+
 def noise_of(entry: Entry) -> Noise:
     record = entry.record
-    if record.host_share is None:
+    if not _on_gpu(entry):
         # How far CPUs drift depends on who shares them, and the spread of processes shows that.
         rates = entry.rates
         spread = statistics.stdev(rates) / statistics.fmean(rates) if len(rates) > 1 else 0
         return Noise(process=_CPU_PROCESS, run=max(GPU_BOUND.run, spread))
-    return HOST_BOUND if is_host_bound(record) or is_data_bound(record) else GPU_BOUND
+    # A training run has no such share, so the host may be its limit.
+    share = max(1.0 if each.host_share is None else each.host_share for each in entry.attempts)
+    return HOST_BOUND if share > _NEAR_HOST_BOUND or is_data_bound(record) else GPU_BOUND
 
 
 def judge_speed(
@@ -110,13 +118,17 @@ def _row(old: Entry, new: Entry, threshold: float, pairs: int) -> tuple[list[Cel
 
 def _limits(entries: list[Entry]) -> list[str]:
     """What the comparison could not have seen."""
-    notes = []
-    if any(noise_of(entry) == HOST_BOUND for entry in entries):
+    notes, trials = [], [entry for entry in entries if entry.record.role != "train"]
+    if len(trials) < len(entries):
         notes.append(
-            "Where the host or the data is the limit, runs drift so far that changes under about "
-            "11% cannot show, however many repeats there are."
+            "Between training runs only large changes show; trials with repeats=5 show more."
         )
-    if any(len(entry.attempts) < 2 and entry.record.host_share is None for entry in entries):
+    if any(noise_of(entry) == HOST_BOUND for entry in trials):
+        notes.append(
+            "Where the host or the data is at or near the limit, runs drift so far that changes "
+            "under about 11% cannot show, however many repeats there are."
+        )
+    if any(len(entry.attempts) < 2 and not _on_gpu(entry) for entry in trials):
         notes.append("With one process on a side, only large changes show; measure with repeats=5.")
     return notes
 

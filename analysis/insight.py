@@ -84,14 +84,14 @@ def projection(run: Run, best: Entry) -> list[Part]:
     for target in targets if isinstance(targets, list) else [targets]:
         hours = target / best.rate.value / 3600
         rows.append([Cell(_short(target), target), figure(hours)])
-        rows[-1] += [figure(hours * watts / 1000)] if watts else []
+        rows[-1] += [figure(float(f"{hours * watts / 1000:.2g}"))] if watts else []
         rows[-1] += [figure(hours * price * devices, "{:,.2f}")] if price else []
     return [
         Table(header, rows),
         "These are training steps only. They leave out start-up, compiling, evaluation, "
         "checkpoints and restarts, and on synthetic data the loading too. They say nothing of "
         "how well the model learns."
-        + " Energy is the GPUs' own, without the host or cooling." * bool(watts)
+        + " Energy is the GPUs' own, within about 10%, without the host or cooling." * bool(watts)
         + (f" Cost is {price:g} an hour for each device, on {devices}." if price else ""),
     ]
 
@@ -118,11 +118,18 @@ def compile_payoff(run: Run, best: Entry) -> list[Part]:
     ]
     if not cold:
         return ["The compile cache was warm, so this run cannot say what compiling costs."]
-    seconds, shared = cold[0].compile_seconds or 0, " beside other compiles"
-    cost = f"The first step with a cold cache took {number(seconds)} s"
-    cost += shared * cold[0].compile_contended
-    if any(other.compile_seconds not in (None, seconds) for other in run.records):
-        cost += " (an empty cache may take longer, since trials share kernels)"
+    seconds, mode = cold[0].compile_seconds or 0, best.record.config["compile"]
+    # Trials of one mode share kernels, so one that came later had less to compile.
+    longest = max(
+        record.compile_seconds or 0
+        for entry in alike
+        for record in entry.attempts
+        if record.config["compile"] == mode
+    )
+    cost = f"With compiling, the first step took {number(seconds)} s"
+    cost += " beside other compiles" * cold[0].compile_contended
+    if number(longest) != number(seconds):
+        cost += f", and up to {number(longest)} s in trials with which it shares kernels"
     if not eager:
         return [f"{cost}. No eager setting ran, so this run cannot say when that pays off."]
     rival = max(eager, key=screened_rate)
@@ -131,8 +138,9 @@ def compile_payoff(run: Run, best: Entry) -> list[Part]:
     saved = work / screened_rate(rival) - work / best.rate.value
     when = "does not pay off"
     if saved > 0:
-        steps = math.ceil(seconds / saved)
-        when = f"pays off after about {steps:,} step{'s' * (steps != 1)}"
+        counts = dict.fromkeys(f"{math.ceil(each / saved):,}" for each in (seconds, longest))
+        steps = " to ".join(counts)
+        when = f"pays off after about {steps} step{'s' * (steps != '1')}"
     return [f"{cost}. Against the best eager setting, {settings_of(rival)}, that {when}."]
 
 

@@ -29,14 +29,21 @@ from .pairing import configurations
 from .plots import Plotter, scaling_plot
 from .ranking import ranked, ranking_table
 
+_MEMORY_METHOD = (
+    "On a GPU, peak memory is what nvidia-smi shows for the process: reserved memory and the CUDA "
+    "context. On a CPU it is the peak of live tensors."
+)
 _METHOD = [
     "Each attempt runs in a fresh process. After the first step and a warm-up, it times blocks "
     "of whole optimizer steps, and waits for the device only at a block's edges.",
     "Throughput is real, unpadded tokens (or samples) over seconds. Spread is the standard "
     "deviation of one process's blocks. Intervals are 95% Student intervals over processes.",
-    "On a GPU, peak memory is what nvidia-smi shows for the process: reserved memory and the CUDA "
-    "context. On a CPU it is the peak of live tensors. Phases come from a pass of their own.",
+    f"{_MEMORY_METHOD} Phases come from a pass of their own.",
     "Ranks marked = cannot be told from the first of them.",
+]
+_TRAINING_METHOD = [
+    "Throughput is real, unpadded tokens (or samples) over seconds.",
+    _MEMORY_METHOD,
 ]
 _STUDY_METHOD = (
     "A screening trial uses a short accumulation. Its projected rate, which the plots show, is for "
@@ -129,7 +136,8 @@ def _attempt_details(record: Record) -> list[Part]:
 
 
 def method_section(run: Run) -> Section:
-    parts: list[Part] = [Bullets(_METHOD + [_STUDY_METHOD] * (run.kind == "tune"))]
+    method = _TRAINING_METHOD if run.kind == "train" else _METHOD
+    parts: list[Part] = [Bullets(method + [_STUDY_METHOD] * (run.kind == "tune"))]
     parts += [Code(str(run.manifest["command"]))] if "command" in run.manifest else []
     parts.append(insight.environment_table([run], differing_only=False))
     return Section("Method and environment", parts, folded=True)

@@ -191,6 +191,10 @@ class Plotter:
             for e in self._run.entries
             if e.ok and e.record.phase_seconds and e.record.role != "screen"
         ]
+        confirmed = {settings_of(e) for e in usable if e.record.role == "confirm"}
+        usable = [
+            e for e in usable if e.record.role != "baseline" or settings_of(e) not in confirmed
+        ]
         shown = sorted(usable, key=lambda entry: -entry.rate.value)[:_MOST_BARS]
         if not shown:
             return None

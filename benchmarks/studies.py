@@ -34,7 +34,7 @@ from sweep.analysis.load import Run, load_runs
 from sweep.verdict import Entry
 
 _STEPS = 200
-_RIVALS, _ROUNDS, _SECONDS = 2, 2, 2
+_RIVALS, _ROUNDS, _SECONDS = 2, 1, 2
 
 
 def describe(job: str, seconds: float, study: Run) -> Entry:

@@ -21,6 +21,7 @@ def run_training(request: Request, progress: Progress) -> Path:
     if request.swept:
         raise BadInput(f"{request.swept[0]} is a list, and `train` runs one configuration.")
     trial = request.trial(request.first)
+    trial = dataclasses.replace(trial, command=trial.command.replace("sweep", "sweep train", 1))
     if "train.steps" in request.axes and trial.spec.train.tokens:
         raise BadInput("train.tokens stands in place of train.steps; give only one of them.")
     for key in ("repeats", "profile", "time_budget", "timeout"):

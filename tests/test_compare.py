@@ -14,7 +14,7 @@ import pytest
 
 from sweep.analysis.compare import judge
 from sweep.verdict import Entry
-from tests.runs import A100, attempt, command, repeated, write_run
+from tests.runs import A100, CPU, H100, attempt, command, repeated, write_run
 
 # A process's standard deviation, the range of runs, and the host's share of the time.
 NOISES = {
@@ -26,7 +26,7 @@ NOISES = {
 
 @functools.cache
 def _record(host_share):
-    record = attempt(host_share=host_share)
+    record = attempt(host_share=host_share, environment=H100 if host_share else CPU)
     return dataclasses.replace(record, blocks=record.blocks[:1])
 
 
@@ -134,6 +134,21 @@ def test_a_setting_that_an_older_release_lacked_does_not_part_the_runs(compare):
 def test_runs_that_share_nothing_are_bad_input(compare):
     status, text = compare([attempt("batch_size=4")], [attempt("batch_size=8")])
     assert (status, "share no configuration" in text) == (2, True)
+
+
+def test_a_setting_near_the_hosts_limit_may_drift_like_one_at_it(compare):
+    # gpt2-124m, eager at 8 x 64, measured twice on one H100
+    old = thrice(311_067, host_share=0.87)
+    status, text = compare(old, [attempt(rate=297_496, host_share=0.84)])
+    assert status == 0
+    assert "near the limit" in text
+
+
+def test_training_runs_on_a_gpu_may_drift_like_the_host(compare):
+    old, new = ([attempt(rate=rate, host_share=None, role="train")] for rate in (1000, 905))
+    status, text = compare(old, new)
+    assert status == 0
+    assert "Between training runs only large changes show" in text
 
 
 def test_it_says_when_the_host_hides_a_slowdown(compare):

@@ -212,17 +212,20 @@ def test_compiling_pays_off_against_the_best_eager_setting(tmp_path):
     # 16,000 tokens take 0.2 s eager and 0.16 s compiled, and 25.01 / 0.04 is 625.25.
     (sentence,) = insight.compile_payoff(run, run.best)
     assert sentence.endswith("batch_size=8 compile=false, that pays off after about 626 steps.")
-    assert "share kernels" not in sentence
+    assert "shares kernels" not in sentence
 
 
-def test_a_compile_time_is_qualified_where_other_trials_compiled_too(tmp_path):
+def test_a_compile_time_is_a_range_where_trials_share_kernels(tmp_path):
     trials = [
-        attempt("batch_size=8 compile=true", 80_000, compile_seconds=25.0),
-        attempt("batch_size=16 compile=true", 100_000, compile_seconds=5.0),
+        attempt("batch_size=8 compile=false", 80_000),
+        attempt("batch_size=8 compile=blocks", 80_000, compile_seconds=99.0),
+        attempt("batch_size=8 compile=true", 80_000, compile_seconds=25.01),
+        attempt("batch_size=16 compile=true", 100_000, compile_seconds=5.01),
     ]
     run = loaded(tmp_path, trials)
     (sentence,) = insight.compile_payoff(run, run.best)
-    assert "took 5 s (an empty cache may take longer, since trials share kernels)" in sentence
+    assert "took 5.01 s, and up to 25 s in trials" in sentence
+    assert sentence.endswith("pays off after about 126 to 626 steps.")
 
 
 def test_scaling_efficiency(tmp_path):

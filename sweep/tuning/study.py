@@ -77,8 +77,10 @@ class _Study:
             # A finalist that lost a tie, though a little faster, must not show as the best.
             if winner and entry.is_sound and entry.rate.value <= winner.rate.value:
                 self._study.tell(asked, entry.rate.value)
-            else:
-                self._study.tell(asked, state=TrialState.PRUNED)
+                continue
+            if entry.ok:
+                asked.report(entry.rate.value, 0)
+            self._study.tell(asked, state=TrialState.PRUNED)
 
     def _new_journal(self) -> optuna.Study:
         """It is written anew from the records, so a torn line or a stale lock cannot matter."""
