@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,8 +12,8 @@ from sweep.verdict import Entry
 
 from .blocks import Cell, Table, interval, settings_of
 from .insight import environment_table, is_data_bound
-from .load import load_runs
-from .pairing import configurations
+from .load import Run, load_runs
+from .pairing import configuration_of, configurations, studies
 from .terminal import print_table, say, warn
 
 _MEMORY_DRIFT = 0.002
@@ -116,6 +116,27 @@ def _row(old: Entry, new: Entry, threshold: float, pairs: int) -> tuple[list[Cel
     return list(map(_cell, changes)), any(change and change.is_regression for change in changes)
 
 
+def _judged(runs: list[Run]) -> dict[str, Entry]:
+    """Screening trials are too short to judge by."""
+    pairs = (pair for run in runs for pair in configurations(run).items())
+    return {key: entry for key, entry in pairs if entry.record.role != "screen"}
+
+
+def _winners(
+    old: Run, new: Run, threshold: float, pairs: int
+) -> Iterator[tuple[str, list[Cell], bool]]:
+    """A row for two studies that chose differently. Memory under the cap is theirs to spend."""
+    if old.best is None:
+        return
+    name = f"Winner: was {settings_of(old.best)}"
+    if new.best is None:
+        yield name, [Cell("now there is none"), Cell("")], True
+    elif configuration_of(old, old.best) != configuration_of(new, new.best):
+        speed, memory = judge(old.best, new.best, threshold, pairs)
+        cells = [_cell(speed), _cell(memory)]
+        yield f"{name}, is {settings_of(new.best)}", cells, speed.is_regression
+
+
 def _limits(entries: list[Entry]) -> list[str]:
     """What the comparison could not have seen."""
     notes, trials = [], [entry for entry in entries if entry.record.role != "train"]
@@ -136,7 +157,7 @@ def _limits(entries: list[Entry]) -> list[str]:
 def compare_folders(old_folder: Path, new_folder: Path, threshold: float) -> bool:
     """Print the comparison. True if there is a regression."""
     sides = [load_runs([folder]) for folder in (old_folder, new_folder)]
-    old, new = ({k: e for run in runs for k, e in configurations(run).items()} for runs in sides)
+    old, new = map(_judged, sides)
     runs = [run for side in sides for run in side]
     if not (shared := [key for key in old if key in new]):
         raise BadInput(
@@ -145,12 +166,14 @@ def compare_folders(old_folder: Path, new_folder: Path, threshold: float) -> boo
         )
     for message in (message for run in runs for message in run.damage):
         warn(message)
-    rows, regressions = [], 0
+    before, after = map(studies, sides)
+    paired = [(before[key], after[key]) for key in before if key in after]
     measured = [key for key in shared if old[key].ok and new[key].ok]
-    for key in shared:
-        cells, regressed = _row(old[key], new[key], threshold, len(measured))
-        rows.append([Cell(settings_of(new[key])), *cells, Cell("regression" * regressed)])
-        regressions += regressed
+    count = len(measured) + len(paired)
+    found = [(settings_of(new[key]), *_row(old[key], new[key], threshold, count)) for key in shared]
+    found += [row for pair in paired for row in _winners(*pair, threshold, count)]
+    rows = [[Cell(name), *cells, Cell("regression" * worse)] for name, cells, worse in found]
+    regressions = sum(worse for *_, worse in found)
     print_table(Table(["Settings", "Throughput", "Peak memory", ""], rows))
     if (differences := environment_table(runs, differing_only=True)).rows:
         print_table(differences)

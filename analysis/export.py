@@ -41,6 +41,11 @@ def _workers(config: dict[str, Any]) -> list[str]:
     return [f"data.workers={count} (pass num_workers to your DataLoader)"] * bool(count)
 
 
+def _groups(record: Record, remedy: str) -> list[str]:
+    has_groups = bool(record.facts and record.facts.has_param_groups)
+    return [f"Workload.param_groups ({remedy})"] * has_groups
+
+
 def training_arguments(record: Record) -> tuple[dict[str, Any], list[str]]:
     config, lost = record.config, _beyond_any_trainer(record.config)
     optimizer, schedule, compiled = config["optimizer"], config["scheduler"], config["compile"]
@@ -88,6 +93,7 @@ def training_arguments(record: Record) -> tuple[dict[str, Any], list[str]]:
         lost.append(f"compile={compiled['preset']}")
     if 0 < config["activation_checkpointing"] < 1:
         lost.append(f"activation_checkpointing={config['activation_checkpointing']} (all layers)")
+    lost += _groups(record, "give the Trainer an optimizer")
     lost += ["precision=bf16-true"] * (config["precision"]["weights"] == "bf16")
     lost += ["scheduler.start and scheduler.floor"] * bool(schedule["start"] or schedule["floor"])
     if (parallel := config["parallel"])["kind"] != "none":
@@ -175,6 +181,7 @@ def _plain_loop(record: Record) -> str:
     remedies = {"ddp": "this loop drives one device", "fsdp": "sweep.apply refuses it"}
     if (kind := config["parallel"]["kind"]) in remedies:
         lost.append(f"parallel={kind} ({remedies[kind]}; use `sweep train`)")
+    lost += _groups(record, "pass them to sweep.apply as param_groups")
     size = "batch_size" if config["batch_size"] else "token_budget"
     loop = _LOOP.format(size=size, accumulation=accumulation)
     return _comments(lost + _workers(config)) + _batch(config) + loop

@@ -100,6 +100,12 @@ def _study_sentences(run: Run, best: Entry) -> list[str]:
         sentences.append(f"The starting settings failed. {start.record.message}")
     if run.manifest and not run.manifest.get("ended"):
         sentences.append("The study has not ended; the same command with the same `out` goes on.")
+    if start and start.started_slowly and not run.start_won:
+        fairer = best.over(Entry(start.attempts[1:])).value
+        sentences.append(
+            f"The start's first attempt was far slower than its others; without it the gain is "
+            f"{fairer:.2f}x."
+        )
     if run.start_won:
         sentences.append("The starting settings are the best that it found.")
     if note and note.cut_short:
@@ -117,8 +123,9 @@ def _study_sentences(run: Run, best: Entry) -> list[str]:
     if note and (larger := note.larger_cap):
         key = next(iter(note.point))
         change = f"{larger['gain'] - 1:+z.0%} to {larger['gain_high'] - 1:+z.0%} in"
+        cap = format_size(larger["bytes"], round_up=True)
         sentences.append(
-            f"A cap of about {format_size(larger['bytes'])} would fit {key}={larger['size']:.0f}, "
+            f"A cap of about {cap} would fit {key}={larger['size']:.0f}, "
             f"for {change} throughput (predicted, not measured)."
         )
     return sentences
@@ -161,9 +168,12 @@ def why_no_best(run: Run) -> str:
         assert least.record.memory is not None
         cap = least.record.memory.cap_bytes
         bound = "needs" if least.record.memory.optimizer_bytes is not None else "needs at least"
+        # A screening trial's accumulation is not the user's.
+        words = (f"{k}={v}" for k, v in least.record.varied.items() if k != "accumulation")
+        name = " ".join(words) if least.record.role == "screen" else settings_of(least)
         return (
             f"Nothing fits under the cap of {format_size(cap)}. The smallest setting, "
-            f"{settings_of(least)}, {bound} {format_size(least.peak_bytes or 0)}."
+            f"{name}, {bound} {format_size(least.peak_bytes or 0)}."
         )
     counts = Counter(entry.record.status for entry in entries)
     ((message, _),) = Counter(entry.record.message for entry in entries).most_common(1)

@@ -11,6 +11,8 @@ from .load import Run
 def screened_rate(entry: Entry) -> float:
     """What a study compares points by: a screening trial's rate at its real accumulation."""
     note = entry.record.study
+    if entry.record.role == "baseline" and entry.started_slowly:
+        return entry.record.rate
     return (note.projected_rate or entry.rate.value) if note and entry.ok else entry.rate.value
 
 

@@ -44,7 +44,7 @@ tune:
   start: {}               # where you would start, as in tune.start.batch_size=64
   max_batch_size: 4096
   max_accumulation: 32    # bounds the search when global_batch_size is not given
-  max_trials: 60          # most screening trials
+  max_trials: 60          # most screening trials, the baseline included
   finalists: 3            # most settings to confirm
   repeats: 3              # fresh processes that confirm each finalist
 

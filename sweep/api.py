@@ -79,6 +79,8 @@ def _request(
     multirun: bool,
     progress: Progress,
 ) -> Request:
+    if other := [each for each in overrides if not isinstance(each, str)]:
+        raise BadInput(f"{other[0]!r} is not an override; give each as a string of its own.")
     lines = [*overrides, *(f"{key}={_spelt(value, True)}" for key, value in settings.items())]
     folders = [os.fspath(config_dir)] if config_dir else []
     request = Request(lines, multirun=multirun, config_dirs=folders)

@@ -84,6 +84,7 @@ class Facts:
     has_layers: bool = False
     has_head: bool = False
     has_attention: bool = False
+    has_param_groups: bool = False
     source_files: dict[str, str] = field(default_factory=dict)  # the user's code, by its hash
 
 

@@ -1,5 +1,6 @@
 """Amounts of memory, as people write and read them."""
 
+import math
 import re
 from dataclasses import dataclass
 from decimal import Decimal
@@ -42,9 +43,20 @@ def parse_size(text: object, key: str, *, allow_zero: bool = False) -> Size:
     return Size(amount, is_share=unit == "%")
 
 
-def format_size(size_bytes: float) -> str:
-    if size_bytes >= GIB:
-        return f"{size_bytes / GIB:.2f} GiB"
-    if size_bytes >= 2**20:
-        return f"{size_bytes / 2**20:.1f} MiB"
-    return f"{size_bytes / 2**10:.1f} KiB"
+def format_size(size_bytes: float, *, round_up: bool = False) -> str:
+    unit, name, digits = (
+        (GIB, "GiB", 2)
+        if size_bytes >= GIB
+        else (2**20, "MiB", 1)
+        if size_bytes >= 2**20
+        else (2**10, "KiB", 1)
+    )
+    amount = size_bytes / unit
+    if round_up:
+        amount = math.ceil(amount * 10**digits) / 10**digits
+    return f"{amount:.{digits}f} {name}"
+
+
+def describe_need(need_bytes: float, cap_bytes: float) -> str:
+    need, cap = format_size(need_bytes), format_size(cap_bytes)
+    return f"needs {'just over ' * (need == cap)}{need}, and the cap is {cap}."

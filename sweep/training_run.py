@@ -62,4 +62,5 @@ def _promise(request: Request, trial: Trial) -> dict[str, Any]:
     except (ValueError, KeyError, TypeError):  # some other file of that name
         return {}
     changed = differences(promised, measured_settings(trial.config))
-    return promise | {"changed": [k for k in changed if not k.startswith(("train.", "measure."))]}
+    named = [key for key, values in changed.items() if values not in (({}, None), (None, {}))]
+    return promise | {"changed": [k for k in named if not k.startswith(("train.", "measure."))]}

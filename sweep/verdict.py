@@ -10,6 +10,7 @@ from sweep.stats import Estimate, mean_interval, ratio_interval
 
 TIE = 0.01  # finalists this close are told apart by their memory
 SMALL_BATCH_TOLERANCE = 0.02  # what a smaller global batch may cost, if the user left it open
+_BELIED = 1.25  # far beyond the drift of a host-bound run
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,11 @@ class Entry:
     @property
     def is_sound(self) -> bool:
         return self.ok and not self.doubts
+
+    @property
+    def started_slowly(self) -> bool:
+        """Later attempts belie the first, as after a cold file cache."""
+        return self.ok and self.record.rate > self.attempts[0].rate * _BELIED
 
     def over(self, other: "Entry") -> Estimate:
         return ratio_interval(self.rates, other.rates)

@@ -61,6 +61,8 @@ def test_runs_load_as_one_frame(tmp_path):
         (lambda out: sweep.run(batch_size=[4, 0], out=out), "at least 1"),
         (lambda out: sweep.tune(memory_cap="plenty", out=out), "16GiB"),
         (lambda out: sweep.tune(global_batch_size=[64, 8], out=out), r"\[64, ?8\]"),
+        (lambda out: sweep.run(["model=tiny"], out=out), "a string of its own"),
+        (lambda out: sweep.apply(out.parent, None), "is a folder"),
         (sweep.load, "not a run folder"),
         (lambda _: sweep.load(), "needs a run folder"),
     ],

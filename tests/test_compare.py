@@ -14,7 +14,7 @@ import pytest
 
 from sweep.analysis.compare import judge
 from sweep.verdict import Entry
-from tests.runs import A100, CPU, H100, attempt, command, repeated, write_run
+from tests.runs import A100, CPU, H100, attempt, command, repeated, studied, write_run
 
 # A process's standard deviation, the range of runs, and the host's share of the time.
 NOISES = {
@@ -149,6 +149,23 @@ def test_training_runs_on_a_gpu_may_drift_like_the_host(compare):
     status, text = compare(old, new)
     assert status == 0
     assert "Between training runs only large changes show" in text
+
+
+def study(size, rate, screened=500):
+    trials = [
+        studied("baseline", "batch_size=8", [1000] * 3),
+        studied("screen", "batch_size=2", [screened]),
+    ]
+    return trials + ([studied("confirm", f"batch_size={size}", [rate] * 3, size)] if size else [])
+
+
+@pytest.mark.parametrize(
+    ("new", "status"), [((4, 1500), 3), ((None, None), 3), ((32, 3000), 0), ((16, 2000, 300), 0)]
+)
+def test_studies_are_judged_by_their_winners_and_not_by_screening(compare, new, status):
+    found, text = compare(study(16, 2000), study(*new))
+    assert found == status
+    assert ("Winner: was batch_size=16" in text) == (new[0] != 16)
 
 
 def test_it_says_when_the_host_hides_a_slowdown(compare):

@@ -8,9 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import sweep
 from sweep.analysis.export import exports
 from sweep.records import Block
+from tests.commands import workload
 from tests.runs import CPU, attempt, command, write_run
+from tests.workloads import grouped
 
 HF, LIGHTNING, LOOP = "training_arguments.py", "lightning_trainer.py", "plain_loop.py"
 
@@ -131,3 +134,13 @@ def test_each_file_names_what_it_cannot_carry(settings, named, lost_by):
 
 def test_another_optimizer_s_learning_rate_is_not_handed_to_adamw():
     assert "learning_rate" not in exports(attempt("optimizer=sgd"))[HF]
+
+
+def test_parameter_groups_are_named_as_lost_and_apply_takes_them(measure, tmp_path):
+    record = measure(*workload("grouped"))
+    files = exports(record)
+    assert all("Workload.param_groups" in files[name] for name in (HF, LOOP))
+    (tmp_path / "settings.yaml").write_text("device: cpu\n")
+    made = grouped()
+    setup = sweep.apply(tmp_path / "settings.yaml", made.model, param_groups=made.param_groups)
+    assert {group["lr"] for group in setup.optimizer.param_groups} == {1e-6}

@@ -13,6 +13,7 @@ from tests.commands import ROOT, sweep, workload
 
 BAD = [
     ("batchsize=4", "Did you mean batch_size?"),
+    ("steps=3", "Did you mean measure.steps or train.steps?"),
     ("lr=0.1", "Did you mean optimizer.lr?"),
     ("model=tinny", "Did you mean tiny?"),
     ("compile=ture", "Did you mean true?"),

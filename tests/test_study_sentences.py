@@ -101,7 +101,11 @@ def test_when_the_start_wins_no_gain_is_claimed(tmp_path):
 
 @pytest.mark.parametrize(
     ("at_32", "needs"),
-    [(Seen(status="error"), None), (Seen(status="oom", peak_bytes=40, cap_bytes=20), 40.4)],
+    [
+        (Seen(status="error"), None),
+        (Seen(status="oom", peak_bytes=40, cap_bytes=20), 40.4),
+        (Seen(status="oom", peak_bytes=22, fixed_bytes=1, cap_bytes=20), 22.22),
+    ],
 )
 def test_a_larger_cap_agrees_with_what_the_larger_size_did(at_32, needs):
     sizes = {"fixed_bytes": 1, "cap_bytes": 20}
@@ -151,3 +155,16 @@ def test_no_gain_is_promised_where_the_host_hides_the_devices_limit():
     space = Space(sizes=(2, 4, 8, 16), choices={}, start=Point(8, ()), on_gpu=True)
     said = larger_cap(space, history, CostModel(space, history), Point(8, ()))
     assert said["gain"] <= 1.1 <= said["gain_high"]
+
+
+def test_a_slow_first_attempt_of_the_start_inflates_no_contribution(tmp_path):
+    larger = {"size": 32, "bytes": 1.41 * 2**20, "gain": 0.999, "gain_high": 1.2}
+    trials = [
+        studied("baseline", "batch_size=8", [100, 1000, 1000]),
+        studied("screen", "batch_size=16", [2000]),
+        studied("confirm", "batch_size=16", [2000] * 3, note={"larger_cap": larger}),
+    ]
+    said = " ".join(headline_of(loaded(tmp_path, trials)).sentences)
+    assert "without it the gain is 2.00x" in said
+    assert "batch_size=16 2.00x" in said
+    assert "about 1.5 MiB would fit batch_size=32, for +0% to +20%" in said

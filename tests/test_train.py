@@ -9,7 +9,7 @@ import psutil
 import pytest
 import torch
 
-from tests.commands import LLAMA, QUICK, SENTENCES, start, sweep, wait_for, workload
+from tests.commands import LLAMA, QUICK, SENTENCES, records, start, sweep, wait_for, workload
 
 RANDOM = (*workload("loaded"), "scheduler=cosine", "scheduler.warmup_steps=5", "accumulation=2")
 
@@ -103,6 +103,12 @@ def test_a_token_target_ends_the_run_and_the_schedule(measure, tmp_path):
     assert [line["tokens"] for line in lines[-2:]] == [1152, 1280]
     shares = [0.5, 0.75, *(1 - step / 8 for step in range(8))]
     assert [line["lr"] for line in lines] == pytest.approx([3e-4 * share for share in shares])
+
+
+def test_a_run_without_a_dataset_warns_and_its_command_trains(tmp_path):
+    output = sweep("train", *QUICK, *workload("linear"), "train.steps=6", f"out={tmp_path}")
+    assert "repeats those batches" in " ".join(output.split())
+    assert records(tmp_path)[0]["command"].startswith("python -m sweep train ")
 
 
 def test_named_losses_and_metrics_are_logged(measure, tmp_path):

@@ -1,6 +1,7 @@
 """Studies with real workers, on workloads whose best setting is known."""
 
 import json
+import time
 
 import optuna
 import pytest
@@ -82,6 +83,32 @@ def test_the_cap_and_errors_above_a_size_bound_the_winner(tune):
     assert "would fit batch_size=32" in (folder / "report.md").read_text()
 
 
+def test_a_slow_first_process_does_not_end_the_search(tune, tmp_path):
+    slow = workload("slow_at_first", flag=tmp_path / "flag")
+    folder = tune(*slow, "global_batch_size=32")
+    assert best_of(folder)["batch_size"] == 32
+    assert "without it the gain is" in (folder / "report.md").read_text()
+    count = len(records(folder))
+    assert len(records(tune(*slow, "global_batch_size=32"))) == count
+
+
+def test_waiting_for_the_device_leaves_the_time_budget_whole(tune, launcher, monkeypatch):
+    real, late = time.monotonic, []
+    monkeypatch.setattr(time, "monotonic", lambda: real() + sum(late))
+    monkeypatch.setattr(launcher, "hold", lambda devices: late.append(1000))
+    folder = tune(*workload("paced"), "global_batch_size=8", "batch_size=8", "time_budget=500")
+    assert best_of(folder)["confirmations"] == 2
+
+
+def test_a_study_says_what_a_file_holds_fixed(shared_launcher, tmp_path, capsys):
+    saved = tmp_path / "mine.yaml"
+    saved.write_text("batch_size: 4\naccumulation: 1\nglobal_batch_size: 4\n")
+    words = [*QUICK, *EAGER, *workload("linear"), "global_batch_size=8", f"out={tmp_path}/run"]
+    folder = run_studies(Request(words, config_file=str(saved)), Progress())
+    assert best_of(folder)["accumulation"] == 2
+    assert "sets batch_size, so the study holds it" in " ".join(capsys.readouterr().err.split())
+
+
 def test_a_size_that_errors_is_not_recommended(tune):
     paced = workload("paced", overhead=0.03, each=0.0001, fails_above=20)
     assert best_of(tune(*paced, "global_batch_size=64"))["batch_size"] == 16
@@ -89,7 +116,7 @@ def test_a_size_that_errors_is_not_recommended(tune):
 
 def test_when_nothing_fits_the_smallest_need_is_named(tune):
     folder = tune(*workload("paced", mib_each=8), "global_batch_size=16", "memory_cap=4MiB")
-    assert "batch_size=1 accumulation=4, needs 8.0 MiB" in failure(folder)
+    assert "batch_size=1, needs 8.0 MiB" in failure(folder)
 
 
 def test_a_leak_gets_no_winner(tune):

@@ -48,6 +48,25 @@ def paced(overhead=0.01, each=0.001, cliff=10**9, fails_above=10**9, mib_each=0)
     return _before_loss(pace)
 
 
+def slow_at_first(flag):
+    """Larger batches are faster, but the first process to train is ten times too slow."""
+    seconds = []
+
+    def pace(batch):
+        if not seconds:
+            seconds.append(0.01 if Path(flag).exists() else 0.1)
+            Path(flag).touch()
+        time.sleep(seconds[0])
+
+    return _before_loss(pace)
+
+
+def grouped():
+    return dataclasses.replace(
+        linear(), param_groups=lambda model: [{"params": model.parameters(), "lr": 1e-6}]
+    )
+
+
 def leaky():
     kept = []
     return _before_loss(lambda batch: kept.append(torch.empty(2**12, device=batch[0].device)))

@@ -179,7 +179,7 @@ class Composer:
                 )
         known = {*config, *flatten(config)} - {f"{group}.preset" for group in GROUPS}
         same_leaf = [name for name in sorted(known) if name.endswith(f".{key}")]
-        advice = f"Did you mean {same_leaf[0]}?" if same_leaf else nearest(key, known)
+        advice = f"Did you mean {' or '.join(same_leaf)}?" if same_leaf else nearest(key, known)
         return f"{key} is not a setting. {advice or '`--cfg job` lists them all.'}"
 
 

@@ -47,7 +47,11 @@ class Request:
         folders = (*config_dirs, *([str(Path(config_file).parent)] if config_file else []))
         self.overrides = tuple(overrides)
         if config_file and not Path(config_file).is_file():
+            if Path(config_file).is_dir():
+                raise BadInput(f"{config_file} is a folder; name a config, such as its best.yaml.")
             raise BadInput(f"{config_file} does not exist; check the path.")
+        if config_file and Path(config_file).name == "best.json":
+            raise BadInput(f"{config_file} holds figures; the settings are in best.yaml beside it.")
         self.composer = Composer(folders, config_file)
         self.warnings = shadowed_files(folders)
         self._file_keys = self.composer.file_keys()
@@ -90,6 +94,9 @@ class Request:
         return any(
             given == key or given.startswith(f"{key}.") for given in (*self.axes, *self._file_keys)
         )
+
+    def only_file_gives(self, key: str) -> bool:
+        return self.gives(key) and not any(given.split(".")[0] == key for given in self.axes)
 
     def refuse_lists(self, allowed: Sequence[str] = ()) -> None:
         for key in self.swept:

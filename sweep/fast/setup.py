@@ -1,7 +1,7 @@
 """Apply a configuration to a model, for the worker's loop and the user's own alike."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,8 @@ from sweep.fast.optimizer import build_optimizer, build_scheduler
 from sweep.fast.precision import Numerics, apply_precision, resolve_precision, use_float8
 from sweep.fast.structure import find_head, find_layers
 from sweep.spec import TrialSpec
+
+Groups = Iterable[dict[str, Any]]
 
 
 def speed_up(
@@ -54,7 +56,8 @@ def speed_up(
 
 
 class Setup:
-    """What a training loop needs beside its model. `sweep.apply` makes one.
+    """What a training loop needs beside its model. `sweep.apply` makes one; the
+    constructor is private.
 
     Attributes:
         optimizer: Built from the config. `update` steps it.
@@ -71,7 +74,7 @@ class Setup:
         numerics: Numerics,
         *,
         device: torch.device,
-        groups: Iterable[dict[str, Any]] | None,
+        groups: Groups | None,
         head: nn.Module | None,
     ) -> None:
         self.device = device
@@ -124,7 +127,7 @@ def apply(
     *,
     layers: Iterable[nn.Module] | None = None,
     head: nn.Module | None = None,
-    param_groups: Iterable[dict[str, Any]] | None = None,
+    param_groups: Groups | Callable[[nn.Module], Groups] | None = None,
     device: str | torch.device | None = None,
 ) -> Setup:
     """Give `model` the settings in `config`, a study's best.yaml, and move it to the device.
@@ -153,4 +156,5 @@ def apply(
     head = find_head(model) if head is None else head
     layers = find_layers(model) if layers is None else list(layers)
     speed_up(model, spec, numerics, device=place, layers=layers, head=head, static=False)
-    return Setup(model, spec, numerics, device=place, groups=param_groups, head=head)
+    groups = param_groups(model) if callable(param_groups) else param_groups
+    return Setup(model, spec, numerics, device=place, groups=groups, head=head)

@@ -31,7 +31,7 @@ class LocalLauncher:
         self._scratch = Path(self._held.enter_context(tempfile.TemporaryDirectory()))
         self._groups_started = 0
         self.machine: dict[str, Any] = {}
-        self.slots = 1
+        self.slots, self.waited_seconds = 1, 0.0
 
     def close(self) -> None:
         self.server.close()  # before the devices are let go
@@ -52,7 +52,9 @@ class LocalLauncher:
         machine = self.probe()
         choices = {(spec.device, spec.parallel.world_size): spec for spec in specs}.values()
         devices = {device for spec in choices for device in self.devices_for(spec)}
+        asked = time.monotonic()
         self.hold(devices)
+        self.waited_seconds = time.monotonic() - asked
         if configs:
             self.check(specs, configs)
         self.slots = max(1, *(len(self.devices_for(s)) // s.parallel.world_size for s in choices))

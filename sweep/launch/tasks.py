@@ -34,6 +34,7 @@ class Listener(Protocol):
 
 class Launcher(Protocol):
     slots: int  # trials at once
+    waited_seconds: float  # in `prepare`, for another run to leave the devices
 
     def prepare(self, specs: Sequence[TrialSpec], configs: Sequence[Any]) -> dict[str, Any]:
         """Check what needs a worker, take the devices, and describe the machine."""

@@ -3,7 +3,7 @@
 from sweep.tuning.model import CostModel
 from sweep.tuning.space import History, Point, Space, next_above
 
-_ROOM = 1.01  # so that the figure is still enough once it has been rounded
+_ROOM = 1.01  # for what the peak varies by
 
 
 def larger_cap(space: Space, history: History, model: CostModel, point: Point) -> dict[str, float]:
@@ -23,7 +23,10 @@ def larger_cap(space: Space, history: History, model: CostModel, point: Point) -
     memory = max(model.peak_bytes(larger), (tried and tried.peak_bytes) or 0)
     if memory <= model.cap_bytes or (tried and tried.ok):
         return {}
-    memory = max(memory, _in_proportion(history, point, larger))
+    if tried and tried.fixed_bytes and (tried.peak_bytes or 0) > model.cap_bytes:
+        memory = tried.peak_bytes or 0  # it ran whole steps, so this is what it needs
+    else:
+        memory = max(memory, _in_proportion(history, point, larger))
     low, high = model.gain(point, larger)
     # A device that waits for the host hides its own limit, which may lie just ahead. So the range
     # always starts from no gain.

@@ -36,6 +36,9 @@ class StudyPlan:
         self.size_key = SIZES[by_budget]
         self._accumulation = check(Count | None, raw["accumulation"], "accumulation")
         self._totals = _range(raw["global_batch_size"])
+        # As in a single trial, a file's accumulation yields to the command line's batch settings.
+        if self._totals and "accumulation" not in request.axes and request.axes.keys() & _BATCH:
+            self._accumulation = None
         if by_budget and "batch_size" in request.axes:
             raise BadInput("token_budget stands in place of batch_size; give only one of them.")
         if by_budget and not (self._totals and self._totals[0] == self._totals[1]):

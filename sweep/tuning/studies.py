@@ -29,6 +29,12 @@ def run_studies(request: Request, progress: Progress) -> Path:
         request.refuse_lists(_SEARCHABLE)
         combinations, searched = [request.first], request.swept
     plans = [StudyPlan(request, settings, searched) for settings in combinations]
+    held = [key for key in ("batch_size", *SEARCHED) if request.only_file_gives(key)]
+    if held:
+        progress.warn(
+            f"{request.config_file} sets {', '.join(held)}, so the study holds "
+            f"{'them' if len(held) > 1 else 'it'} fixed. Give the model's settings alone to search."
+        )
     folder = folder_for(plans[0].start.spec.out, "tune")
     folders = [folder]
     if len(plans) > 1:
@@ -59,13 +65,13 @@ def _name(number: int, settings: Sequence[Setting], swept: Sequence[str]) -> str
 def _run_study(request: Request, plan: StudyPlan, folder: Path, progress: Progress) -> None:
     budget = plan.start.spec.time_budget
     deadline = budget and time.monotonic() + max(budget - _REPORT_SECONDS, budget * 0.9)
-    progress.deadline = deadline
     with open_run(request, "tune", [plan.start], folder, progress, searched=plan.identity()) as run:
         if len(run.machine["cards"]) > 1:
             raise BadInput(
                 f"A study cannot rank {' against '.join(run.machine['cards'])}; "
                 "choose one kind with devices=[...]."
             )
+        progress.deadline = deadline = deadline and deadline + run.launcher.waited_seconds
         from sweep.tuning.study import run_study  # deferred: Optuna is slow to import
 
         run_study(plan, run, deadline)

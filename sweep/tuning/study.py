@@ -13,7 +13,7 @@ from sweep.config.overrides import Setting
 from sweep.config.request import Trial
 from sweep.coordinator import Coordinator
 from sweep.records import Record
-from sweep.sizes import format_size
+from sweep.sizes import describe_need
 from sweep.store import writing
 from sweep.tuning.confirm import CONFIRM_SECONDS, Confirmation
 from sweep.tuning.ledger import Ledger
@@ -22,7 +22,7 @@ from sweep.tuning.observe import seen_in
 from sweep.tuning.plan import StudyPlan
 from sweep.tuning.sampler import CostModelSampler, ask_for, tell_screened
 from sweep.tuning.space import Point
-from sweep.verdict import choose_winner, entries_of
+from sweep.verdict import Entry, choose_winner, entries_of
 
 _SCREEN_STEP_SECONDS = 0.2
 _CLEARLY_SLOWER = 0.6  # of the best throughput
@@ -37,8 +37,20 @@ def run_study(plan: StudyPlan, run: Coordinator, deadline: float | None) -> None
         run.compile_ahead([trial], deadline=deadline)
         ledger.measure([ledger.attempt("baseline", plan.start_point, trial)])
     start = ledger.entry("baseline", trial)
-    if start is not None and not start.record.bad_input:
-        _Study(ledger, start.attempts[0]).run()
+    if start is None or start.record.bad_input:
+        return
+    first = start.attempts[0]
+    if _typical(ledger, first) is first:
+        _Study(ledger, first).run()
+    if _typical(ledger, first) is not first:
+        run.progress.note("The start's first attempt was far too slow, so the search goes on.")
+        _Study(ledger, first).run(again=True)
+
+
+def _typical(ledger: Ledger, first: Record) -> Record:
+    """The start's first attempt, unless later ones belie it."""
+    own = [r for r in ledger.records if r.ok and r.role != "screen" and r.varied == first.varied]
+    return entry.record if first.ok and (entry := Entry(tuple(own))).started_slowly else first
 
 
 class _Study:
@@ -50,13 +62,14 @@ class _Study:
         self._screened: dict[Point, Record] = {}
         for record in ledger.records:
             if (point := self._point_of(record)) and point not in self._screened:
-                self._tell(ask_for(self._study, self._sampler, point), point, record)
+                told = _typical(ledger, start) if record == start else record
+                self._tell(ask_for(self._study, self._sampler, point), point, told)
 
-    def run(self) -> None:
+    def run(self, again: bool = False) -> None:
         # A study that a limit cut short may go on, once the user has raised the limit.
         now, limits = self._plan.start.config, ("time_budget", "tune")
         confirmed = [record.config for record in self._ledger.records if record.role == "confirm"]
-        if not any(all(before[key] == now[key] for key in limits) for before in confirmed):
+        if again or not any(all(before[key] == now[key] for key in limits) for before in confirmed):
             self._screen()
         history = self._sampler.history(self._study)
         if not any(seen.ok for seen in history.values()):
@@ -201,8 +214,8 @@ class _Study:
         def as_over_cap(record: Record) -> Record:
             if not record.ok:
                 return record
-            needs, cap = format_size(record.peak_bytes or 0), format_size(memory.cap_bytes)
-            message = f"Run without the cap: needs {needs}, and the cap is {cap}."
+            needs, cap = record.peak_bytes or 0, memory.cap_bytes
+            message = f"Run without the cap: {describe_need(needs, cap)}"
             return dataclasses.replace(record, status="oom", message=message)
 
         attempt = self._ledger.attempt("screen", point, trial)

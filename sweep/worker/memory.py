@@ -13,7 +13,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from sweep.host import host_memory
 from sweep.records import Memory
-from sweep.sizes import format_size, parse_size
+from sweep.sizes import describe_need, format_size, parse_size
 from sweep.spec import TrialSpec
 from sweep.worker.channel import Channel
 from sweep.worker.failures import OverCap
@@ -68,10 +68,8 @@ class Meter:
     def enforce(self, phase: str) -> None:
         memory = self.read()
         if (memory.peak_bytes or 0) > memory.cap_bytes:
-            raise OverCap(
-                f"Out of memory in {phase}: needs {format_size(memory.peak_bytes or 0)}, "
-                f"and the cap is {format_size(memory.cap_bytes)}."
-            )
+            need = describe_need(memory.peak_bytes or 0, memory.cap_bytes)
+            raise OverCap(f"Out of memory in {phase}: {need}")
 
     def release(self) -> None:
         """Stop holding the process to the cap, once the peak has been read."""

@@ -40,6 +40,12 @@ def train(job: Job, channel: Channel) -> None:
     signal.signal(signal.SIGTERM, lambda number, _: stop_requests.append(number))
     if training.spec.train.save_pretrained and training.built.save_pretrained is None:
         raise BadInput("train.save_pretrained needs a Hugging Face model.")
+    if training.built.examples is None:
+        channel.warn(
+            "repeated_batches",
+            "Workload.batch was called a few times only, and the run repeats those batches; "
+            "give the workload a dataset to train for real.",
+        )
     assert job.folder is not None
     loop = _Loop(training, Path(job.folder))
     micros = training.feed.steps(loop.step)
@@ -177,7 +183,8 @@ class _Loop:
             with self._spending("checkpoints"):
                 save_checkpoint(training, self._folder, {"step": self.step, "tokens": self._tokens})
         training.channel.send(
-            progress=self._progress(lines[-1]["loss"]),
+            progress=self._progress(lines[-1]["loss"])
+            + " (repeating a few batches: there is no dataset)" * (training.built.examples is None),
             last_loss=lines[-1]["loss"],
             blocks=self._blocks,
             training=TrainingNote(steps=self.step, seconds=self._seconds),

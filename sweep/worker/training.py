@@ -216,6 +216,7 @@ def _facts(built: Built, feed: Feed) -> Facts:
         has_layers=bool(workload.layers),
         has_head=type(workload.head) is nn.Linear,
         has_attention=uses_attention(workload.model, built.files),
+        has_param_groups=workload.param_groups is not None,
         source_files={path: fingerprint(path) for path in built.files},
     )
 
