@@ -45,13 +45,9 @@ class Change:
     is_regression: bool
 
 
-def _on_gpu(entry: Entry) -> bool:
-    return entry.record.environment.get("device_type") == "cuda"
-
-
 def noise_of(entry: Entry) -> Noise:
     record = entry.record
-    if not _on_gpu(entry):
+    if not record.on_gpu:
         # How far CPUs drift depends on who shares them, and the spread of processes shows that.
         rates = entry.rates
         spread = statistics.stdev(rates) / statistics.fmean(rates) if len(rates) > 1 else 0
@@ -149,7 +145,7 @@ def _limits(entries: list[Entry]) -> list[str]:
             "Where the host or the data is at or near the limit, runs drift so far that changes "
             "under about 11% cannot show, however many repeats there are."
         )
-    if any(len(entry.attempts) < 2 and not _on_gpu(entry) for entry in trials):
+    if any(len(entry.attempts) < 2 and not entry.record.on_gpu for entry in trials):
         notes.append("With one process on a side, only large changes show; measure with repeats=5.")
     return notes
 

@@ -30,10 +30,9 @@ def _compute(record: Record) -> str:
     compute = record.config["precision"]["compute"]
     if compute != "auto":
         return str(compute)
-    on_gpu = record.environment.get("device_type") == "cuda"
     # The record names what `auto` chose, except under a preset of another name.
     known = record.precision in ("fp32", "bf16", "fp16")
-    return str(record.precision) if known else "bf16" if on_gpu else "fp32"
+    return str(record.precision) if known else "bf16" if record.on_gpu else "fp32"
 
 
 def _workers(config: dict[str, Any]) -> list[str]:
@@ -49,16 +48,15 @@ def _groups(record: Record, remedy: str) -> list[str]:
 def training_arguments(record: Record) -> tuple[dict[str, Any], list[str]]:
     config, lost = record.config, _beyond_any_trainer(record.config)
     optimizer, schedule, compiled = config["optimizer"], config["scheduler"], config["compile"]
-    on_gpu = record.environment.get("device_type") == "cuda"
     arguments = {
         "per_device_train_batch_size": config["batch_size"],
         "gradient_accumulation_steps": config["batch_size"] and config["accumulation"],
         "bf16": _compute(record) == "bf16",
         "fp16": _compute(record) == "fp16",
         "tf32": (config["precision"]["tf32"] is not False)
-        if on_gpu and _compute(record) != "fp16"
+        if record.on_gpu and _compute(record) != "fp16"
         else None,
-        "use_cpu": not on_gpu,
+        "use_cpu": not record.on_gpu,
         "max_grad_norm": config["grad_clip"] or 0.0,
         "lr_scheduler_type": {"constant": "constant_with_warmup"}.get(
             schedule["kind"], schedule["kind"]

@@ -157,6 +157,10 @@ class Record:
         return self.status == "ok"
 
     @property
+    def on_gpu(self) -> bool:
+        return self.environment.get("device_type") == "cuda"
+
+    @property
     def finished(self) -> bool:
         return self.status != "interrupted"
 

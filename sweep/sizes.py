@@ -44,13 +44,12 @@ def parse_size(text: object, key: str, *, allow_zero: bool = False) -> Size:
 
 
 def format_size(size_bytes: float, *, round_up: bool = False) -> str:
-    unit, name, digits = (
-        (GIB, "GiB", 2)
-        if size_bytes >= GIB
-        else (2**20, "MiB", 1)
-        if size_bytes >= 2**20
-        else (2**10, "KiB", 1)
-    )
+    if size_bytes >= GIB:
+        unit, name, digits = GIB, "GiB", 2
+    elif size_bytes >= 2**20:
+        unit, name, digits = 2**20, "MiB", 1
+    else:
+        unit, name, digits = 2**10, "KiB", 1
     amount = size_bytes / unit
     if round_up:
         amount = math.ceil(amount * 10**digits) / 10**digits

@@ -20,8 +20,7 @@ from sweep.tree import differences
 def run_training(request: Request, progress: Progress) -> Path:
     if request.swept:
         raise BadInput(f"{request.swept[0]} is a list, and `train` runs one configuration.")
-    trial = request.trial(request.first)
-    trial = dataclasses.replace(trial, command=trial.command.replace("sweep", "sweep train", 1))
+    trial = request.trial(request.first, verb="train")
     if "train.steps" in request.axes and trial.spec.train.tokens:
         raise BadInput("train.tokens stands in place of train.steps; give only one of them.")
     for key in ("repeats", "profile", "time_budget", "timeout"):
@@ -62,5 +61,4 @@ def _promise(request: Request, trial: Trial) -> dict[str, Any]:
     except (ValueError, KeyError, TypeError):  # some other file of that name
         return {}
     changed = differences(promised, measured_settings(trial.config))
-    named = [key for key, values in changed.items() if values not in (({}, None), (None, {}))]
-    return promise | {"changed": [k for k in named if not k.startswith(("train.", "measure."))]}
+    return promise | {"changed": [k for k in changed if not k.startswith(("train.", "measure."))]}

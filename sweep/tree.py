@@ -23,7 +23,8 @@ def lookup(tree: dict[str, Any], key: str, default: Any = None) -> Any:
 
 
 def differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
-    before, after = flatten(old), flatten(new)
+    """An empty group counts as an absent one."""
+    before, after = ({k: v for k, v in flatten(tree).items() if v != {}} for tree in (old, new))
     return {
         key: (before.get(key), after.get(key))
         for key in before | after

@@ -114,7 +114,7 @@ def test_when_nothing_fits_the_study_says_what_is_needed(tmp_path):
     hungry = (*workload("paced", mib_each=2048), "memory_cap=2GiB", "global_batch_size=2")
     fixed = ("compile=false", "allocator=default")
     output = sweep("tune", *QUICK, *GPU, *hungry, *fixed, f"out={tmp_path}", status=1)
-    assert float(re.search(r"batch_size=1\b.*, needs ([\d.]+) GiB", output)[1]) > 2.2
+    assert float(re.search(r"batch_size=1 .*, needs ([\d.]+) GiB", output)[1]) > 2.2
 
 
 @pytest.mark.parametrize(

@@ -131,7 +131,9 @@ class Request:
         self._plan_batch(config, by_key)
         return config
 
-    def trial(self, settings: Sequence[Setting], varied: Sequence[str] = ()) -> Trial:
+    def trial(
+        self, settings: Sequence[Setting], varied: Sequence[str] = (), verb: str = ""
+    ) -> Trial:
         by_key = {setting.key: setting for setting in settings}
         config = self.config(settings)
         spec = parse_spec(config)
@@ -141,7 +143,9 @@ class Request:
             config=config,
             spec=spec,
             varied={key: by_key[key].label for key in varied if key in by_key},
-            command=shlex.join(["python", "-m", "sweep", *self.flags, *words]),
+            command=shlex.join(
+                ["python", "-m", "sweep", *[verb] * bool(verb), *self.flags, *words]
+            ),
         )
 
     def _plan_batch(self, config: Config, given: dict[str, Setting]) -> None:

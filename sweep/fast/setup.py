@@ -1,7 +1,7 @@
 """Apply a configuration to a model, for the worker's loop and the user's own alike."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -16,8 +16,7 @@ from sweep.fast.optimizer import build_optimizer, build_scheduler
 from sweep.fast.precision import Numerics, apply_precision, resolve_precision, use_float8
 from sweep.fast.structure import find_head, find_layers
 from sweep.spec import TrialSpec
-
-Groups = Iterable[dict[str, Any]]
+from sweep.workloads.workload import ParamGroups
 
 
 def speed_up(
@@ -74,7 +73,7 @@ class Setup:
         numerics: Numerics,
         *,
         device: torch.device,
-        groups: Groups | None,
+        groups: Iterable[dict[str, Any]] | None,
         head: nn.Module | None,
     ) -> None:
         self.device = device
@@ -127,7 +126,7 @@ def apply(
     *,
     layers: Iterable[nn.Module] | None = None,
     head: nn.Module | None = None,
-    param_groups: Groups | Callable[[nn.Module], Groups] | None = None,
+    param_groups: ParamGroups | None = None,
     device: str | torch.device | None = None,
 ) -> Setup:
     """Give `model` the settings in `config`, a study's best.yaml, and move it to the device.

@@ -44,7 +44,7 @@ def run_study(plan: StudyPlan, run: Coordinator, deadline: float | None) -> None
         _Study(ledger, first).run()
     if _typical(ledger, first) is not first:
         run.progress.note("The start's first attempt was far too slow, so the search goes on.")
-        _Study(ledger, first).run(again=True)
+        _Study(ledger, first).run()
 
 
 def _typical(ledger: Ledger, first: Record) -> Record:
@@ -56,20 +56,23 @@ def _typical(ledger: Ledger, first: Record) -> Record:
 class _Study:
     def __init__(self, ledger: Ledger, start: Record) -> None:
         self._ledger, self._plan, self._run = ledger, ledger.plan, ledger.run
-        space = self._plan.space(start.facts, start.environment.get("device_type") == "cuda")
+        space = self._plan.space(start.facts, start.on_gpu)
         self._sampler = CostModelSampler(space, self._plan.size_key)
         self._study = self._new_journal()
         self._screened: dict[Point, Record] = {}
+        typical = _typical(ledger, start)
+        self._was_misled = typical is not start
         for record in ledger.records:
             if (point := self._point_of(record)) and point not in self._screened:
-                told = _typical(ledger, start) if record == start else record
+                told = typical if record == start else record
                 self._tell(ask_for(self._study, self._sampler, point), point, told)
 
-    def run(self, again: bool = False) -> None:
+    def run(self) -> None:
         # A study that a limit cut short may go on, once the user has raised the limit.
         now, limits = self._plan.start.config, ("time_budget", "tune")
         confirmed = [record.config for record in self._ledger.records if record.role == "confirm"]
-        if again or not any(all(before[key] == now[key] for key in limits) for before in confirmed):
+        ended = any(all(before[key] == now[key] for key in limits) for before in confirmed)
+        if self._was_misled or not ended:
             self._screen()
         history = self._sampler.history(self._study)
         if not any(seen.ok for seen in history.values()):
