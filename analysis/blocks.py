@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from sweep.sizes import format_size
-from sweep.stats import Estimate
-from sweep.verdict import Entry
+from sweep.base.sizes import format_size
+from sweep.base.stats import Estimate
+from sweep.records.verdict import Entry
 
 
 @dataclass(frozen=True)

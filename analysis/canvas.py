@@ -12,7 +12,7 @@ import matplotlib as mpl
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from sweep.text import printable
+from sweep.base.text import printable
 
 from .blocks import Plot
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from sweep.errors import BadInput
-from sweep.stats import Estimate, ratio_interval
-from sweep.verdict import Entry
+from sweep.base.errors import BadInput
+from sweep.base.stats import Estimate, ratio_interval
+from sweep.records.verdict import Entry
 
 from .blocks import Cell, Table, interval, settings_of
 from .insight import environment_table, is_data_bound

@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 
-from sweep.records import Record
-from sweep.verdict import Entry
+from sweep.records.record import Record
+from sweep.records.verdict import Entry
 
 from .load import Run
 from .ranking import screened_rate

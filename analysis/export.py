@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from sweep.records import Record
-from sweep.text import printable
+from sweep.base.text import printable
+from sweep.records.record import Record
 
 FILES = ("plain_loop.py", "training_arguments.py", "lightning_trainer.py", "settings.yaml")
 _HF_ADAM_KEYS = {"preset", "_target_", "lr", "weight_decay", "betas", "eps", "fused"}

@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from sweep.sizes import format_size
-from sweep.verdict import Entry
+from sweep.base.sizes import format_size
+from sweep.records.verdict import Entry
 
 from .blocks import Headline, interval, number, settings_of
 from .contributions import contributions

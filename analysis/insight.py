@@ -2,9 +2,9 @@
 
 import math
 
-from sweep.records import GRAPH_MODES, HOST_BOUND, Record
-from sweep.tree import flatten
-from sweep.verdict import Entry
+from sweep.base.tree import flatten
+from sweep.records.record import GRAPH_MODES, HOST_BOUND, Record
+from sweep.records.verdict import Entry
 
 from .blocks import Cell, Part, Table, figure, number, settings_of
 from .load import Run

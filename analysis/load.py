@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sweep.errors import BadInput
-from sweep.records import Record
-from sweep.store import read_manifest, read_records, record_paths, runs_inside
-from sweep.verdict import Entry, choose_winner, entries_of
+from sweep.base.errors import BadInput
+from sweep.records.folder import read_manifest, read_records, record_paths, runs_inside
+from sweep.records.record import Record
+from sweep.records.verdict import Entry, choose_winner, entries_of
 
 
 @dataclass(frozen=True, kw_only=True)

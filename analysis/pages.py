@@ -2,7 +2,7 @@
 
 import itertools
 
-from sweep.records import Record
+from sweep.records.record import Record
 
 from . import insight
 from .blocks import (

@@ -2,8 +2,8 @@
 
 import json
 
-from sweep.tree import flatten
-from sweep.verdict import Entry
+from sweep.base.tree import flatten
+from sweep.records.verdict import Entry
 
 from .load import Run
 

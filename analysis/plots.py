@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from sweep.verdict import Entry
+from sweep.records.verdict import Entry
 
 from .blocks import Plot, settings_of
 from .canvas import COLOURS, GREY, MARKERS, finish, label, memory_unit, new_axes, thousands

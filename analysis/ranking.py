@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from sweep.verdict import TIE, Entry
+from sweep.records.verdict import TIE, Entry
 
 from .blocks import Cell, Table, figure, interval, settings_of, size_cell
 from .load import Run

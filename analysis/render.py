@@ -9,7 +9,7 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
-from sweep.text import printable
+from sweep.base.text import printable
 
 from .blocks import Bullets, Code, Page, Part, Plot, Section, Table
 

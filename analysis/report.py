@@ -5,9 +5,10 @@ from pathlib import Path
 import pandas as pd
 import yaml
 
-from sweep.errors import BadInput
-from sweep.records import to_json
-from sweep.store import new_folder, write_atomically, writing
+from sweep.base.errors import BadInput
+from sweep.base.files import write_atomically, writing
+from sweep.records.folder import new_folder
+from sweep.records.record import to_json
 
 from .blocks import Page
 from .canvas import style
@@ -17,7 +18,7 @@ from .pages import method_section, overview_page, run_page, subtitle, trial_deta
 from .render import to_html, to_markdown
 from .table import best_config, best_figures, results_frame, to_csv
 from .terminal import show_runs
-from .training import training_page
+from .train_report import training_page
 
 
 def write_report(folder: Path) -> None:

@@ -5,12 +5,12 @@ from typing import Any
 
 import pandas as pd
 
-from sweep.records import FORMAT_VERSION, Record
-from sweep.schema import spell
-from sweep.sizes import GIB
-from sweep.stats import Estimate
-from sweep.text import printable
-from sweep.tree import lookup
+from sweep.base.checking import spell
+from sweep.base.sizes import GIB
+from sweep.base.stats import Estimate
+from sweep.base.text import printable
+from sweep.base.tree import lookup
+from sweep.records.record import FORMAT_VERSION, Record
 
 from .load import Run
 

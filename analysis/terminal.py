@@ -8,13 +8,13 @@ import rich.table
 from rich.console import Console
 from rich.text import Text
 
-from sweep.text import printable
+from sweep.base.text import printable
 
 from .blocks import Cell, Headline, Table
 from .headline import headline_of
 from .load import Run, load_runs
 from .ranking import ranking_table
-from .training import time_table, training_headline
+from .train_report import time_table, training_headline
 
 _MOST_ROWS = 40
 _PIPED_WIDTH, _NARROW_WIDTH = 240, 130

@@ -16,11 +16,11 @@ from typing import Any
 
 from sweep.analysis.load import Run, load_runs
 from sweep.config.request import Request, Trial
-from sweep.coordinator import Attempt, Coordinator
+from sweep.launch.launcher import modules_to_preload
 from sweep.launch.local import LocalLauncher
-from sweep.launch.tasks import modules_to_preload
-from sweep.progress import Progress
-from sweep.records import Record
+from sweep.launch.progress import Progress
+from sweep.records.record import Record
+from sweep.runs.coordinator import Attempt, Coordinator
 
 JOBS = {
     "A": "model=gpt2-124m global_batch_size=512 memory_cap=16GiB",

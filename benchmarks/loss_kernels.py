@@ -13,7 +13,7 @@ from harness import print_row
 from torch import Tensor
 from triton.testing import do_bench
 
-from sweep.fast.linear_cross_entropy import linear_cross_entropy
+from sweep.speed.kernels.linear_cross_entropy import linear_cross_entropy
 
 Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
 HEADS = {"gpt2-124m": (32768, 768, 50304), "llama-1b": (8192, 2048, 128256)}
@@ -31,7 +31,9 @@ def candidates() -> dict[str, Loss]:
     found: dict[str, Loss] = {
         "eager": eager,
         "torch.compile": torch.compile(eager, dynamic=False),
-        "stepsweep, general kernel": mock.patch("sweep.fast.linear_cross_entropy._NARROW", 0)(ours),
+        "stepsweep, general kernel": mock.patch(
+            "sweep.speed.kernels.linear_cross_entropy._NARROW", 0
+        )(ours),
         "stepsweep": ours,
     }
     with contextlib.suppress(ImportError):

@@ -11,10 +11,10 @@ import tempfile
 import time
 from pathlib import Path
 
+from sweep.base.sizes import GIB
 from sweep.config.request import Request
-from sweep.records import Block, Facts, Memory, Record, dump_record
-from sweep.sizes import GIB
-from sweep.store import attempt_path
+from sweep.records.folder import attempt_path
+from sweep.records.record import Block, Facts, Memory, Record, dump_record
 
 COUNTS = (500, 1000, 2000)
 CAP_BYTES = 16 * GIB

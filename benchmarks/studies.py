@@ -31,7 +31,7 @@ from harness import (
 from wide_grids import GRIDS, best_recorded
 
 from sweep.analysis.load import Run, load_runs
-from sweep.verdict import Entry
+from sweep.records.verdict import Entry
 
 _STEPS = 200
 _RIVALS, _ROUNDS, _SECONDS = 2, 1, 2

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from sweep.api import Result, load, run, tune
-    from sweep.errors import BadInput, RunError, Unsupported
-    from sweep.fast.setup import Setup, apply
-    from sweep.workloads.workload import Workload
+    from sweep.base.errors import BadInput, RunError, Unsupported
+    from sweep.commands.apply import apply
+    from sweep.models.workload import Workload
+    from sweep.speed.setup import Setup
 
 __all__ = [
     "BadInput",
@@ -33,9 +34,10 @@ if not (Path(__file__).parent / "conf").is_dir():
 
 _HOMES = {
     "sweep.api": ("Result", "load", "run", "tune"),
-    "sweep.errors": ("BadInput", "RunError", "Unsupported"),
-    "sweep.fast.setup": ("Setup", "apply"),
-    "sweep.workloads.workload": ("Workload",),
+    "sweep.base.errors": ("BadInput", "RunError", "Unsupported"),
+    "sweep.speed.setup": ("Setup",),
+    "sweep.commands.apply": ("apply",),
+    "sweep.models.workload": ("Workload",),
 }
 
 

@@ -10,11 +10,11 @@ import pandas as pd
 
 from sweep.analysis.load import load_runs
 from sweep.analysis.table import best_figures, results_frame
+from sweep.base.errors import BadInput
+from sweep.commands.grid import run_grid
+from sweep.commands.tune import run_studies
 from sweep.config.request import Request
-from sweep.errors import BadInput
-from sweep.grid import run_grid
-from sweep.progress import Progress
-from sweep.tuning.studies import run_studies
+from sweep.launch.progress import Progress
 
 Folder = str | os.PathLike[str]
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import sweep
-from sweep.errors import BadInput, RunError, nearest
-from sweep.text import printable
+from sweep.base.errors import BadInput, RunError, nearest
+from sweep.base.text import printable
 
 if TYPE_CHECKING:
     from sweep.config.request import Request
@@ -121,8 +121,8 @@ def _request(options: argparse.Namespace) -> "Request":
 
 
 def _settings_help(request: "Request") -> str:
+    from sweep.catalog.spec import GROUPS
     from sweep.config.sources import BUILT_IN
-    from sweep.spec import GROUPS
 
     groups = [f"  {group}: {', '.join(request.composer.options(group))}" for group in GROUPS]
     settings = (BUILT_IN / "config.yaml").read_text().partition("\n\n")[2]
@@ -132,10 +132,10 @@ def _settings_help(request: "Request") -> str:
 def _print_config(command: str, request: "Request", part: str, package: str | None) -> int:
     import yaml
 
-    from sweep.tree import lookup
+    from sweep.base.tree import lookup
 
     if command == "tune":
-        from sweep.tuning.plan import StudyPlan
+        from sweep.search.plan import StudyPlan
 
         job = StudyPlan(request, request.first, searched=()).start.config
     else:
@@ -150,18 +150,18 @@ def _print_config(command: str, request: "Request", part: str, package: str | No
 
 
 def _run(command: str, request: "Request") -> int:
-    from sweep.coordinator import Interrupted
     from sweep.launch.choose import follow_leader
-    from sweep.progress import Progress
+    from sweep.launch.progress import Progress
+    from sweep.runs.coordinator import Interrupted
 
     if follow_leader(request, command):
         return 0
     if command == "tune":
-        from sweep.tuning.studies import run_studies as run
+        from sweep.commands.tune import run_studies as run
     elif command == "train":
-        from sweep.training_run import run_training as run
+        from sweep.commands.train import run_training as run
     else:
-        from sweep.grid import run_grid as run
+        from sweep.commands.grid import run_grid as run
     try:
         folder, interrupted = run(request, Progress()), False
     except Interrupted as stop:
@@ -182,10 +182,9 @@ def _report(words: list[str]) -> int:
     parser.add_argument("-o", "--out", help="the folder for a report on several runs")
     given = [word.replace("out=", "--out=", 1) if word[:4] == "out=" else word for word in words]
     options = parser.parse_intermixed_args(given)
-    folders = _folders(options.runs)
-    from sweep.analysis.report import rebuild
+    from sweep.commands.report import report
 
-    rebuild(folders, Path(options.out) if options.out else None)
+    report(options.runs, options.out)
     return 0
 
 
@@ -197,26 +196,6 @@ def _compare(words: list[str]) -> int:
         "--threshold", default="3%", help="exit 3 on a regression beyond this (default 3%%)"
     )
     options = parser.parse_intermixed_args(words)
-    threshold = _percentage(options.threshold)
-    old, new = _folders([options.old, options.new])
-    from sweep.analysis.compare import compare_folders
+    from sweep.commands.compare import has_regressed
 
-    return 3 if compare_folders(old, new, threshold) else 0
-
-
-def _percentage(text: str) -> float:
-    try:
-        number = float(text.strip().removesuffix("%"))
-    except ValueError:
-        number = -1
-    if not 0 <= number < float("inf"):
-        raise BadInput(f"--threshold {text} must be a percentage, such as 5%.")
-    # Without a sign, 0.05 is a share and 5 a percentage: no threshold is 500% or 0.05%.
-    return number if number < 1 and not text.strip().endswith("%") else number / 100
-
-
-def _folders(names: list[str]) -> list[Path]:
-    for name in names:
-        if not Path(name).is_dir():
-            raise BadInput(f"{name} is not a folder; name a run folder, such as one in outputs/.")
-    return [Path(name) for name in names]
+    return 3 if has_regressed(options.old, options.new, options.threshold) else 0

@@ -11,13 +11,13 @@ import torch
 from hypothesis import settings
 
 from sweep.config.request import Request
-from sweep.coordinator import Attempt, Coordinator
-from sweep.jobs import Job
+from sweep.launch.launcher import modules_to_preload
 from sweep.launch.local import LocalLauncher
-from sweep.launch.tasks import modules_to_preload
-from sweep.progress import Progress
+from sweep.launch.progress import Progress
+from sweep.runs.coordinator import Attempt, Coordinator
 from sweep.worker.channel import Channel
-from sweep.worker.training import assemble
+from sweep.worker.drivers.loop.assembly import assemble
+from sweep.worker.order import WorkOrder
 from tests.commands import QUICK, ROOT
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
@@ -59,7 +59,7 @@ def launcher(_own_environment):
 @pytest.fixture
 def shared_launcher(launcher, monkeypatch):
     """Whole runs in this process, without waiting for torch to be imported again."""
-    monkeypatch.setattr("sweep.coordinator.choose_launcher", lambda *_, **__: launcher)
+    monkeypatch.setattr("sweep.runs.coordinator.choose_launcher", lambda *_, **__: launcher)
     monkeypatch.setattr(launcher, "close", lambda: None)
     monkeypatch.setattr(launcher, "hold", lambda devices: None)
 
@@ -88,7 +88,7 @@ def build():
     def build(*overrides):
         trial = trial_of(*overrides)
         device = "cuda:0" if trial.spec.device == "cuda" else "cpu"
-        job = Job(kind="trial", configs=(trial.config,), device=device)
+        job = WorkOrder(kind="trial", configs=(trial.config,), device=device)
         return assemble(job, Channel(io.StringIO()))
 
     yield build

@@ -9,8 +9,8 @@ from pathlib import Path
 import optuna
 import pandas
 
-from sweep.tuning.sampler import CostModelSampler, tell_screened
-from sweep.tuning.space import Point, Seen, Space
+from sweep.search.sampler import CostModelSampler, tell_screened
+from sweep.search.space import Point, Seen, Space
 
 GRIDS = Path(__file__).with_name("grids")
 CHOICES = {

@@ -7,12 +7,12 @@ import itertools
 import signal
 
 from sweep.analysis.load import load_runs
+from sweep.base.sizes import GIB
 from sweep.cli import main
 from sweep.config.overrides import parse_override
 from sweep.config.request import Request
-from sweep.records import Block, Facts, Memory, Record, StudyNote
-from sweep.sizes import GIB
-from sweep.store import save_record
+from sweep.records.folder import save_record
+from sweep.records.record import Block, Facts, Memory, Record, StudyNote
 
 SEQ_LEN = 1000
 H100 = {"device": "NVIDIA H100", "device_type": "cuda", "torch": "2.11.0", "python": "3.12.3"}

@@ -13,7 +13,7 @@ import random
 import pytest
 
 from sweep.analysis.compare import judge
-from sweep.verdict import Entry
+from sweep.records.verdict import Entry
 from tests.runs import A100, CPU, H100, attempt, command, repeated, studied, write_run
 
 # A process's standard deviation, the range of runs, and the host's share of the time.

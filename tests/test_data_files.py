@@ -6,9 +6,9 @@ import json
 import numpy as np
 import pytest
 
-from sweep.errors import BadInput
-from sweep.workloads.data import jsonl
-from sweep.workloads.data.tokenizer import Tokenizer
+from sweep.base.errors import BadInput
+from sweep.data import jsonl
+from sweep.data.tokenizer import Tokenizer
 from tests.commands import write_jsonl
 
 TEXTS = ["plain", "naïve ☃", "two\u2028lines"]

@@ -8,7 +8,7 @@ import sys
 import typing
 from pathlib import Path
 
-from sweep.records import Status
+from sweep.records.record import Status
 from tests.commands import ROOT
 
 

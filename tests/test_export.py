@@ -10,7 +10,7 @@ from torch import nn
 
 import sweep
 from sweep.analysis.export import exports
-from sweep.records import Block
+from sweep.records.record import Block
 from tests.commands import workload
 from tests.runs import CPU, attempt, command, write_run
 from tests.workloads import grouped

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from sweep.host import host_memory
+from sweep.base.host_memory import host_memory
 from sweep.worker.failures import describe
 from tests.commands import is_alive, workload
 
@@ -145,7 +145,7 @@ def test_a_trial_is_stopped_before_the_host_runs_out(measure, monkeypatch):
     def nearly_full():
         return total, reserve // 4 if host_memory()[1] < available - 2**29 else available
 
-    monkeypatch.setattr("sweep.launch.group.host_memory", nearly_full)
+    monkeypatch.setattr("sweep.launch.supervisor.host_memory", nearly_full)
     record = measure(*workload("faulty", fault="hog"), "timeout=60")
     assert record.status == "oom"
     assert "before the machine ran out" in record.message

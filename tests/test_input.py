@@ -6,9 +6,9 @@ import sys
 import pytest
 import yaml
 
+from sweep.base.errors import BadInput
 from sweep.cli import main
 from sweep.config.request import Request
-from sweep.errors import BadInput
 from tests.commands import ROOT, sweep, workload
 
 BAD = [

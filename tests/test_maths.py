@@ -4,10 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from sweep.errors import Unsupported
-from sweep.fast.fused_head import fuse_head, fused_calls
-from sweep.fast.linear_cross_entropy import linear_cross_entropy
-from sweep.worker.runner import Runner
+from sweep.base.errors import Unsupported
+from sweep.speed.fused_loss import fuse_head, fused_calls
+from sweep.speed.kernels.linear_cross_entropy import linear_cross_entropy
+from sweep.worker.drivers.loop.runner import Runner
 from tests.commands import LLAMA, SENTENCES, workload
 
 GPT = ("seq_len=32",)
@@ -212,7 +212,9 @@ USES = {
 def test_a_fused_head_is_right_whatever_its_logits_are_used_for(
     device, dtype, tolerance, monkeypatch
 ):
-    monkeypatch.setattr("sweep.fast.linear_cross_entropy._CHUNK_BYTES", {"cpu": 1, "cuda": 1})
+    monkeypatch.setattr(
+        "sweep.speed.kernels.linear_cross_entropy._CHUNK_BYTES", {"cpu": 1, "cuda": 1}
+    )
     torch.manual_seed(0)
     hidden = torch.randn(3, 150, 24, device=device, requires_grad=True)
     targets = torch.randint(9001, (3, 150), device=device)

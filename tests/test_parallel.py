@@ -6,10 +6,10 @@ import sys
 import pytest
 import torch
 
+from sweep.commands.grid import run_grid
 from sweep.config.request import Request
-from sweep.grid import run_grid
 from sweep.launch.devices import Device, claim
-from sweep.progress import Progress
+from sweep.launch.progress import Progress
 from tests.commands import LLAMA, QUICK, is_alive, rows, workload
 
 

@@ -13,13 +13,13 @@ from collections import Counter
 import psutil
 import pytest
 
+from sweep.base.errors import BadInput, RunError
+from sweep.base.files import write_atomically
+from sweep.commands.grid import run_grid
 from sweep.config.request import Request
-from sweep.errors import BadInput, RunError
-from sweep.grid import run_grid
 from sweep.launch.local import LocalLauncher
 from sweep.launch.locks import holding_folder
-from sweep.progress import Progress
-from sweep.store import write_atomically
+from sweep.launch.progress import Progress
 from tests.commands import QUICK, ROOT, is_alive, records, rows, start, sweep, wait_for, workload
 
 
@@ -79,9 +79,9 @@ def test_a_signal_ends_every_worker(tmp_path, number):
 # Each fork of this process is a coordinator that starts at once, with workers that do too.
 KILLER = """
 import glob, os, random, signal, sys, time
-import sweep.analysis.report, sweep.tuning.study, sweep.worker.main, torch._dynamo
+import sweep.analysis.report, sweep.search.study, sweep.worker.main, torch._dynamo
 from sweep.cli import main
-from sweep.launch import server, workers
+from sweep.launch import fork_client, fork_server
 
 class Forked:
     def __init__(self, command, pass_fds, **_):
@@ -90,13 +90,13 @@ class Forked:
             os.setsid()
             os.closerange(3, pass_fds[0]), os.closerange(pass_fds[0] + 1, 999)
             sys.argv = ["", str(pass_fds[0])]
-            server.main()
+            fork_server.main()
             os._exit(0)
     def send_signal(self, number): os.kill(self.pid, number)
     def wait(self, _): os.waitpid(self.pid, 0)
 
-workers.subprocess = type(sys)("subprocess")
-workers.subprocess.__dict__.update(Popen=Forked, DEVNULL=None, TimeoutExpired=TimeoutError)
+fork_client.subprocess = type(sys)("subprocess")
+fork_client.subprocess.__dict__.update(Popen=Forked, DEVNULL=None, TimeoutExpired=TimeoutError)
 out, moments = sys.argv[-1].removeprefix("out="), random.Random(0)
 def count(): return len(glob.glob(out + "/trials/*.json"))
 for kill in range(21):
@@ -275,5 +275,5 @@ def test_a_stored_run_of_format_1_opens_whole(tmp_path):
     record["config"]["out"] = "${oc.env:NO_SUCH_VARIABLE}"
     (folder / "trials/0000-1.json").write_text(json.dumps(record))
     sweep("report", folder)  # nothing in it is run or resolved
-    (folder / "trials/0000-1.json").write_text(json.dumps(record | {"format_version": 2}))
+    (folder / "trials/0000-1.json").write_text(json.dumps(record | {"format_version": 99}))
     assert "format version 2" in sweep("report", folder, status=2)

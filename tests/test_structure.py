@@ -6,7 +6,14 @@ import pytest
 
 from tests.commands import ROOT
 
-VOCABULARY = {"errors", "records", "schema", "sizes", "stats", "store", "text", "tree", "verdict"}
+VOCABULARY = {"base", "records", "catalog"}
+WITH_TORCH = (
+    "sweep/worker/",
+    "sweep/models/",
+    "sweep/data/",
+    "sweep/speed/",
+    "sweep/commands/apply",
+)
 
 
 def imports(path):
@@ -30,19 +37,17 @@ def importers(*packages):
 @pytest.mark.parametrize(
     ("packages", "allowed"),
     [
-        (("torch",), ("sweep/worker/", "sweep/workloads/", "sweep/fast/")),
+        (("torch",), WITH_TORCH),
         (
-            ("sweep.worker", "sweep.workloads", "sweep.fast"),
-            (
-                "sweep/worker/",
-                "sweep/workloads/",
-                "sweep/fast/",
-                "sweep/launch/server",
-                "sweep/__init",
-            ),
+            ("sweep.worker.main", "sweep.worker.drivers", "sweep.worker.measure"),
+            ("sweep/worker/", "sweep/launch/fork_server"),
         ),
-        (("optuna",), ("sweep/tuning/",)),
-        (("hydra", "omegaconf"), ("sweep/config/", "sweep/fast/optimizer.py", "sweep/api.py")),
+        (
+            ("sweep.models", "sweep.data", "sweep.speed"),
+            (*WITH_TORCH, "sweep/fast/", "sweep/__init"),
+        ),
+        (("optuna",), ("sweep/search/",)),
+        (("hydra", "omegaconf"), ("sweep/config/", "sweep/speed/optimizer.py", "sweep/api.py")),
     ],
 )
 def test_a_library_stays_in_its_folders(packages, allowed):
@@ -53,4 +58,4 @@ def test_a_library_stays_in_its_folders(packages, allowed):
 def test_analysis_knows_only_the_shared_vocabulary():
     paths = (path for path in ROOT.glob("analysis/*.py") if path.name != "__main__.py")
     ours = {name for path in paths for name in imports(path) if name.startswith("sweep.")}
-    assert ours <= {f"sweep.{name}" for name in VOCABULARY}
+    assert {name.split(".")[1] for name in ours} <= VOCABULARY

@@ -6,9 +6,9 @@ import pytest
 
 from sweep.analysis.contributions import contributions
 from sweep.analysis.headline import headline_of
-from sweep.tuning.larger_cap import larger_cap
-from sweep.tuning.model import CostModel
-from sweep.tuning.space import Point, Seen, Space
+from sweep.search.cost_model import CostModel
+from sweep.search.larger_cap import larger_cap
+from sweep.search.space import Point, Seen, Space
 from tests.landscapes import recorded
 from tests.runs import loaded, studied
 

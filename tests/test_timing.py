@@ -5,10 +5,10 @@ import itertools
 
 import pytest
 
-from sweep.records import Block
-from sweep.spec import Measure
-from sweep.worker.runner import Runner
-from sweep.worker.timing import Timed, drift, time_blocks, warm_up
+from sweep.catalog.spec import Measure
+from sweep.records.record import Block
+from sweep.worker.drivers.loop.runner import Runner
+from sweep.worker.measure.timing import Timed, drift, time_blocks, warm_up
 
 AUTOMATIC = Measure(
     warmup_steps=None, steps=None, blocks=3, seconds=1.0, block_seconds=0.2, settle_seconds=3.0

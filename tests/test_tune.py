@@ -12,9 +12,9 @@ from optuna.storages.journal import JournalFileBackend
 from sweep.analysis.headline import headline_of
 from sweep.analysis.load import load_runs
 from sweep.analysis.terminal import exit_status
+from sweep.commands.tune import run_studies
 from sweep.config.request import Request
-from sweep.progress import Progress
-from sweep.tuning.studies import run_studies
+from sweep.launch.progress import Progress
 from tests.commands import QUICK, SENTENCES, records, rows, workload
 
 EAGER = ("compile=false", "tune.repeats=2")
@@ -161,7 +161,7 @@ def test_a_token_budget_is_searched(tune):
 
 
 def test_a_time_budget_cuts_the_search_and_still_confirms(tune, monkeypatch):
-    monkeypatch.setattr("sweep.tuning.study._Study._screening_ends", lambda _: 0.0)
+    monkeypatch.setattr("sweep.search.study._Study._screening_ends", lambda _: 0.0)
     folder = tune(*workload("paced"), "global_batch_size=64", "time_budget=600")
     assert set(rows(folder).role) == {"baseline", "confirm"}
     assert best_of(folder)["batch_size"] == 8

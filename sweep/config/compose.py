@@ -15,11 +15,11 @@ from hydra.types import RunMode
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from sweep.base.errors import BadInput, install_hint, nearest
+from sweep.base.tree import flatten, lookup
+from sweep.catalog.spec import GROUPS, KEYS
 from sweep.config.overrides import Setting
 from sweep.config.sources import BUILT_IN, make_loader, read_yaml
-from sweep.errors import BadInput, install_hint, nearest
-from sweep.spec import GROUPS, KEYS
-from sweep.tree import flatten, lookup
 
 # Keys below these are passed on to other libraries, so they need no `+`.
 _OPEN = ("model.config.", "model.args.", "model.lora.", "compile.options.", "tune.start.")

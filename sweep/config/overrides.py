@@ -10,8 +10,8 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, RangeSweep, Transformer, ValueType
 from hydra.errors import HydraException
 
-from sweep.errors import BadInput
-from sweep.schema import spell
+from sweep.base.checking import spell
+from sweep.base.errors import BadInput
 
 MAX_GRID = 10_000
 # Values that are always text, even where they look like a number or trip Hydra's lexer.

@@ -8,13 +8,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from sweep.batches import BatchPlan, plan_batch
+from sweep.base.checking import Count, check
+from sweep.base.errors import BadInput, nearest
+from sweep.catalog.spec import KEYS, CustomModel, HfModel, SyntheticData, TrialSpec, parse_spec
+from sweep.config.batches import BatchPlan, plan_batch
 from sweep.config.compose import Composer, Config
 from sweep.config.overrides import Setting, parse_override, refuse_large_grid
 from sweep.config.sources import shadowed_files
-from sweep.errors import BadInput, nearest
-from sweep.schema import Count, check
-from sweep.spec import KEYS, CustomModel, HfModel, SyntheticData, TrialSpec, parse_spec
 
 # These describe a whole run, so a list makes no sense for them.
 RUN_KEYS = ("out", "time_budget", "devices", "repeats", "report.", "hydra")

@@ -17,8 +17,8 @@ from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from sweep.errors import BadInput
-from sweep.text import read_text
+from sweep.base.errors import BadInput
+from sweep.base.text import read_text
 
 BUILT_IN = Path(str(resources.files("sweep.conf")))
 

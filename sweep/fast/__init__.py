@@ -1,1 +1,1 @@
-"""The speed settings, applied to a model. Workers and `sweep.apply` share this code."""
+"""Holds only the name by which saved configs refer to the Muon optimizer."""

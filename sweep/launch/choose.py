@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from sweep.base.errors import BadInput
+from sweep.catalog.files import named_files
+from sweep.catalog.spec import TrialSpec
 from sweep.config.request import Request
-from sweep.errors import BadInput
-from sweep.fingerprint import named_files
-from sweep.launch.cluster import Cluster, ClusterLauncher
+from sweep.launch.launcher import Launcher, Listener, modules_to_preload
 from sweep.launch.local import LocalLauncher
-from sweep.launch.tasks import Launcher, Listener, modules_to_preload
-from sweep.launch.team import TeamLauncher, follow, membership
-from sweep.progress import Progress
-from sweep.spec import TrialSpec
+from sweep.launch.progress import Progress
+from sweep.launch.slurm import Cluster, ClusterLauncher
+from sweep.launch.torchrun import TorchrunLauncher, follow, membership
 
 _ADDRESS_FILE = ".team"
 
@@ -43,7 +43,7 @@ def choose_launcher(
         return ClusterLauncher(cluster, listener)
     preload = modules_to_preload(specs, may_compile)
     if member := membership():
-        return TeamLauncher(preload, listener, member, folder / _ADDRESS_FILE)
+        return TorchrunLauncher(preload, listener, member, folder / _ADDRESS_FILE)
     return LocalLauncher(preload, listener)
 
 

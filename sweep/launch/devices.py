@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from sweep.errors import BadInput
-from sweep.spec import TrialSpec
+from sweep.base.errors import BadInput
+from sweep.catalog.spec import TrialSpec
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from sweep.errors import RunError
-from sweep.store import writing
+from sweep.base.errors import RunError
+from sweep.base.files import writing
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from sweep.errors import BadInput, RunError, Unsupported
+from sweep.base.errors import BadInput, RunError, Unsupported
 
 _OUT_OF_MEMORY = re.compile(
     r"(CUDA|HIP|NCCL|Triton|cuDNN|cuBLAS)\b.{0,80}\bout of memory"

@@ -3,29 +3,29 @@
 import traceback
 from typing import IO
 
-from sweep.errors import BadInput
-from sweep.jobs import Job
+from sweep.base.errors import BadInput
 from sweep.worker.channel import Channel
-from sweep.worker.check import check_configs, longest_example
+from sweep.worker.drivers.loop.check import check_configs, longest_example
+from sweep.worker.drivers.loop.precompile import fill_compile_cache
+from sweep.worker.drivers.loop.real_run import train
+from sweep.worker.drivers.loop.trial import run_trial
 from sweep.worker.environment import describe_machine
 from sweep.worker.failures import describe
-from sweep.worker.precompile import fill_compile_cache
-from sweep.worker.train import train
-from sweep.worker.trial import run_trial
+from sweep.worker.order import WorkOrder
 
 
-def work(job: Job, stream: IO[str]) -> None:
+def work(order: WorkOrder, stream: IO[str]) -> None:
     channel = Channel(stream)
     try:
-        if job.kind == "probe":
+        if order.kind == "probe":
             channel.send(machine=describe_machine())
-        elif job.kind == "check":
-            check_configs(job.configs)
-        elif job.kind == "lengths":
-            channel.send(longest=longest_example(job.configs[0]))
+        elif order.kind == "check":
+            check_configs(order.configs)
+        elif order.kind == "lengths":
+            channel.send(longest=longest_example(order.configs[0]))
         else:
-            {"compile": fill_compile_cache, "trial": run_trial, "train": train}[job.kind](
-                job, channel
+            {"compile": fill_compile_cache, "trial": run_trial, "train": train}[order.kind](
+                order, channel
             )
     except BaseException as error:  # the user's code may call sys.exit too
         if not isinstance(error, BadInput):

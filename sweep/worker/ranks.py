@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from sweep.jobs import Job
-from sweep.spec import TrialSpec
+from sweep.catalog.spec import TrialSpec
+from sweep.worker.order import WorkOrder
 
 
 @dataclass(frozen=True)
@@ -46,17 +46,17 @@ class Ranks:
         return values
 
 
-def join_ranks(job: Job, spec: TrialSpec, device: torch.device) -> Ranks:
+def join_ranks(order: WorkOrder, spec: TrialSpec, device: torch.device) -> Ranks:
     if spec.parallel.kind == "none":
         return Ranks()
     if device.type == "cpu":
-        torch.set_num_threads(max(1, torch.get_num_threads() // job.local_ranks))
+        torch.set_num_threads(max(1, torch.get_num_threads() // order.local_ranks))
     os.environ.pop("TORCHELASTIC_USE_AGENT_STORE", None)  # each trial has a store of its own
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
-        init_method=job.rendezvous,
-        rank=job.rank,
+        init_method=order.rendezvous,
+        rank=order.rank,
         world_size=spec.parallel.world_size,
         timeout=timedelta(seconds=spec.timeout + 60),  # the coordinator's limit comes first
     )
-    return Ranks(job.rank, spec.parallel.world_size)
+    return Ranks(order.rank, spec.parallel.world_size)

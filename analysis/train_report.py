@@ -1,0 +1,135 @@
+"""The report of a `train` run: the promise beside the result."""
+
+import json
+from collections import Counter
+from typing import Any
+
+from sweep.base.sizes import GIB, format_size
+
+from .blocks import Cell, Code, Headline, Page, Part, Plot, Section, Table, figure, number
+from .canvas import COLOURS, finish, memory_unit, new_axes
+from .load import Run
+
+_MOST_POINTS = 2000
+Line = dict[str, Any]
+
+
+def read_metrics(run: Run) -> list[Line]:
+    path = run.folder / "metrics.jsonl"
+    if not path.exists():
+        return []
+    with path.open(encoding="utf-8") as file:
+        return [json.loads(line) for line in file if line.endswith("\n")]
+
+
+def training_headline(run: Run) -> Headline:
+    record = run.records[-1]
+    timed = [each for each in run.records if each.blocks]
+    promise = next((r.training.promise for r in run.records[::-1] if r.training), {})
+    figures, sentences = [], []
+    if timed:
+        blocks = [block for each in timed for block in each.blocks]
+        unit = "samples" if blocks[0].tokens is None else "tokens"
+        rate = sum(getattr(b, unit) for b in blocks) / sum(b.seconds for b in blocks)
+        promised = promise.get(f"{unit}_per_second")
+        remark = (
+            f"{rate / promised - 1:+.1%} against the promised {number(promised)}"
+            if promised
+            else ""
+        )
+        figures.append(("Throughput", f"{number(rate)} {unit}/s", remark or "in training steps"))
+    if peaks := [(each.peak_bytes, each.memory) for each in run.records if each.peak_bytes]:
+        peak, memory = max(peaks, key=lambda pair: pair[0])
+        remark = f"of a {format_size(memory.cap_bytes)} cap" if memory else ""
+        if promised := promise.get("peak_memory_gib"):
+            remark += f", {peak / GIB / promised - 1:+.1%} against the promise"
+        figures.append(("Peak memory", format_size(peak), remark))
+    if record.last_loss is not None:
+        held_out = record.evaluation.get("loss")
+        remark = "" if held_out is None else f"{held_out:.4f} in evaluation"
+        figures.append(("Last loss", f"{record.last_loss:.4f}", remark))
+    if not record.ok:
+        sentences.append(f"{record.status}: {record.message}")
+    if promise.get("changed"):
+        sentences.append(f"The promise was made with other {', '.join(promise['changed'])}.")
+    if promise and promise["device_name"] != record.environment.get("device"):
+        sentences.append(f"The promise was made on {promise['device_name']}.")
+    steps = max((each.training.steps for each in run.records if each.training), default=0)
+    return Headline(
+        title="Trained" if record.ok else "Training stopped",
+        settings=f"{steps:,} steps of {record.config['model']['preset']}",
+        figures=figures,
+        sentences=sentences,
+        warnings=[*run.damage, *record.warnings.values()],
+    )
+
+
+def _curve(
+    axes: Any, lines: list[Line], key: str, name: str, colour: str, scale: float = 1
+) -> None:
+    points = [(line["step"], line[key] * scale) for line in lines if line.get(key) is not None]
+    if points:
+        points = points[:: -(-len(points) // _MOST_POINTS)]
+        marker = "o" if len(points) < 30 else ""
+        axes.plot(*zip(*points, strict=True), color=colour, label=name, marker=marker, markersize=4)
+
+
+def _plots(run: Run, lines: list[Line]) -> list[Plot]:
+    record = run.records[-1]
+    promise = record.training.promise if record.training else {}
+    dashes = {"linestyle": "--", "linewidth": 1}
+    loss = new_axes("Step", "Loss", height=3.4)
+    _curve(loss, lines, "loss", "training", COLOURS[0])
+    _curve(loss, lines, "eval_loss", "evaluation", COLOURS[1])
+    time = new_axes("Step", "Time in one step (ms)", height=3.2)
+    later = lines[3:] or lines  # the first steps compile
+    _curve(time, later, "step_seconds", "step", COLOURS[0], 1000)
+    _curve(time, later, "data_seconds", "waiting for data", COLOURS[1], 1000)
+    if promise and record.facts and record.facts.samples_per_step:
+        seconds = record.facts.samples_per_step / promise["samples_per_second"]
+        time.axhline(1000 * seconds, color=COLOURS[2], label="promised", **dashes)
+    unit, size = memory_unit([(line.get("peak_memory_gib") or 0) * GIB for line in lines])
+    memory = new_axes("Step", f"Memory ({unit})", height=3.2)
+    _curve(memory, lines, "peak_memory_gib", "peak so far", COLOURS[0], GIB / size)
+    _curve(memory, lines, "held_gib", "held between steps", COLOURS[1], GIB / size)
+    if promise:
+        promised = promise["peak_memory_gib"] * GIB / size
+        memory.axhline(promised, color=COLOURS[2], label="promised", **dashes)
+    if record.memory and record.config["memory_cap"]:
+        memory.axhline(record.memory.cap_bytes / size, color="#555555", label="cap", **dashes)
+    for axes in (time, memory):
+        axes.set_ylim(0, axes.get_ylim()[1] * 1.1)
+    return [
+        finish(loss, "loss", "Loss"),
+        finish(time, "step_time", "Step time"),
+        finish(memory, "memory", "Memory over time"),
+    ]
+
+
+def time_table(run: Run) -> Table:
+    seconds: Counter[str] = Counter()
+    for record in run.records:
+        seconds.update(record.training.seconds if record.training else {})
+    total = sum(seconds.values()) or 1
+    names = dict.fromkeys(["steps", "data", "evaluation", "checkpoints", *seconds])
+    rows = [[Cell(n), figure(seconds[n]), figure(seconds[n] / total, "{:.1%}")] for n in names]
+    return Table(["Spent on", "Seconds", "Share"], rows)
+
+
+def training_page(run: Run, subtitle: str, details: list[Section]) -> Page:
+    lines = read_metrics(run)
+    plots = _plots(run, lines) if lines else []
+    note = "Steps include compiling. Time that was lost with a killed process is not counted."
+    sections = [Section("Time and memory", [*plots[1:], time_table(run), note])]
+    if samples := [line for line in lines if "sample" in line]:
+        parts: list[Part] = []
+        for line in samples[:1] + samples[1:][-2:]:
+            parts += [f"Step {line['step']:,}", Code(line["sample"])]
+        sections.append(Section("Samples", parts))
+    return Page(
+        name=run.name,
+        subtitle=subtitle,
+        headline=training_headline(run),
+        plot=plots[0] if plots else None,
+        sections=sections + details,
+    )

@@ -1,0 +1,1 @@
+"""Which settings and model sources exist. Nothing here imports torch."""

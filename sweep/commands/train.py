@@ -1,0 +1,64 @@
+"""Start or resume a real training run."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from sweep.base.errors import BadInput
+from sweep.base.files import write_atomically
+from sweep.base.tree import differences
+from sweep.config.request import Request, Trial
+from sweep.launch.progress import Progress
+from sweep.records.record import Record
+from sweep.runs.coordinator import Attempt, folder_for, open_run
+from sweep.runs.resume import measured_settings
+
+
+def run_training(request: Request, progress: Progress) -> Path:
+    if request.swept:
+        raise BadInput(f"{request.swept[0]} is a list, and `train` runs one configuration.")
+    trial = request.trial(request.first, verb="train")
+    if "train.steps" in request.axes and trial.spec.train.tokens:
+        raise BadInput("train.tokens stands in place of train.steps; give only one of them.")
+    for key in ("repeats", "profile", "time_budget", "timeout"):
+        if key in request.axes:
+            progress.warn(f"{key} is for trials, and has no effect on `train`.")
+    promise = _promise(request, trial)
+
+    def with_promise(record: Record) -> Record:
+        note = record.training and dataclasses.replace(record.training, promise=promise)
+        return dataclasses.replace(record, training=note)
+
+    folder = folder_for(trial.spec.out, "train")
+    with open_run(request, "train", [trial], folder, progress) as run:
+        earlier = list(run.earlier_records())
+        done = max((record.training.steps for record in earlier if record.training), default=0)
+        if not trial.spec.train.tokens and done > trial.spec.train.steps:
+            raise BadInput(f"out={folder} has trained {done:,} steps already; raise train.steps.")
+        if not (
+            earlier and earlier[-1].ok and earlier[-1].config["train"] == trial.config["train"]
+        ):
+            saved = yaml.safe_dump(trial.config | {"out": None}, sort_keys=False)
+            write_atomically(folder / "config.yaml", saved)
+            run.compile_ahead([trial])
+            list(run.measure([Attempt(number=0, trial=trial, role="train", amend=with_promise)]))
+    return folder
+
+
+def _promise(request: Request, trial: Trial) -> dict[str, Any]:
+    """The figures beside a study's best.yaml, and the settings in which this run departs."""
+    path = Path(request.config_file or "").with_suffix(".json") if request.config_file else None
+    if path is None or not path.is_file():
+        return {}
+    try:
+        best = json.loads(path.read_text(encoding="utf-8"))
+        promised = measured_settings(best["config"])
+        figures = ("samples_per_second", "tokens_per_second", "peak_memory_gib", "device_name")
+        promise = {name: best[name] for name in figures}
+    except (ValueError, KeyError, TypeError):  # some other file of that name
+        return {}
+    changed = differences(promised, measured_settings(trial.config))
+    return promise | {"changed": [k for k in changed if not k.startswith(("train.", "measure."))]}

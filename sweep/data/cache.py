@@ -1,0 +1,39 @@
+"""Keep what was learnt from a data file, so that a whole sweep reads it once."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from sweep.base.files import write_atomically, writing
+from sweep.base.fingerprint import fingerprint
+
+
+def cached_folder(path: Path, purpose: list[Any], fill: Callable[[Path], Any]) -> tuple[Path, Any]:
+    """A folder that `fill` wrote for this version of the file, and what `fill` returned.
+
+    There is one folder for each path and purpose, so a changed file replaces its old entry.
+    """
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "stepsweep"
+    name = hashlib.sha256(json.dumps([1, str(path.resolve()), purpose]).encode()).hexdigest()[:24]
+    folder, version = home / name, fingerprint(path)
+    summary = folder / "summary.json"
+    with writing(folder):
+        home.mkdir(parents=True, exist_ok=True)
+        with FileLock(home / f"{name}.lock"):
+            stored = json.loads(summary.read_text()) if summary.exists() else {}
+            if stored.get("version") != version:
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir()
+                stored = {"path": str(path.resolve()), "version": version, "value": fill(folder)}
+                write_atomically(summary, json.dumps(stored))
+    return folder, stored["value"]
+
+
+def cached_json(path: Path, purpose: list[Any], compute: Callable[[], Any]) -> Any:
+    return cached_folder(path, purpose, lambda _: compute())[1]

@@ -1,0 +1,45 @@
+"""Sequences of ids as the examples of a task."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from sweep.data.collate import IGNORED, Example
+from sweep.data.columns import Column
+
+_MASKED_SHARE = 0.15
+
+
+@dataclass(frozen=True, kw_only=True)
+class Documents:
+    task: str
+    inputs: Column
+    labels: Column | None
+    kept: np.ndarray  # the sequences that count as examples
+    seq_len: int
+    seed: int
+    classes: int
+    mask_id: int
+
+    def __len__(self) -> int:
+        return len(self.kept)
+
+    def lengths(self, column: Column) -> np.ndarray:
+        return np.minimum(column.lengths[self.kept], self.seq_len)
+
+    def __getitem__(self, index: int) -> Example:
+        source = int(self.kept[index])
+        ids = self.inputs[source][: self.seq_len].astype(np.int64)
+        labels = None
+        if self.labels is not None:
+            labels = self.labels[source][: self.seq_len].astype(np.int64)
+        if self.task == "masked-lm":
+            count = max(1, round(_MASKED_SHARE * len(ids)))
+            hidden = np.random.default_rng([self.seed, source, 1]).choice(len(ids), count, False)
+            labels = np.full_like(ids, IGNORED)
+            labels[hidden], ids[hidden] = ids[hidden], self.mask_id
+        elif self.task == "sequence-classification":
+            labels = np.array(source % self.classes if labels is None else labels[0])
+        example = {"input_ids": torch.from_numpy(ids)}
+        return example if labels is None else example | {"labels": torch.from_numpy(labels)}

@@ -1,0 +1,199 @@
+"""The coordinator's side of the fork server: start workers, and hear from them."""
+
+import contextlib
+import json
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import sweep
+from sweep.base.errors import RunError
+from sweep.base.files import writing
+from sweep.worker.order import WorkOrder
+
+_LOG_BYTES = 2**19  # a log keeps this much of the output's start, and as much of its end
+# -P keeps the user's folder off the path until torch is imported: it may hold a `random.py`.
+_BOOT = (
+    "import runpy, sys; sys.path += [sys.argv.pop(1)]; "
+    "runpy.run_module('sweep.launch.fork_server', run_name='__main__')"
+)
+
+
+class _Log:
+    def __init__(self, path: Path | None) -> None:
+        self._path, self._written, self._dropped = path, 0, 0
+        self.tail = b""
+        self._append(b"", "wb")
+
+    def _append(self, data: bytes, mode: str = "ab") -> None:
+        if self._path is not None:
+            with writing(self._path), self._path.open(mode) as file:
+                file.write(data)
+
+    def write(self, data: bytes) -> None:
+        if head := data[: max(0, _LOG_BYTES - self._written)]:
+            self._append(head)
+        self._written += len(data)
+        self.tail = (self.tail + data)[-_LOG_BYTES:]
+
+    def close(self) -> None:
+        if (unwritten := self._written - _LOG_BYTES) > 0:
+            dropped = unwritten - _LOG_BYTES
+            note = f"\n[{dropped:,} bytes left out]\n".encode() if dropped > 0 else b""
+            self._append(note + self.tail[-unwritten:])
+
+
+class Worker:
+    def __init__(self, pid: int, events: int, output: int, log: _Log) -> None:
+        self.pid, self.log = pid, log
+        self.fields: dict[str, Any] = {}  # what it has reported
+        self.exit_code: int | None = None
+        self.pipes = {events: self._hear, output: log.write}
+        self._partial = b""
+
+    def _hear(self, data: bytes) -> None:
+        *lines, self._partial = (self._partial + data).split(b"\n")
+        for line in lines:
+            self.fields |= json.loads(line)
+
+    def read(self, pipe: int) -> bool:
+        try:
+            data = os.read(pipe, 2**16)
+        except BlockingIOError:
+            return False
+        if data:
+            self.pipes[pipe](data)
+        else:
+            del self.pipes[pipe]
+            os.close(pipe)
+        return bool(data)
+
+    def finish(self, exit_code: int) -> None:
+        """Its children may still hold the pipes open, so take what is there and wait no more."""
+        self.exit_code = exit_code
+        for pipe in list(self.pipes):
+            for _ in range(64):
+                if not self.read(pipe):
+                    break
+        while self.pipes:
+            os.close(self.pipes.popitem()[0])
+        self.log.close()
+
+    def kill(self) -> None:
+        if self.exit_code is None:
+            with contextlib.suppress(OSError):
+                os.killpg(self.pid, signal.SIGKILL)
+
+    def ask_to_stop(self) -> None:
+        if self.exit_code is None:
+            with contextlib.suppress(OSError):
+                os.kill(self.pid, signal.SIGTERM)
+
+
+class ForkServer:
+    def __init__(self, preload: Sequence[str]) -> None:
+        self._preload = preload
+        self._workers: dict[int, Worker] = {}
+        self._boot()
+
+    def _boot(self) -> None:
+        self._connection, theirs = socket.socketpair()
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        self._buffer, self._ready, self._lost = b"", False, False
+        self._started: int | None = None
+        self._early_exits: dict[int, int] = {}
+        home = str(Path(sweep.__file__).parents[1])
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-Pu", "-c", _BOOT, home, str(theirs.fileno()), *self._preload],
+                stdin=subprocess.DEVNULL,
+                stdout=self._errors,
+                stderr=self._errors,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C goes to the coordinator alone
+            )
+
+    def start(self, order: WorkOrder, log_path: Path | None) -> Worker:
+        if self._lost:
+            self.close()
+            self._boot()
+        while not self._ready:
+            self._await_server()
+        log = _Log(log_path)
+        (events, their_events), (output, their_output) = os.pipe(), os.pipe()
+        with writing(Path(tempfile.gettempdir())), tempfile.TemporaryFile() as file:
+            file.write(json.dumps(vars(order)).encode())
+            file.flush()
+            socket.send_fds(self._connection, [b"j"], [file.fileno(), their_events, their_output])
+        for ours, theirs in ((events, their_events), (output, their_output)):
+            os.close(theirs)
+            os.set_blocking(ours, False)
+        self._started = None
+        while self._started is None:
+            self._await_server()
+        worker = self._workers[self._started] = Worker(self._started, events, output, log)
+        if worker.pid in self._early_exits:
+            self._workers.pop(worker.pid).finish(self._early_exits.pop(worker.pid))
+        return worker
+
+    def _await_server(self) -> None:
+        self.poll(1.0)
+        if self._lost:
+            self._errors.seek(0)
+            output = self._errors.read()[-2000:].decode(errors="replace")
+            raise RunError(f"Workers cannot start, because importing torch failed:\n{output}")
+
+    def poll(self, seconds: float) -> None:
+        """Wait up to `seconds` for news, and pass it on to the workers' handles."""
+        owners = {pipe: worker for worker in self._workers.values() for pipe in worker.pipes}
+        poller = select.poll()
+        for descriptor in [*owners, *([] if self._lost else [self._connection.fileno()])]:
+            poller.register(descriptor, select.POLLIN)
+        ready = [descriptor for descriptor, _ in poller.poll(seconds * 1000)]
+        for pipe in owners.keys() & ready:
+            owners[pipe].read(pipe)
+        if self._connection.fileno() in ready:
+            self._hear_server()
+
+    def _hear_server(self) -> None:
+        try:
+            data = self._connection.recv(2**16)
+        except ConnectionError:
+            data = b""
+        if not data:
+            self._lost = True
+            while self._workers:
+                worker = self._workers.popitem()[1]
+                worker.kill()
+                worker.fields |= {"status": "error", "message": "The workers' parent was killed."}
+                worker.finish(1)
+        *lines, self._buffer = (self._buffer + data).split(b"\n")
+        for message in map(json.loads, lines):
+            self._ready = True
+            self._started = message.get("started", self._started)
+            if message.get("ended") in self._workers:
+                self._workers.pop(message["ended"]).finish(message["code"])
+            elif "ended" in message:
+                self._early_exits[message["ended"]] = message["code"]
+
+    def close(self) -> None:
+        """End the server and every process below it."""
+        self._connection.close()
+        self._process.send_signal(signal.SIGUSR1 if self._ready else signal.SIGKILL)
+        try:
+            self._process.wait(5)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+        while self._workers:
+            worker = self._workers.popitem()[1]
+            worker.kill()
+            with contextlib.suppress(RunError):
+                worker.finish(-signal.SIGKILL)
+        self._errors.close()

@@ -1,0 +1,70 @@
+"""What launchers take and give."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from sweep.catalog.spec import CustomModel, TrialSpec
+from sweep.worker.order import WorkOrder
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Launch:
+    order: WorkOrder
+    spec: TrialSpec
+    label: str
+    log: Path | None
+    seconds: float  # its time limit
+    deadline: float | None = None  # on the monotonic clock; what is still running is interrupted
+    memory_bytes: float | None = None  # a guess, for jobs that may share a device
+
+
+Finished = tuple[Launch, dict[str, Any]]
+
+
+class Listener(Protocol):
+    def running(self, label: str, phase: str) -> None: ...
+
+    def forget(self, label: str) -> None: ...
+
+    def note(self, message: str) -> None: ...
+
+
+class Launcher(Protocol):
+    slots: int  # trials at once
+    waited_seconds: float  # in `prepare`, for another run to leave the devices
+
+    def prepare(self, specs: Sequence[TrialSpec], configs: Sequence[Any]) -> dict[str, Any]:
+        """Check what needs a worker, take the devices, and describe the machine."""
+
+    def run(self, launches: Iterable[Launch]) -> Iterator[Finished]:
+        """On Ctrl-C, this gives what was running as interrupted, and then raises."""
+
+    def compile_ahead(self, launches: Sequence[Launch]) -> Iterator[Finished]: ...
+
+    def longest_example(self, config: dict[str, Any]) -> int: ...
+
+    def close(self) -> None: ...
+
+
+def modules_to_preload(specs: Sequence[TrialSpec], may_compile: bool = False) -> list[str]:
+    """Libraries that every worker would import, and that are known to survive a fork."""
+    modules = ["torch._dynamo"]
+    if may_compile or any(spec.compile.enabled for spec in specs):
+        modules += ["torch._inductor.compile_fx", "torch._inductor.scheduler"]
+    kinds = {spec.model.kind for spec in specs}
+    factories = {s.model.factory for s in specs if isinstance(s.model, CustomModel)}
+    for path in (Path(factory.rpartition(":")[0]) for factory in factories):
+        source = path.read_text(errors="replace") if path.is_file() else ""
+        if "torchao" not in source.lower():  # the server hides it from transformers
+            kinds |= set(
+                re.findall(r"^\s*(?:import|from) (transformers|timm)\b", source, re.MULTILINE)
+            )
+    if kinds & {"hf", "transformers"}:
+        modules += ["transformers.models.auto.modeling_auto"]
+        modules += ["transformers.models.llama.modeling_llama"]  # and all that models share
+    if any(spec.parallel.kind == "fsdp" for spec in specs):
+        modules += ["torch.distributed.fsdp"]
+    return modules + ["timm"] * ("timm" in kinds)

@@ -1,0 +1,100 @@
+"""Say what is going on, on stderr: a live display on a terminal, plain lines otherwise."""
+
+import time
+from datetime import timedelta
+
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from sweep.base.sizes import format_size
+from sweep.base.text import printable
+from sweep.records.record import Record
+
+_REDRAW_SECONDS, _PLAIN_SECONDS = 0.5, 10.0
+
+
+def describe_attempt(record: Record) -> str:
+    if not record.ok:
+        return f"{record.status}: {record.message}"
+    memory = f", {format_size(record.peak_bytes)}" if record.peak_bytes else ""
+    return f"ok, {record.rate:,.0f} {record.unit}/s{memory}" if record.blocks else "ok"
+
+
+class Progress:
+    def __init__(self, quiet: bool = False) -> None:
+        self._console = Console(stderr=True, quiet=quiet, soft_wrap=True)
+        self._live: Live | None = None
+        self._phases: dict[str, str] = {}
+        self._drawn = self._said = time.monotonic()
+        self._errors: dict[str, int] = {}  # each message, and the line that first showed it
+        self._done = self._measured = 0
+        self._total: int | None = None
+        self._since = time.monotonic()
+        self.deadline: float | None = None
+
+    def expect(self, remaining: int | None) -> None:
+        """How many attempts are still to come, if that is known."""
+        self._total = None if remaining is None else self._done + remaining
+        self._measured, self._since = 0, time.monotonic()
+
+    def note(self, message: str) -> None:
+        self._console.print(Text(printable(message)))
+
+    def warn(self, message: str) -> None:
+        self._console.print(Text(f"Warning: {printable(message)}", style="yellow"))
+
+    def running(self, label: str, phase: str) -> None:
+        now, is_new = time.monotonic(), label not in self._phases
+        changed = self._phases.get(label) != phase
+        self._phases[label] = phase
+        if not self._console.is_terminal:
+            if changed and not is_new and now - self._said > _PLAIN_SECONDS:
+                self._said = now
+                self.note(f"{label}: {phase}")
+        # Drawn from here and not from a thread, so that it costs a timed trial next to nothing.
+        elif is_new or now - self._drawn > _REDRAW_SECONDS:
+            self._drawn = now
+            lines = [f"{name}: {step}" for name, step in self._phases.items()]
+            if self._live is None:
+                self._live = Live(console=self._console, auto_refresh=False, transient=True)
+                self._live.start()
+            text = printable("\n".join(lines) + self._time_left())
+            self._live.update(Text(text, style="cyan"), refresh=True)
+
+    def forget(self, label: str) -> None:
+        self._phases.pop(label, None)
+
+    def finished(self, label: str, record: Record) -> None:
+        self.forget(label)
+        self._done, self._measured, self._said = (
+            self._done + 1,
+            self._measured + 1,
+            time.monotonic(),
+        )
+        outcome = describe_attempt(record)
+        if record.status == "error":
+            if record.message in self._errors:
+                outcome = f"error: the same as in [{self._errors[record.message]}]"
+            elif record.traceback:
+                outcome = f"error in {record.phase}:\n{record.traceback.rstrip()}"
+                outcome += "" if record.message in outcome else f"\n{record.message}"
+            self._errors.setdefault(record.message, self._done)
+        count = f"{self._done}/{self._total}" if self._total else self._done
+        left = "" if self._console.is_terminal or "\n" in outcome else self._time_left()
+        self.note(f"[{count}] {label}: {outcome}{left}")
+
+    def _time_left(self) -> str:
+        now = time.monotonic()
+        if self._total and self._measured and self._total > self._done:
+            seconds = (now - self._since) / self._measured * (self._total - self._done)
+            if self.deadline is None or now + seconds < self.deadline:
+                return f" (about {timedelta(seconds=round(seconds))} left)"
+        if self.deadline is not None:
+            return f" (at most {timedelta(seconds=round(max(0, self.deadline - now)))} left)"
+        return ""
+
+    def close(self) -> None:
+        if self._live is not None:
+            self._live.stop()
+        self._live, self._phases = None, {}

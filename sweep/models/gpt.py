@@ -1,0 +1,111 @@
+"""The built-in GPT: GPT-2's architecture, without dropout."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from sweep.catalog.spec import GptModel, TrialSpec
+from sweep.data.collate import IGNORED, predicted_tokens
+from sweep.data.text import Vocabulary, text_data
+from sweep.models.built import Built, decoder_flops_per_token
+from sweep.models.generate import sampler
+from sweep.models.packed_attention import packed_attention
+from sweep.models.workload import Workload
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.attention_norm = nn.LayerNorm(width)
+        self.qkv = nn.Linear(width, 3 * width)
+        self.attention_out = nn.Linear(width, width)
+        self.mlp_norm = nn.LayerNorm(width)
+        self.mlp_in = nn.Linear(width, 4 * width)
+        self.mlp_out = nn.Linear(4 * width, width)
+
+    def forward(self, x: Tensor, offsets: Tensor | None) -> Tensor:
+        qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1))
+        query, key, value = (part.transpose(1, 2) for part in qkv.unbind(2))
+        if offsets is None:
+            mixed = F.scaled_dot_product_attention(query, key, value, is_causal=True)
+        else:
+            mixed = packed_attention(query, key, value, offsets)
+        x = x + self.attention_out(mixed.transpose(1, 2).flatten(2))
+        return x + self.mlp_out(F.gelu(self.mlp_in(self.mlp_norm(x)), approximate="tanh"))
+
+
+class Body(nn.Module):
+    def __init__(self, shape: GptModel) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(shape.vocab_size, shape.width)
+        self.positions = nn.Embedding(shape.context, shape.width)
+        self.blocks = nn.ModuleList(Block(shape.width, shape.heads) for _ in range(shape.layers))
+        self.norm = nn.LayerNorm(shape.width)
+
+    def forward(
+        self, input_ids: Tensor, positions: Tensor | None, offsets: Tensor | None
+    ) -> Tensor:
+        if positions is None:
+            positions = torch.arange(input_ids.shape[1], device=input_ids.device)
+        x = self.tokens(input_ids) + self.positions(positions)
+        for block in self.blocks:
+            x = block(x, offsets)
+        return self.norm(x)
+
+
+class GPT(nn.Module):
+    def __init__(self, shape: GptModel) -> None:
+        super().__init__()
+        self.body = Body(shape)
+        self.head = nn.Linear(shape.width, shape.vocab_size, bias=False)
+        self.head.weight = self.body.tokens.weight
+        for name, parameter in self.named_parameters():
+            if parameter.ndim == 2:
+                # Layers that write to the residual stream start smaller, as in GPT-2.
+                shrink = (2 * shape.layers) ** 0.5 if "_out." in name else 1
+                nn.init.normal_(parameter, std=0.02 / shrink)
+            elif name.endswith("bias"):
+                nn.init.zeros_(parameter)
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        labels: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cu_seq_lens_q: Tensor | None = None,
+        **_: Any,
+    ) -> Tensor:
+        """The mean loss of predicting each next label; without labels, the logits."""
+        logits = self.head(self.body(input_ids, position_ids, cu_seq_lens_q))
+        if labels is None:
+            return logits
+        targets = F.pad(labels[:, 1:], (0, 1), value=IGNORED)
+        return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+
+def build(spec: TrialSpec, shape: GptModel, device: torch.device, hold_out: bool) -> Built:
+    with device:
+        model = GPT(shape)
+    vocabulary = Vocabulary(size=shape.vocab_size, context=shape.context, seq_len=shape.seq_len)
+    data = text_data(spec, "causal-lm", vocabulary, hold_out)
+    return Built(
+        workload=Workload(
+            model=model,
+            loss=lambda model, batch: model(**batch),
+            weight=predicted_tokens,
+            layers=model.body.blocks,
+            head=model.head,
+            sample=sampler(data, lambda model, ids: model(ids)),
+        ),
+        examples=data.examples,
+        held_out=data.held_out,
+        seq_len=data.seq_len,
+        flops_per_token=decoder_flops_per_token(
+            model, layers=shape.layers, attention_width=shape.width, examples=data.examples
+        ),
+        files=data.files,
+        warnings=data.warnings,
+    )

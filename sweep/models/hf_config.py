@@ -1,0 +1,120 @@
+"""Read a Hugging Face config, apply the user's changes, and find its task."""
+
+from importlib import import_module
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from sweep.base.errors import BadInput, nearest, optional_import
+from sweep.base.text import read_text
+from sweep.catalog.spec import HfModel
+
+# Each task's auto class, and how its architectures' names end.
+TASKS = {
+    "causal-lm": ("AutoModelForCausalLM", ("ForCausalLM", "LMHeadModel")),
+    "masked-lm": ("AutoModelForMaskedLM", ("ForMaskedLM", "ForPreTraining")),
+    "seq2seq-lm": ("AutoModelForSeq2SeqLM", ("ForConditionalGeneration", "WithLMHeadModel")),
+    "sequence-classification": (
+        "AutoModelForSequenceClassification",
+        ("ForSequenceClassification",),
+    ),
+    "image-classification": ("AutoModelForImageClassification", ("ForImageClassification",)),
+}
+
+
+def config_file(model: HfModel) -> Path | None:
+    path = Path(model.name or "").expanduser()
+    path = path / "config.json" if path.is_dir() else path
+    return path if model.name and path.is_file() else None
+
+
+def load_config(model: HfModel) -> Any:
+    transformers = optional_import("transformers", "hf")
+    for package in (model.imports,) if isinstance(model.imports, str) else model.imports:
+        try:
+            import_module(package)
+        except ModuleNotFoundError as error:
+            raise BadInput(f"model.imports: {error}; install it, or check its name.") from None
+    changes = dict(model.config)
+    model_type = changes.pop("model_type", None)
+    if model.name:
+        config = _read(model, transformers)
+        if model_type not in (None, config.model_type):
+            raise BadInput(f"model.config.model_type={model_type}, but {model.name} is another.")
+        values = config.to_diff_dict()
+    elif model_type in transformers.CONFIG_MAPPING:
+        config, values = transformers.CONFIG_MAPPING[model_type](), {}
+    else:
+        advice = nearest(str(model_type), transformers.CONFIG_MAPPING.keys())
+        raise BadInput(f"model.config.model_type={model_type} is not known. {advice}")
+    return _changed(config, values, changes) if changes else config
+
+
+def _read(model: HfModel, transformers: Any) -> Any:
+    def read(source: object) -> Any:
+        return transformers.AutoConfig.from_pretrained(
+            str(source), trust_remote_code=model.trust_remote_code
+        )
+
+    path = config_file(model)
+    try:
+        if path is None:
+            return read(model.name)
+        text = read_text(path)
+        if text.encode() == path.read_bytes():
+            return read(path.parent if path.name == "config.json" else path)
+        with TemporaryDirectory() as folder:  # transformers reads plain UTF-8 only
+            Path(folder, "config.json").write_text(text, encoding="utf-8")
+            return read(folder)
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().splitlines()[0]
+        if "trust_remote_code" in str(error):
+            reason = "it runs code of its own. If you trust it, add model.trust_remote_code=true."
+        raise BadInput(f"Cannot load model.name={model.name}: {reason}") from None
+
+
+def _changed(config: Any, values: dict[str, Any], changes: dict[str, Any]) -> Any:
+    """Build the config anew, so that what follows from a changed value is worked out again."""
+    for key, value in changes.items():
+        if not hasattr(config, key) and key != "num_labels":
+            advice = nearest(key, [*config.to_dict(), *config.attribute_map])
+            raise BadInput(f"model.config.{key} is not in a {config.model_type} config. {advice}")
+        name = config.attribute_map.get(key, key)
+        old = values.get(name)
+        both = isinstance(old, dict) and isinstance(value, dict)
+        values[name] = old | value if both else value
+    if "num_labels" in changes:
+        values = {
+            key: value for key, value in values.items() if key not in ("id2label", "label2id")
+        }
+    if "num_hidden_layers" in changes and "layer_types" not in changes:
+        values.pop("layer_types", None)
+    try:
+        changed = type(config).from_dict(values)
+    except Exception as error:  # each config class validates in its own way
+        raise BadInput(f"model.config is not valid: {' '.join(str(error).split())}") from None
+    changed.name_or_path = config.name_or_path
+    return changed
+
+
+def find_task(model: HfModel, config: Any) -> str:
+    transformers = optional_import("transformers", "hf")
+    remote = getattr(config, "auto_map", None) or {}
+    possible = [
+        task
+        for task, (auto_class, _) in TASKS.items()
+        if auto_class in remote or type(config) in getattr(transformers, auto_class)._model_mapping
+    ]
+    if not possible or model.task not in ("auto", *possible):
+        raise BadInput(
+            f"model.task={model.task} does not fit a {config.model_type} model; "
+            + (f"use {' or '.join(possible)}." if possible else "describe it with model=custom.")
+        )
+    if model.task != "auto":
+        return model.task
+    architecture = (config.architectures or [""])[0]
+    named = [task for task in possible if architecture.endswith(TASKS[task][1])]
+    preferred = ["seq2seq-lm"] * bool(getattr(config, "is_encoder_decoder", False))
+    preferred += ["masked-lm"] * (not getattr(config, "is_decoder", False))
+    choices = named or possible
+    return next((task for task in preferred if task in choices), choices[0])

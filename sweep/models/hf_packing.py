@@ -1,0 +1,82 @@
+"""Make a Hugging Face decoder keep packed documents apart, and prove that it does."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sweep.base.errors import Unsupported, optional_import
+from sweep.data.collate import collate_packed
+from sweep.models.packed_attention import packed_attention
+
+_NAME = "stepsweep_packed"
+
+
+def allow_packing(model: Any) -> None:
+    """Route attention through the variable-length kernel, where that computes the same thing.
+
+    Otherwise the model keeps its own attention, which transformers masks by `position_ids`.
+    """
+    text = model.config.get_text_config()
+    has_extras = any(
+        getattr(text, name, None)
+        for name in ("sliding_window", "attn_logit_softcapping", "attention_chunk_size")
+    )
+    original = model.config._attn_implementation
+    if original == "sdpa" and not has_extras:
+        optional_import("transformers", "hf").AttentionInterface.register(_NAME, _attend)
+        model.set_attn_implementation(_NAME)
+        if _keeps_documents_apart(model):
+            return
+        model.set_attn_implementation(original)
+    if not _keeps_documents_apart(model):
+        raise Unsupported(
+            f"A {text.model_type} model lets packed documents see each other; "
+            "use data.batching=pad or token_budget."
+        )
+
+
+def _attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    cu_seq_lens_q: Tensor | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    offsets = cu_seq_lens_q
+    if offsets is None:  # not packed: each row is one document
+        rows, length = query.shape[0], query.shape[2]
+        offsets = torch.arange(rows + 1, device=query.device, dtype=torch.int32) * length
+    mixed = packed_attention(query, key, value, offsets, scale=scaling, dropout=dropout)
+    return mixed.transpose(1, 2).contiguous(), None
+
+
+@torch.no_grad()
+def _keeps_documents_apart(model: Any) -> bool:
+    """The second of two documents must not depend on the first, nor on its own place."""
+
+    def logits(*documents: list[int]) -> Tensor:
+        row = [{"input_ids": torch.tensor(ids)} for ids in documents]
+        batch = collate_packed([row], length=8, most_documents=2, pad_id=0)
+        del batch["labels"]
+        moved = {k: v.to(model.device) if torch.is_tensor(v) else v for k, v in batch.items()}
+        return model(**moved).logits[0]
+
+    model.eval()
+    try:
+        second = [4, 2, 7, 5]
+        after_one, after_another = logits([1, 2, 3, 4], second), logits([7, 6, 5, 3], second)
+        alone = logits(second)
+    except TypeError:  # it takes neither positions nor offsets
+        return False
+    finally:
+        model.train()
+    scale = alone.abs().max()
+    return bool(
+        (after_one[4:] - after_another[4:]).abs().max() <= 1e-5 * scale
+        and (after_one[4:] - alone[:4]).abs().max() <= 1e-2 * scale
+    )

@@ -1,0 +1,78 @@
+"""The public description of what to train."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from sweep.base.errors import BadInput
+from sweep.speed.optimizer import ParamGroups
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """A model, its loss and its data.
+
+    Attributes:
+        model: Moved to the device for you.
+        loss: `loss(model, batch)` gives the micro-batch's mean loss, or a dict of named losses
+            that are summed. To record metrics too, return `(losses, {"accuracy": ...})`.
+        batch: `batch(size)` gives tensors in any nesting. It is called a few times, seeded,
+            before timing.
+        dataset: Stands in place of `batch`; needs `len` and indexing. Loading is timed.
+            With neither, batches come from `data=jsonl` or `data=tokens`.
+        collate: Makes a batch from a list of examples. Default: torch's.
+        lengths: Each example's length: a sequence, or a function of an example. Needed for
+            `token_budget`, and to certify memory on the longest batch.
+        tokens: `tokens(batch)` counts real tokens. Default: the sum of `lengths`.
+        weight: `weight(batch)` is what the loss is a mean over. Default: the samples.
+        passes: How many times the model goes over its tokens.
+        param_groups: The optimizer's groups, or a function of the model that gives them.
+        layers: The repeated layers, for `compile=blocks`, checkpointing and FSDP.
+        head: The linear layer whose output goes into `cross_entropy`, for `fused_loss`.
+        evaluate: `evaluate(model, batch)` gives a mean or a dict of means. It runs without
+            gradients, and its memory counts against the cap.
+        eval_dataset: Held-out examples. Default: a trial evaluates on training batches.
+        sample: `sample(model)` gives text that `train` logs at each evaluation.
+    """
+
+    model: nn.Module
+    loss: Callable[[Any, Any], Any]
+    batch: Callable[[int], Any] | None = None
+    dataset: Any = None
+    collate: Callable[[list[Any]], Any] | None = None
+    lengths: Sequence[int] | Callable[[Any], int] | None = None
+    tokens: Callable[[Any], int] | None = None
+    weight: Callable[[Any], float] | None = None
+    passes: int = 1
+    param_groups: ParamGroups | None = None
+    layers: Iterable[nn.Module] | None = None
+    head: nn.Module | None = None
+    evaluate: Callable[[Any, Any], Any] | None = None
+    eval_dataset: Any = None
+    sample: Callable[[Any], str] | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.model, nn.Module):
+            raise BadInput(f"Workload.model must be a torch module, not {type(self.model)}.")
+        for name in ("loss", "batch", "collate", "tokens", "weight", "evaluate", "sample"):
+            value = getattr(self, name)
+            if not callable(value) and (value is not None or name == "loss"):
+                raise BadInput(f"Workload.{name} must be a function, not {type(value)}.")
+        if self.batch is not None:
+            for name in ("dataset", "lengths"):
+                if getattr(self, name) is not None:
+                    raise BadInput(f"Workload has both batch and {name}; leave one of them out.")
+        for name in ("dataset", "eval_dataset"):
+            data = getattr(self, name)
+            if data is not None and not (hasattr(data, "__len__") and len(data)):
+                raise BadInput(f"Workload.{name} needs a length above 0, and indexing.")
+        if type(self.passes) is not int or self.passes < 1:
+            raise BadInput(f"Workload.passes={self.passes} must be a whole number of at least 1.")
+        if self.layers is not None:
+            object.__setattr__(self, "layers", list(self.layers))
+        parts = set(self.model.modules())
+        named = [*(self.layers or []), *([] if self.head is None else [self.head])]
+        if any(part not in parts for part in named):
+            raise BadInput("Workload.layers and Workload.head must be modules inside the model.")

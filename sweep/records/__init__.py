@@ -1,0 +1,1 @@
+"""The stored formats, the run folder, and what follows from records alone."""

@@ -1,0 +1,97 @@
+"""A run folder on disk. Reading one parses JSON and executes nothing."""
+
+import itertools
+import json
+from collections.abc import Callable, Iterator
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from sweep.base.errors import BadInput
+from sweep.base.files import write_atomically, writing
+from sweep.records.record import (
+    FORMAT_VERSION,
+    NewerFormat,
+    Record,
+    dump_record,
+    parse_record,
+    to_json,
+    without_version,
+)
+
+
+def new_folder(kind: str) -> Path:
+    stamp = f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{kind}"
+    with writing(Path("outputs")):
+        for number in itertools.count(1):
+            folder = Path("outputs", stamp if number == 1 else f"{stamp}-{number}")
+            try:
+                folder.mkdir(parents=True)
+            except FileExistsError:
+                if not folder.is_dir():
+                    raise
+            else:
+                return folder
+    raise AssertionError
+
+
+def attempt_path(folder: Path, trial: int, attempt: int, suffix: str) -> Path:
+    return folder / "trials" / f"{trial:04d}-{attempt}{suffix}"
+
+
+def save_record(folder: Path, record: Record) -> None:
+    path = attempt_path(folder, record.trial, record.attempt, ".json")
+    write_atomically(path, dump_record(record))
+
+
+def record_paths(folder: Path) -> list[Path]:
+    """By trial and attempt."""
+    paths = (folder / "trials").glob("[0-9]*-*[0-9].json")
+    return sorted(paths, key=lambda path: [(len(part), part) for part in path.stem.split("-")])
+
+
+def runs_inside(folder: Path) -> list[Path]:
+    """The studies that `tune -m` put in `folder`, as far as they have records."""
+    return sorted(path.parent for path in folder.glob("*/trials") if record_paths(path.parent))
+
+
+def read_records(folder: Path, warn: Callable[[str], None]) -> Iterator[Record]:
+    """Every whole record. Each damaged one is named to `warn`."""
+    for path in record_paths(folder):
+        try:
+            yield parse_record(path.read_text(encoding="utf-8"), str(path))
+        except NewerFormat:
+            raise
+        except (ValueError, OSError, RecursionError) as error:
+            warn(
+                f"{path} is damaged and left out ({error}). "
+                "The run's command with the same `out` measures that trial again."
+            )
+
+
+def save_manifest(folder: Path, manifest: dict[str, Any]) -> None:
+    text = to_json({"format_version": FORMAT_VERSION, **manifest}, indent=1)
+    write_atomically(folder / "run.json", text + "\n")
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """What the run was asked to do, and on which machine. Empty if there is no run.json."""
+    path = folder / "run.json"
+    try:
+        return without_version(json.loads(path.read_text(encoding="utf-8")), str(path))
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except NewerFormat:
+        raise
+    except (ValueError, OSError) as error:
+        raise BadInput(
+            f"{path} is damaged ({error}). Delete it to report on the trials, "
+            "and use a new `out` to measure more."
+        ) from None
+
+
+def existing_folders(names: list[str]) -> list[Path]:
+    for name in names:
+        if not Path(name).is_dir():
+            raise BadInput(f"{name} is not a folder; name a run folder, such as one in outputs/.")
+    return [Path(name) for name in names]

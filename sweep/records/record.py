@@ -1,0 +1,259 @@
+"""What one attempt at one configuration measured. Reports are built from these alone."""
+
+import dataclasses
+import itertools
+import json
+import math
+import statistics
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from sweep.base.checking import Count, Natural, Positive, build
+from sweep.base.errors import BadInput
+
+FORMAT_VERSION = 1
+HOST_BOUND = 0.9  # above this `host_share`, the device was waiting for the host
+GRAPH_MODES = ("reduce-overhead", "max-autotune")  # compile modes that replay CUDA graphs
+Status = Literal["ok", "oom", "diverged", "unsupported", "timeout", "interrupted", "error"]
+Role = Literal["grid", "baseline", "screen", "confirm", "train"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Block:
+    """Whole optimizer steps between two synchronizations. Counts cover all ranks."""
+
+    steps: Count
+    seconds: Positive
+    samples: Natural
+    micro_batches: Natural = 0  # on one rank
+    tokens: Natural | None = None
+    padded_tokens: Natural | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Memory:
+    """Bytes on the fullest device."""
+
+    kind: Literal["process", "tensors"]
+    cap_bytes: int
+    device_bytes: int
+    peak_bytes: int | None = None
+    allocated_bytes: int | None = None
+    reserved_bytes: int | None = None
+    context_bytes: int | None = None
+    after_init_bytes: int | None = None
+    weights_bytes: int | None = None
+    gradients_bytes: int | None = None
+    optimizer_bytes: int | None = None
+    evaluation_bytes: int | None = None
+    held_bytes: tuple[int, ...] = ()  # what outlived each timed block
+    allocator_retries: int = 0
+
+    @property
+    def activations_bytes(self) -> int | None:
+        """What the peak holds beside the model's state: activations, temporaries and batches."""
+        if self.allocated_bytes is None or self.optimizer_bytes is None:
+            return None
+        state = (self.weights_bytes or 0) + (self.gradients_bytes or 0) + self.optimizer_bytes
+        return max(0, self.allocated_bytes - state)
+
+    @property
+    def growth(self) -> float:
+        """The share by which held memory grew, if it grew every time it was read. Else 0."""
+        held = self.held_bytes
+        steady = len(held) >= 3 and all(a < b for a, b in itertools.pairwise(held))
+        return (held[-1] - held[0]) / max(held[0], 1) if steady else 0.0
+
+    @property
+    def grows(self) -> bool:
+        return self.growth >= 0.01
+
+
+@dataclass(frozen=True, kw_only=True)
+class Facts:
+    """What is known of a workload once it is built."""
+
+    parameters: int
+    trainable_parameters: int
+    seq_len: int | None = None
+    passes: int = 1
+    samples_per_step: int | None = None
+    longest_example: int | None = None
+    truncated_examples: int = 0
+    varied_shapes: bool = False
+    has_layers: bool = False
+    has_head: bool = False
+    has_attention: bool = False
+    has_param_groups: bool = False
+    source_files: dict[str, str] = field(default_factory=dict)  # the user's code, by its hash
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kernel:
+    name: str
+    calls: int
+    seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class StudyNote:
+    """What `tune` made of an attempt."""
+
+    point: dict[str, str]  # the searched settings
+    next_size: int | None = None  # the next above this point's, of those that the study may try
+    projected_rate: float | None = None  # of a screening trial, at its real accumulation
+    prefer_small_batch: bool = False  # the user left the global batch open
+    cut_short: bool = False  # a limit ended the search before this confirmation
+    larger_cap: dict[str, float] = field(default_factory=dict)  # size, bytes, gain and gain_high
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingNote:
+    steps: int  # done, over all attempts
+    seconds: dict[str, float]  # of this attempt: steps, data, evaluation and checkpoints
+    promise: dict[str, Any] = field(default_factory=dict)  # from the study's best.json
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    trial: Natural
+    attempt: Count
+    role: Role
+    status: Status
+    config: dict[str, Any]
+    varied: dict[str, str] = field(default_factory=dict)  # spelt as on the command line
+    command: str = ""
+    ended: str = ""  # the time, in UTC
+    wall_seconds: float = 0.0
+    message: str = ""
+    phase: str = ""  # where a failure happened
+    traceback: str = ""
+    bad_input: bool = False
+    warnings: dict[str, str] = field(default_factory=dict)  # by the names in docs/statuses.md
+    environment: dict[str, Any] = field(default_factory=dict)
+    precision: str | None = None  # what precision=auto chose
+    facts: Facts | None = None
+    memory: Memory | None = None
+    blocks: tuple[Block, ...] = ()
+    first_step_seconds: float | None = None
+    compile_cache: Literal["cold", "warm"] | None = None
+    compile_seconds: float | None = None  # a first step from a cold cache
+    compile_contended: bool = False
+    first_loss: float | None = None
+    last_loss: float | None = None
+    metrics: dict[str, float | None] = field(default_factory=dict)
+    phase_seconds: dict[str, float] = field(default_factory=dict)  # for one step
+    host_share: float | None = None  # of a micro-batch's time, spent launching its kernels
+    evaluation: dict[str, float | None] = field(default_factory=dict)
+    evaluation_seconds: float | None = None  # for one batch
+    mfu: float | None = None
+    watts: float | None = None  # over all ranks
+    kernels: tuple[Kernel, ...] = ()
+    study: StudyNote | None = None
+    training: TrainingNote | None = None
+
+    @property
+    def ok(self) -> bool:
+        return self.status == "ok"
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.environment.get("device_type") == "cuda"
+
+    @property
+    def finished(self) -> bool:
+        return self.status != "interrupted"
+
+    @property
+    def steps(self) -> int:
+        return sum(block.steps for block in self.blocks)
+
+    @property
+    def seconds(self) -> float:
+        return sum(block.seconds for block in self.blocks)
+
+    def total(self, count: str) -> int | None:
+        """The sum of one of `Block`'s counts, for a trial that ended well."""
+        values = [getattr(block, count) for block in self.blocks]
+        return sum(values) if self.ok and values and None not in values else None
+
+    def per_second(self, count: str) -> float | None:
+        total = self.total(count)
+        return None if total is None else total / self.seconds
+
+    def per_step(self, count: str) -> float | None:
+        total = self.total(count)
+        return None if total is None else total / self.steps
+
+    @property
+    def unit(self) -> str:
+        return "samples" if self.total("tokens") is None else "tokens"
+
+    @property
+    def rate(self) -> float:
+        """Throughput in `unit` a second; 0 for a failed trial."""
+        return self.per_second(self.unit) or 0.0
+
+    def rate_at(self, accumulation: int | None) -> float:
+        """Projected to another accumulation: micro-batches take as long, and so does the update."""
+        measured, phases = self.config["accumulation"], self.phase_seconds
+        if not (self.ok and accumulation and measured and phases):
+            return self.rate
+        update = phases.get("optimizer", 0.0) / sum(phases.values())
+        return self.rate / (1 - update + update * measured / accumulation)
+
+    @property
+    def seconds_per_step(self) -> float | None:
+        return self.seconds / self.steps if self.ok and self.blocks else None
+
+    @property
+    def spread(self) -> float | None:
+        """The standard deviation of the blocks' step times, as a share of their mean."""
+        times = [block.seconds / block.steps for block in self.blocks]
+        if not self.ok or len(times) < 2:
+            return None
+        return statistics.stdev(times) / statistics.fmean(times)
+
+    @property
+    def peak_bytes(self) -> int | None:
+        return self.memory.peak_bytes if self.memory else None
+
+
+def to_json(data: Any, indent: int | None = None) -> str:
+    """Strict JSON: dataclasses become objects, and what is not finite becomes null."""
+    return json.dumps(_plain(data), indent=indent, allow_nan=False)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return _plain(vars(value)) if dataclasses.is_dataclass(value) else value
+
+
+class NewerFormat(BadInput):
+    """A file that a later version of stepsweep wrote."""
+
+
+def without_version(data: Any, name: str) -> dict[str, Any]:
+    """The content of a versioned file, if this release can read it."""
+    version = data.get("format_version") if isinstance(data, dict) else None
+    if type(version) is not int or version < 1:
+        raise BadInput("it has no format_version")
+    if version > FORMAT_VERSION:
+        raise NewerFormat(
+            f"{name} has format version {version}, and this stepsweep reads up to version "
+            f"{FORMAT_VERSION}; upgrade stepsweep."
+        )
+    return {key: value for key, value in data.items() if key != "format_version"}
+
+
+def dump_record(record: Record) -> str:
+    return to_json({"format_version": FORMAT_VERSION, **vars(record)}, indent=1) + "\n"
+
+
+def parse_record(text: str, name: str = "The record") -> Record:
+    return build(Record, without_version(json.loads(text), name))

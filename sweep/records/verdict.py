@@ -1,0 +1,155 @@
+"""From attempts to configurations, and from configurations to a winner."""
+
+import functools
+import statistics
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from sweep.base.stats import Estimate, mean_interval, ratio_interval
+from sweep.records.record import Record
+
+TIE = 0.01  # finalists this close are told apart by their memory
+SMALL_BATCH_TOLERANCE = 0.02  # what a smaller global batch may cost, if the user left it open
+_BELIED = 1.25  # far beyond the drift of a host-bound run
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One configuration's attempts on one kind of device."""
+
+    attempts: tuple[Record, ...]
+
+    @functools.cached_property
+    def record(self) -> Record:
+        """The attempt that speaks for all: a failure if there is one, else the median."""
+        failed = [record for record in self.attempts if not record.ok]
+        by_rate = sorted(self.attempts, key=lambda record: record.rate)
+        return failed[0] if failed else by_rate[len(by_rate) // 2]
+
+    @property
+    def ok(self) -> bool:
+        return self.record.ok
+
+    @property
+    def rates(self) -> list[float]:
+        return [record.rate for record in self.attempts]
+
+    @functools.cached_property
+    def rate(self) -> Estimate:
+        return mean_interval(self.rates) if self.ok else Estimate(0.0)
+
+    def rate_in(self, unit: str) -> float:
+        """The mean throughput in tokens or samples, where runs of both kinds share an axis."""
+        return statistics.fmean(record.per_second(unit) or 0.0 for record in self.attempts)
+
+    def mean(self, figure: str) -> float | None:
+        """One of `Record`'s figures, over the same attempts as `rate`."""
+        values = [getattr(record, figure) for record in self.attempts]
+        return statistics.fmean(values) if self.ok and None not in values else None
+
+    @property
+    def seconds_per_step(self) -> float | None:
+        """At the mean rate, so that the two figures agree."""
+        work = [record.per_step(record.unit) or 0.0 for record in self.attempts]
+        return statistics.fmean(work) / self.rate.value if self.rate.value else None
+
+    @property
+    def peak_bytes(self) -> int | None:
+        return max(filter(None, (record.peak_bytes for record in self.attempts)), default=None)
+
+    @property
+    def card(self) -> str:
+        return str(self.record.environment.get("device", ""))
+
+    @property
+    def warnings(self) -> dict[str, str]:
+        return {name: text for record in self.attempts for name, text in record.warnings.items()}
+
+    @property
+    def leaks(self) -> bool:
+        return self.ok and all(record.memory and record.memory.grows for record in self.attempts)
+
+    @property
+    def creeps(self) -> bool:
+        """Its memory rose at every reading of every attempt, however little."""
+        return self.ok and all(record.memory and record.memory.growth for record in self.attempts)
+
+    @property
+    def retried(self) -> bool:
+        counted = any(record.memory and record.memory.allocator_retries for record in self.attempts)
+        return counted or "allocator_retries" in self.warnings
+
+    @property
+    def doubts(self) -> list[str]:
+        """Why a long run could not rely on it, although it ran."""
+        found = {
+            "its memory grows from step to step": self.leaks,
+            "its allocator had to retry": self.retried,
+            "it compiled again while it was timed": "recompiled" in self.warnings,
+        }
+        return [doubt for doubt, applies in found.items() if applies]
+
+    @property
+    def is_sound(self) -> bool:
+        return self.ok and not self.doubts
+
+    @property
+    def started_slowly(self) -> bool:
+        """Later attempts belie the first, as after a cold file cache."""
+        return self.ok and self.record.rate > self.attempts[0].rate * _BELIED
+
+    def over(self, other: "Entry") -> Estimate:
+        return ratio_interval(self.rates, other.rates)
+
+
+def entries_of(records: Iterable[Record]) -> list[Entry]:
+    """An interrupted attempt counts only for a trial that has no finished one."""
+    by_trial: dict[int, list[Record]] = {}
+    for record in records:
+        by_trial.setdefault(record.trial, []).append(record)
+    entries = []
+    for attempts in by_trial.values():
+        finished = [record for record in attempts if record.finished] or attempts[-1:]
+        if finished[0].role == "train":
+            finished = attempts[-1:]
+        cards = [record.environment.get("device") for record in finished]
+        known = [card for card in dict.fromkeys(cards) if card] or [None]
+        for card in known:
+            own = (r for r, c in zip(finished, cards, strict=True) if c in (card, None))
+            entries.append(Entry(tuple(own)))
+    return entries
+
+
+def choose_winner(entries: Iterable[Entry]) -> Entry | None:
+    """The confirmed finalist to recommend. Screening figures never count: they favour the lucky."""
+    judged = [entry for entry in entries if entry.record.role in ("baseline", "confirm")]
+    # A leak for each micro-batch is smaller with fewer of them, but it is the same leak.
+    leaky = any(entry.leaks for entry in judged)
+    finalists = [
+        entry
+        for entry in judged
+        if entry.record.role == "confirm"
+        and entry.is_sound
+        and not (leaky and entry.creeps)
+        and len(entry.attempts) >= _attempts_needed(entry.record)
+    ]
+    if not finalists:
+        return None
+    note = finalists[0].record.study
+    open_batch = note is not None and note.prefer_small_batch
+    fastest = max(entry.rate.value for entry in finalists)
+    floor = fastest * (1 - (SMALL_BATCH_TOLERANCE if open_batch else TIE))
+
+    def preference(entry: Entry) -> tuple[float, ...]:
+        samples = entry.record.per_step("samples") or 0
+        # Memory within a hundredth is the same memory.
+        least = min(other.peak_bytes or 0 for other in finalists if other.rate.value >= floor)
+        memory = max(entry.peak_bytes or 0, least * 1.01)
+        return (samples if open_batch else 0, memory, -entry.rate.value)
+
+    return min((entry for entry in finalists if entry.rate.value >= floor), key=preference)
+
+
+def _attempts_needed(record: Record) -> int:
+    config = record.config
+    return 1 if config["time_budget"] else min(2, config["repeats"] or config["tune"]["repeats"])

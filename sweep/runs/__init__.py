@@ -1,0 +1,1 @@
+"""One run in one folder: its attempts, and resuming it."""

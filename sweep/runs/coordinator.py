@@ -1,0 +1,238 @@
+"""One run in one folder: hand attempts to a launcher, and save each as a record."""
+
+import contextlib
+import dataclasses
+import json
+import math
+import shutil
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from sweep.base.checking import build
+from sweep.base.errors import BadInput
+from sweep.base.files import writing
+from sweep.config.request import Request, Trial
+from sweep.launch.choose import choose_launcher
+from sweep.launch.launcher import Launch, Launcher
+from sweep.launch.locks import holding_folder
+from sweep.launch.progress import Progress
+from sweep.records.folder import (
+    attempt_path,
+    new_folder,
+    read_records,
+    record_paths,
+    save_manifest,
+    save_record,
+)
+from sweep.records.record import Record, Role
+from sweep.runs.resume import describe_run, reconcile
+from sweep.worker.order import WorkOrder
+
+_CHECKED = ("model", "data", "seq_len", "token_budget", "compile")
+_COMPILED = (
+    *_CHECKED,
+    "batch_size",
+    "precision",
+    "parallel",
+    "device",
+    "fused_loss",
+    "attention",
+    "activation_checkpointing",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attempt:
+    number: int  # the trial's
+    trial: Trial
+    role: Role
+    stop_below: float | None = None
+    deadline: float | None = None
+    amend: Callable[[Record], Record] | None = None  # applied before the record is saved
+
+
+def label_of(trial: Trial) -> str:
+    shown = trial.varied or {"model": trial.spec.model.preset}
+    return " ".join(f"{key}={value}" for key, value in shown.items())
+
+
+def _identity(trial: Trial, keys: Sequence[str]) -> str:
+    return json.dumps([trial.config[key] for key in keys], sort_keys=True, default=str)
+
+
+def folder_for(out: str | None, kind: str) -> Path:
+    folder = Path(out).expanduser() if out else new_folder(kind)
+    if folder.exists() and not folder.is_dir():
+        raise BadInput(f"out={out} is a file; name a folder.")
+    return folder
+
+
+class Coordinator:
+    def __init__(
+        self, folder: Path, launcher: Launcher, machine: dict[str, Any], progress: Progress
+    ) -> None:
+        self.folder, self.launcher, self.progress = folder, launcher, progress
+        self.machine = machine
+        self._attempts: Counter[int] = Counter()
+        self._compiled: dict[str, dict[str, Any]] = {}
+        self._sources: dict[str, str] = {}
+
+    def earlier_records(self) -> Iterator[Record]:
+        """What the folder holds already. Damaged records are renamed, and so measured again."""
+        whole = set()
+        for record in read_records(self.folder, self.progress.warn):
+            self._attempts[record.trial] = max(self._attempts[record.trial], record.attempt)
+            self._sources = (record.facts.source_files if record.facts else {}) | self._sources
+            whole.add(attempt_path(self.folder, record.trial, record.attempt, ".json"))
+            yield record
+        for path in set(record_paths(self.folder)) - whole:
+            with writing(path):
+                path.rename(path.with_suffix(".damaged"))
+
+    def compile_ahead(
+        self,
+        trials: Iterable[Trial],
+        memory_bytes: Callable[[Trial], float | None] = lambda trial: None,
+        deadline: float | None = None,
+    ) -> None:
+        """Fill the compile cache. A failure here does not count: the trial will tell."""
+        wanted = {_identity(t, _COMPILED): t for t in trials if t.spec.compile.enabled}
+        launches = {
+            Launch(
+                order=WorkOrder(kind="compile", configs=(trial.config,)),
+                spec=trial.spec,
+                label=f"Compiling {label_of(trial)}",
+                log=None,
+                seconds=trial.spec.timeout,
+                deadline=deadline,
+                memory_bytes=memory_bytes(trial),
+            ): key
+            for key, trial in wanted.items()
+            if key not in self._compiled
+        }
+        for launch, fields in self.launcher.compile_ahead(list(launches)):
+            self.progress.forget(launch.label)
+            kept = ("compile_seconds", "compile_contended") if fields.get("compile_seconds") else ()
+            self._compiled[launches[launch]] = {name: fields[name] for name in kept}
+
+    def measure(self, attempts: Iterable[Attempt]) -> Iterator[Record]:
+        started: dict[Launch, tuple[Attempt, int]] = {}
+
+        def launches() -> Iterator[Launch]:
+            for attempt in attempts:
+                self._attempts[attempt.number] += 1
+                launch = self._launch(attempt, self._attempts[attempt.number])
+                started[launch] = attempt, self._attempts[attempt.number]
+                yield launch
+
+        for launch, fields in self.launcher.run(launches()):
+            record = self._record(*started.pop(launch), fields)
+            save_record(self.folder, record)
+            self.progress.finished(launch.label, record)
+            yield record
+
+    def _launch(self, attempt: Attempt, count: int) -> Launch:
+        trial, is_training = attempt.trial, attempt.role == "train"
+        log = attempt_path(self.folder.resolve(), attempt.number, count, ".log")
+        with writing(log):
+            log.parent.mkdir(exist_ok=True)
+        role = "" if attempt.role == "grid" else f"{attempt.role} "
+        return Launch(
+            order=WorkOrder(
+                kind="train" if is_training else "trial",
+                configs=(trial.config,),
+                stop_below=attempt.stop_below,
+                trace_path=str(log.with_suffix(".trace.json")),
+                folder=str(self.folder.resolve()),
+            ),
+            spec=trial.spec,
+            label=role + label_of(trial) + (f" #{count}" if count > 1 else ""),
+            log=log,
+            seconds=math.inf if is_training else trial.spec.timeout,
+            deadline=attempt.deadline,
+        )
+
+    def _record(self, attempt: Attempt, count: int, fields: dict[str, Any]) -> Record:
+        trial = attempt.trial
+        fields.pop("progress", None)
+        record = build(
+            Record,
+            {
+                **fields,
+                **self._compiled.get(_identity(trial, _COMPILED), {}),
+                "trial": attempt.number,
+                "attempt": count,
+                "role": attempt.role,
+                "config": trial.config,
+                "varied": trial.varied,
+                "command": trial.command,
+                "ended": datetime.now(UTC).isoformat(timespec="seconds"),
+            },
+        )
+        for path, version in (record.facts.source_files if record.facts else {}).items():
+            if self._sources.setdefault(path, version) != version:
+                message = f"{path} changed during the run, so this figure is of another workload."
+                record = dataclasses.replace(record, status="error", message=message)
+        return attempt.amend(record) if attempt.amend else record
+
+
+@contextlib.contextmanager
+def open_run(
+    request: Request,
+    kind: str,
+    trials: Sequence[Trial],
+    folder: Path,
+    progress: Progress,
+    *,
+    searched: dict[str, Any] | None = None,
+) -> Iterator[Coordinator]:
+    """Check the trials, take the folder and the devices, and write the report at the end.
+
+    After Ctrl-C it reports what had finished, and raises `Interrupted`.
+    """
+    manifest = describe_run(kind, trials, searched or {})
+    distinct = {
+        _identity(t, _CHECKED) + str([*t.spec.optimizer, t.spec.optimizer["_target_"]]): t.config
+        for t in trials
+    }
+    specs = [trial.spec for trial in trials]
+    with contextlib.ExitStack() as held:
+        held.enter_context(holding_folder(folder))
+        held.callback(_remove_if_unused, folder)
+        reconcile(folder, manifest, progress.note)
+        launcher = choose_launcher(request, specs, folder, progress, may_compile=kind == "tune")
+        with contextlib.closing(launcher), contextlib.closing(progress):
+            manifest["machine"] = launcher.prepare(specs, list(distinct.values()))
+            progress.forget("Starting")
+            reconcile(folder, manifest, progress.note)
+            manifest["command"] = request.command("" if kind == "grid" else kind)
+            manifest["report"] = trials[0].config["report"]
+            save_manifest(folder, manifest)
+            interrupted = False
+            try:
+                yield Coordinator(folder, launcher, manifest["machine"], progress)
+            except KeyboardInterrupt:
+                interrupted = True
+        save_manifest(folder, manifest | {"ended": not interrupted})
+        if record_paths(folder):
+            from sweep.analysis.report import write_report  # deferred: pandas is slow to import
+
+            write_report(folder)
+    if interrupted:
+        raise Interrupted(folder)
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C, after what had finished was saved and reported."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+
+def _remove_if_unused(folder: Path) -> None:
+    if [path.name for path in folder.iterdir()] == [".lock"]:
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,117 @@
+"""Decide whether a run folder may be continued. Old and new figures never mix unless alike."""
+
+import hashlib
+import itertools
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from sweep.base.checking import spell
+from sweep.base.errors import BadInput
+from sweep.base.files import writing
+from sweep.base.fingerprint import fingerprint
+from sweep.base.tree import differences, flatten
+from sweep.catalog.files import named_files
+from sweep.config.request import Trial
+from sweep.records.folder import read_manifest, read_records
+
+# These change how long a run goes on or what it says, but none of its figures.
+_FREE = (
+    "out",
+    "timeout",
+    "time_budget",
+    "repeats",
+    "devices",
+    "report.",
+    "tune.max_trials",
+    "tune.finalists",
+    "tune.repeats",
+    "train.checkpoint_every",
+    "train.keep_checkpoints",
+    "train.grace_seconds",
+    "train.tensorboard",
+    "train.histogram_every",
+    "train.save_pretrained",
+)
+_OUTPUTS = {
+    "grid": ("trials", "results.csv", "report.md", "report.html", "plots", "export"),
+    "tune": ("best.yaml", "best.json", "optuna.journal"),
+    "train": ("config.yaml", "metrics.jsonl", "checkpoints", "pretrained", "tensorboard"),
+}
+
+
+def measured_settings(config: dict[str, Any]) -> dict[str, Any]:
+    free: tuple[str, ...] = _FREE
+    if config["scheduler"]["kind"] == "constant":  # no schedule depends on the run's length
+        free = (*free, "train.steps", "train.tokens")
+    return {
+        key: value
+        for key, value in flatten(config).items()
+        if not any(key == name or (name[-1] == "." and key.startswith(name)) for name in free)
+    }
+
+
+def describe_run(kind: str, trials: Sequence[Trial], searched: dict[str, Any]) -> dict[str, Any]:
+    digest = hashlib.sha256()
+    values: dict[str, dict[str, None]] = {}
+    for trial in trials:
+        settings = measured_settings(trial.config)
+        digest.update(json.dumps(settings, sort_keys=True, default=str).encode())
+        for key, value in settings.items():
+            values.setdefault(key, {})[spell(value)] = None
+    return {
+        "kind": kind,
+        "settings": {key: ",".join(seen) for key, seen in values.items()} | searched,
+        "digest": digest.hexdigest(),
+        "files": named_files(trial.spec for trial in trials),
+    }
+
+
+def reconcile(folder: Path, new: dict[str, Any], note: Callable[[str], None]) -> None:
+    """Raise unless `new` may go on in `folder`. A run that only failed is set aside instead."""
+    old = read_manifest(folder)
+    if not old:
+        ours = (*_OUTPUTS["grid"], *_OUTPUTS[new["kind"]])
+        if taken := [name for name in ours if (folder / name).exists()]:
+            raise BadInput(
+                f"out={folder} holds {taken[0]} but no run.json, so it is not a run that can go "
+                "on; choose another `out`."
+            )
+        return
+    files, statuses = dict(old.get("files", {})), set()
+    for record in read_records(folder, lambda _: None):
+        statuses.add(record.status)
+        files = (record.facts.source_files if record.facts else {}) | files  # the first counts
+    change = _first_change(old, new, files)
+    has_figures = (
+        statuses - {"error", "unsupported", "interrupted"} or (folder / "checkpoints").exists()
+    )
+    failed = statuses & {"error", "unsupported"}
+    if change and has_figures:
+        raise BadInput(
+            f"out={folder} holds figures from before a change: {change}. They cannot be mixed "
+            "with new ones; choose another `out`, or undo the change."
+        )
+    if statuses and not has_figures and (change or (old.get("ended") and failed)):
+        aside = next(p for n in itertools.count(1) if not (p := folder / f"failed-{n}").exists())
+        with writing(aside):
+            (folder / "trials").rename(aside)
+        note(f"The earlier run here measured nothing; its records are now in {aside}.")
+
+
+def _first_change(old: dict[str, Any], new: dict[str, Any], files: dict[str, str]) -> str | None:
+    if old.get("kind") != new["kind"]:
+        return f"it was a {old.get('kind')} run, and this is a {new['kind']} run"
+    for part in ("settings", "machine"):
+        changed = differences(old.get(part, {}), new[part]) if part in new else {}
+        if changed:
+            what = "the machine's " if part == "machine" else ""
+            return "; ".join(
+                f"{what}{key} was {spell(before)[:80]} and is {spell(after)[:80]}"
+                for key, (before, after) in itertools.islice(changed.items(), 3)
+            )
+    if old.get("digest") != new["digest"]:
+        return "the overrides came in another order"
+    edited = (path for path, before in files.items() if fingerprint(path) != before)
+    return next((f"{path} has changed" for path in edited), None)

@@ -1,0 +1,24 @@
+"""What a record tells the search."""
+
+from sweep.records.record import Record
+from sweep.search.space import Seen
+
+
+def seen_in(record: Record, accumulation: int | None) -> Seen:
+    memory, status = record.memory, record.status
+    if record.ok and "allocator_retries" in record.warnings:
+        status = "oom"
+    elif record.ok and "recompiled" in record.warnings:
+        status = "error"
+    if memory is None or memory.optimizer_bytes is None:
+        return Seen(status=status, cap_bytes=memory.cap_bytes if memory else None)
+    context = memory.context_bytes or 0
+    state = (memory.weights_bytes or 0) + (memory.gradients_bytes or 0) + memory.optimizer_bytes
+    return Seen(
+        status=status,
+        rate=record.rate_at(accumulation) if status == "ok" else 0.0,
+        peak_bytes=memory.peak_bytes,
+        fixed_bytes=state + context,
+        cap_bytes=memory.cap_bytes,
+        host_share=record.host_share,
+    )

@@ -1,0 +1,225 @@
+"""One study: measure the start, screen what the sampler asks for, and confirm the finalists."""
+
+import dataclasses
+import math
+import time
+
+import optuna
+from optuna.storages import JournalStorage
+from optuna.storages.journal import JournalFileBackend
+from optuna.trial import TrialState
+
+from sweep.base.files import writing
+from sweep.base.sizes import describe_need
+from sweep.config.overrides import Setting
+from sweep.config.request import Trial
+from sweep.records.record import Record
+from sweep.records.verdict import Entry, choose_winner, entries_of
+from sweep.runs.coordinator import Coordinator
+from sweep.search.confirm import CONFIRM_SECONDS, Confirmation
+from sweep.search.cost_model import CostModel
+from sweep.search.ledger import Ledger
+from sweep.search.plan import StudyPlan
+from sweep.search.sampler import CostModelSampler, ask_for, tell_screened
+from sweep.search.seen import seen_in
+from sweep.search.space import Point
+
+_SCREEN_STEP_SECONDS = 0.2
+_CLEARLY_SLOWER = 0.6  # of the best throughput
+
+
+def run_study(plan: StudyPlan, run: Coordinator, deadline: float | None) -> None:
+    ledger = Ledger(plan, run, deadline)
+    if plan.searches_budget:
+        plan.learn_lengths(run.launcher.longest_example(plan.start.config))
+    trial = plan.trial(plan.start_point, None)
+    if ledger.entry("baseline", trial) is None:
+        run.compile_ahead([trial], deadline=deadline)
+        ledger.measure([ledger.attempt("baseline", plan.start_point, trial)])
+    start = ledger.entry("baseline", trial)
+    if start is None or start.record.bad_input:
+        return
+    first = start.attempts[0]
+    if _typical(ledger, first) is first:
+        _Study(ledger, first).run()
+    if _typical(ledger, first) is not first:
+        run.progress.note("The start's first attempt was far too slow, so the search goes on.")
+        _Study(ledger, first).run()
+
+
+def _typical(ledger: Ledger, first: Record) -> Record:
+    """The start's first attempt, unless later ones belie it."""
+    own = [r for r in ledger.records if r.ok and r.role != "screen" and r.varied == first.varied]
+    return entry.record if first.ok and (entry := Entry(tuple(own))).started_slowly else first
+
+
+class _Study:
+    def __init__(self, ledger: Ledger, start: Record) -> None:
+        self._ledger, self._plan, self._run = ledger, ledger.plan, ledger.run
+        space = self._plan.space(start.facts, start.on_gpu)
+        self._sampler = CostModelSampler(space, self._plan.size_key)
+        self._study = self._new_journal()
+        self._screened: dict[Point, Record] = {}
+        typical = _typical(ledger, start)
+        self._was_misled = typical is not start
+        for record in ledger.records:
+            if (point := self._point_of(record)) and point not in self._screened:
+                told = typical if record == start else record
+                self._tell(ask_for(self._study, self._sampler, point), point, told)
+
+    def run(self) -> None:
+        # A study that a limit cut short may go on, once the user has raised the limit.
+        now, limits = self._plan.start.config, ("time_budget", "tune")
+        confirmed = [record.config for record in self._ledger.records if record.role == "confirm"]
+        ended = any(all(before[key] == now[key] for key in limits) for before in confirmed)
+        if self._was_misled or not ended:
+            self._screen()
+        history = self._sampler.history(self._study)
+        if not any(seen.ok for seen in history.values()):
+            return
+        self._ledger.cut_short = bool(self._sampler.upcoming(self._study))
+        try:
+            Confirmation(self._ledger, self._sampler.space, history, self._screened).run()
+        finally:  # a report after Ctrl-C may have a winner too
+            self._tell_finalists()
+
+    def _tell_finalists(self) -> None:
+        entries = entries_of(self._ledger.records)
+        winner = choose_winner(entries)
+        for entry in (entry for entry in entries if entry.record.role == "confirm"):
+            asked = ask_for(self._study, self._sampler, self._plan.point_of(entry.record))
+            asked.set_user_attr("trial", entry.record.trial)
+            asked.set_user_attr("accumulation", entry.record.config["accumulation"])
+            # A finalist that lost a tie, though a little faster, must not show as the best.
+            if winner and entry.is_sound and entry.rate.value <= winner.rate.value:
+                self._study.tell(asked, entry.rate.value)
+                continue
+            if entry.ok:
+                asked.report(entry.rate.value, 0)
+            self._study.tell(asked, state=TrialState.PRUNED)
+
+    def _new_journal(self) -> optuna.Study:
+        """It is written anew from the records, so a torn line or a stale lock cannot matter."""
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        path = self._run.folder / "optuna.journal"
+        with writing(path):
+            for old in path.parent.glob("optuna.journal*"):
+                old.unlink()
+            return optuna.create_study(
+                storage=JournalStorage(JournalFileBackend(str(path))),
+                sampler=self._sampler,
+                study_name="stepsweep",
+                direction="maximize",
+            )
+
+    def _point_of(self, record: Record) -> Point | None:
+        """The point that a record stands for in the search, if it does."""
+        if record.study is None or record.role == "confirm" or not record.finished:
+            return None
+        point = self._plan.point_of(record)
+        # Without accumulation there is one set of gradients fewer, so memory would be understated.
+        understates = record.ok and record.config["accumulation"] == 1
+        return (
+            None if understates and self._plan.accumulation(point.size) not in (1, None) else point
+        )
+
+    def _tell(self, asked: optuna.Trial, point: Point, record: Record) -> None:
+        self._screened[point] = record
+        with writing(self._run.folder / "optuna.journal"):
+            asked.set_user_attr("trial", record.trial)
+            tell_screened(self._study, asked, seen_in(record, self._plan.accumulation(point.size)))
+
+    def _leader(self) -> Point | None:
+        history = self._sampler.history(self._study)
+        return max(
+            (p for p in history if history[p].ok), key=lambda p: history[p].rate, default=None
+        )
+
+    def _screening_trial(self, point: Point) -> Trial:
+        """Enough micro-batches that the first, which adds to no gradients, does not flatter it."""
+        real = self._plan.accumulation(point.size)
+        rates = [record.per_second("samples") or 0 for record in self._ledger.records]
+        if real is None or not any(rates):
+            return self._plan.trial(point, real and min(real, 4))
+        seconds = point.size * self._plan.start.spec.parallel.world_size / max(rates)
+        count = max(2 if seconds > 0.25 else 4, math.ceil(_SCREEN_STEP_SECONDS / seconds))
+        return self._plan.trial(point, min(real, count, 16))
+
+    def _screening_ends(self) -> float | None:
+        """When to stop, so that the best setting so far can still be confirmed twice."""
+        deadline, leader = self._ledger.deadline, self._leader()
+        if deadline is None:
+            return None
+        done = [record for record in self._ledger.records if record.ok]
+        if not (record := self._screened[leader] if leader else next(iter(done), None)):
+            return deadline
+        real = self._plan.accumulation(leader.size) if leader else None
+        longer = (real or 1) / (record.config["accumulation"] or 1) - 1 if real else 0
+        compiling = (record.first_step_seconds or 0) * (record.compile_cache == "cold")
+        seconds = record.wall_seconds - 0.8 * compiling + CONFIRM_SECONDS
+        return deadline - 2.4 * (seconds + 6 * longer * (record.seconds_per_step or 0))
+
+    def _screen(self) -> None:
+        run, sampler = self._run, self._sampler
+        run.progress.expect(None)
+        while upcoming := sampler.upcoming(self._study):
+            ends, room = self._screening_ends(), self._plan.tune.max_trials - len(self._screened)
+            leader = self._leader()
+            if room <= 0 or (leader and ends is not None and time.monotonic() > ends):
+                limit = "tune.max_trials" if room <= 0 else "The time budget"
+                return run.progress.note(f"{limit} ends the search here.")
+            trials = {point: self._screening_trial(point) for point in upcoming[:room]}
+            ends = ends if leader else self._ledger.deadline
+            if sampler.space.compiles(upcoming[0]) and upcoming[0] not in sampler.compiled:
+                self._compile(trials, ends)
+            floor = self._screened[leader].rate * _CLEARLY_SLOWER if leader else None
+            asked, attempts = {}, []
+            for _ in range(min(run.launcher.slots, len(trials))):
+                trial = self._study.ask(sampler.distributions)
+                point = sampler.point(trial.params)
+                attempt = self._ledger.attempt("screen", point, trials[point])
+                attempts.append(dataclasses.replace(attempt, stop_below=floor, deadline=ends))
+                asked[attempt.number] = trial, point
+            for record in self._ledger.measure(attempts):
+                if record.finished:
+                    self._tell(*asked.pop(record.trial), record)
+            for trial, _ in asked.values():
+                self._study.tell(trial, state=TrialState.FAIL)
+            if asked:
+                return run.progress.note("The search was cut short here.")
+        return None if self._leader() else self._measure_need()
+
+    def _compile(self, trials: dict[Point, Trial], ends: float | None) -> None:
+        history = self._sampler.history(self._study)
+        model = CostModel(self._sampler.space, history) if self._leader() else None
+        memory = {
+            trial.command: model.peak_bytes(point) if model else None
+            for point, trial in trials.items()
+        }
+        self._run.compile_ahead(trials.values(), lambda trial: memory[trial.command], ends)
+        self._sampler.compiled.update(trials)
+
+    def _measure_need(self) -> None:
+        """A GPU trial that hits the cap cannot say how much it needed, so lift the cap once."""
+        failed = [point for point, record in self._screened.items() if record.status == "oom"]
+        if not failed or self._plan.start.spec.memory_cap is None:
+            return
+        point = min(reversed(failed), key=lambda point: point.size)
+        memory, accumulation = (
+            self._screened[point].memory,
+            self._screened[point].config["accumulation"],
+        )
+        trial = self._plan.trial(point, accumulation, Setting.of("memory_cap", None))
+        trial = dataclasses.replace(trial, varied=trial.varied | {"memory_cap": "null"})
+        if memory is None or memory.kind != "process" or self._ledger.entry("screen", trial):
+            return
+
+        def as_over_cap(record: Record) -> Record:
+            if not record.ok:
+                return record
+            needs, cap = record.peak_bytes or 0, memory.cap_bytes
+            message = f"Run without the cap: {describe_need(needs, cap)}"
+            return dataclasses.replace(record, status="oom", message=message)
+
+        attempt = self._ledger.attempt("screen", point, trial)
+        self._ledger.measure([dataclasses.replace(attempt, amend=as_over_cap)])

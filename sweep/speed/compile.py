@@ -1,0 +1,92 @@
+"""torch.compile over a whole model or its repeated layers."""
+
+import importlib.util
+import os
+import shutil
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch._functorch.config
+from torch import nn
+
+from sweep.base.errors import BadInput, Unsupported, nearest
+from sweep.catalog.spec import Compile
+from sweep.speed.structure import Forward, parts_beside, wrap_forward
+
+
+def compile_model(
+    model: nn.Module,
+    setting: Compile,
+    *,
+    device: torch.device,
+    layers: Sequence[nn.Module],
+    fused_head: nn.Module | None,
+    static: bool,
+) -> None:
+    _check_toolchain(setting, device)
+    if setting.scope == "blocks":
+        parts = [*layers, *_python_norms(model, set(layers))]
+    else:
+        # A fused head hands on a placeholder that the compiler must not trace.
+        parts = [model] if fused_head is None else list(parts_beside(model, fused_head))
+    # Past this limit torch would run eagerly and only log it. Unlike parts each need a graph.
+    torch._dynamo.config.recompile_limit = max(
+        torch._dynamo.config.recompile_limit, 8 + 2 * len(parts)
+    )
+    options = inductor_options(setting)
+    if setting.memory_budget is not None:
+        torch._functorch.config.activation_memory_budget = setting.memory_budget
+
+    def compiled(forward: Forward) -> Forward:
+        # torch.compile skips the frames of torch.nn's own modules, unless another calls them.
+        def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            return forward(module, *args, **kwargs)
+
+        return torch.compile(call, dynamic=False if static else None, options=options)
+
+    for part in parts:
+        wrap_forward(part, compiled)
+
+
+def inductor_options(setting: Compile) -> dict[str, Any]:
+    options = dict(torch._inductor.list_mode_options(setting.mode or "default"))
+    pending = list(setting.options.items())
+    while pending:
+        name, value = pending.pop()
+        if isinstance(value, dict):
+            pending += [(f"{name}.{part}", item) for part, item in value.items()]
+        elif name in (known := torch._inductor.list_options()):
+            options[name] = value
+        else:
+            raise BadInput(f"compile.options.{name} is no Inductor option. {nearest(name, known)}")
+    return options
+
+
+def _python_norms(module: nn.Module, layers: set[nn.Module]) -> list[nn.Module]:
+    """Norms outside the layers that are written as a chain of small operations."""
+    if module in layers:
+        return []
+    kind = type(module)
+    if kind.__name__.endswith("RMSNorm") and not kind.__module__.startswith("torch."):
+        return [module]
+    return [norm for child in module.children() for norm in _python_norms(child, layers)]
+
+
+def _check_toolchain(setting: Compile, device: torch.device) -> None:
+    if device.type == "cuda":
+        if importlib.util.find_spec("triton") is None:
+            raise Unsupported("Compiling for a GPU needs Triton; run `pip install triton`.")
+        if not any(shutil.which(name) for name in (os.environ.get("CC", "gcc"), "clang")):
+            raise Unsupported("Triton needs a C compiler; install gcc, or set CC.")
+    elif setting.mode == "reduce-overhead":
+        raise Unsupported("reduce-overhead means CUDA graphs, which need a GPU; use compile=true.")
+    elif not any(name and shutil.which(name) for name in _cpp_compilers()):
+        raise Unsupported("Compiling for a CPU needs a C++ compiler; install g++, or set CXX.")
+
+
+def _cpp_compilers() -> Sequence[str | None]:
+    from torch._inductor import config
+
+    names: Any = config.cpp.cxx
+    return [names] if isinstance(names, str) else names

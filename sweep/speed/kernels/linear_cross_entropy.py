@@ -1,0 +1,166 @@
+"""Output projection and cross-entropy in chunks of rows, without the full logits.
+
+Each chunk's logits are overwritten by their gradient at once, and both of the backward pass's
+products follow. So nothing is computed twice, and only one chunk of logits ever exists.
+"""
+
+import functools
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_CHUNK_BYTES = {"cuda": 2**30, "cpu": 2**23}
+_ALIGNMENT = 64  # matrix units are several times slower on an odd vocabulary
+_FP16_GAIN = 1024.0  # lifts small probabilities above fp16's underflow
+_NARROW = 1024  # in a wider head the products dominate, and cuBLAS's are faster than ours
+
+
+def linear_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    ignore_index: int,
+    dtype: torch.dtype,
+) -> Tensor:
+    """The summed loss of `hidden @ weight.T + bias`, with the products computed in `dtype`."""
+    # Triton launches on the current device, wherever the tensors are.
+    with torch.autocast(hidden.device.type, enabled=False), torch.cuda.device_of(hidden):
+        return _Fused.apply(
+            hidden, weight, bias, target, ignore_index, dtype, torch.is_grad_enabled()
+        )
+
+
+class _Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        target: Tensor,
+        ignore_index: int,
+        dtype: torch.dtype,
+        training: bool,
+    ) -> Tensor:
+        rows, classes = len(hidden), len(weight)
+        extra = -classes % _ALIGNMENT if hidden.is_cuda else 0
+        inputs, matrix, target = hidden.to(dtype), weight.to(dtype), target.contiguous()
+        matrix = F.pad(matrix, (0, 0, 0, extra)) if extra else matrix
+        shift = None if bias is None else F.pad(bias.to(dtype), (0, extra))
+        needed = [training and needs for needs in ctx.needs_input_grad[:3]]
+        wide = torch.promote_types(dtype, torch.float32)
+        losses = hidden.new_empty(rows, dtype=wide)
+        to_hidden = inputs.new_empty(inputs.shape) if needed[0] else None
+        to_weight = None
+        to_bias = hidden.new_zeros(len(matrix), dtype=wide) if needed[2] else None
+        ctx.gain = _FP16_GAIN if dtype is torch.float16 else 1.0
+        size = _chunk_rows(rows, len(matrix) * dtype.itemsize, hidden.device.type)
+        buffer = inputs.new_empty(size, len(matrix))
+        project = _exponentiating_projection(inputs, matrix) if bias is None else None
+        scales = hidden.new_ones(rows, dtype=wide)  # what each row's gradient still lacks
+        for start in range(0, rows, size):
+            part = slice(start, start + size)
+            logits, scaled = buffer[: min(size, rows - start)], inputs[part]
+            if project:
+                scaled = project(
+                    inputs[part],
+                    matrix,
+                    target[part],
+                    gradients=logits,
+                    losses=losses[part],
+                    scales=scales[part],
+                    classes=classes,
+                    ignore_index=ignore_index,
+                )
+            else:
+                torch.mm(inputs[part], matrix.T, out=logits)
+                if shift is not None:
+                    logits += shift
+                _row_kernel(hidden.is_cuda)(
+                    logits, target[part], losses[part], classes, ignore_index, ctx.gain
+                )
+            if to_hidden is not None:
+                torch.mm(logits, matrix, out=to_hidden[part])
+            if needed[1]:
+                to_weight = _add_product(to_weight, logits.T, scaled, wide)
+            if to_bias is not None:
+                to_bias += logits.sum(0, dtype=wide)
+        ctx.save_for_backward(to_hidden, to_weight, to_bias, scales)
+        ctx.classes, ctx.hidden_type = classes, hidden.dtype
+        return losses.sum()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        to_hidden, to_weight, to_bias, scales = ctx.saved_tensors
+        # A mean over no targets gives an infinite factor for gradients that are all zero.
+        factor = (upstream / ctx.gain).nan_to_num(nan=float("nan"), posinf=0.0)
+        by_row = (scales * factor).unsqueeze(1)
+        return (
+            None if to_hidden is None else (to_hidden * by_row).to(ctx.hidden_type),
+            None if to_weight is None else to_weight[: ctx.classes].mul_(factor),
+            None if to_bias is None else to_bias[: ctx.classes] * factor,
+            *[None] * 4,
+        )
+
+
+def _chunk_rows(rows: int, row_bytes: int, device_type: str) -> int:
+    """Even chunks under the limit, in whole tiles of 128 rows."""
+    chunks = max(1, -(-rows * row_bytes // _CHUNK_BYTES.get(device_type, _CHUNK_BYTES["cpu"])))
+    return max(1, min(rows, -(-rows // (chunks * 128)) * 128))
+
+
+def _add_product(total: Tensor | None, left: Tensor, right: Tensor, wide: torch.dtype) -> Tensor:
+    """`total + left @ right`, summed in full precision."""
+    if left.is_cuda and left.dtype is not wide:
+        if total is None:
+            return torch.mm(left, right, out_dtype=wide)
+        return torch.addmm(total, left, right, out_dtype=wide, out=total)
+    left, right = left.to(wide), right.to(wide)
+    return left @ right if total is None else total.addmm_(left, right)
+
+
+def _exponentiating_projection(inputs: Tensor, matrix: Tensor) -> Callable[..., Tensor] | None:
+    """It needs bf16's range, and is shaped for the copy engine and shared memory of Hopper."""
+    depth = inputs.shape[1]
+    if not (
+        inputs.is_cuda
+        and inputs.dtype is torch.bfloat16
+        and depth <= _NARROW
+        and depth % 8 == 0
+        and all(each.is_contiguous() and each.data_ptr() % 16 == 0 for each in (inputs, matrix))
+        and torch.version.cuda
+        and torch.cuda.get_device_capability(inputs.device) == (9, 0)
+        and importlib.util.find_spec("triton")
+    ):
+        return None
+    from sweep.speed.kernels.triton_projection import losses_and_unscaled_gradients
+
+    return losses_and_unscaled_gradients
+
+
+@functools.cache
+def _row_kernel(on_gpu: bool) -> Callable[..., None]:
+    if on_gpu and importlib.util.find_spec("triton"):
+        from sweep.speed.kernels.triton_cross_entropy import losses_and_gradients
+
+        return losses_and_gradients
+    return _losses_and_gradients
+
+
+def _losses_and_gradients(
+    logits: Tensor, target: Tensor, losses: Tensor, classes: int, ignore_index: int, gain: float
+) -> None:
+    """Fill `losses`, and overwrite `logits` by `gain` times the summed loss's gradient."""
+    counted = (target != ignore_index).unsqueeze(1)
+    column = target.unsqueeze(1) * counted
+    log_p = logits[:, :classes].log_softmax(1, dtype=losses.dtype)
+    losses.copy_(-(log_p.gather(1, column) * counted).squeeze(1))
+    gradient = log_p.exp_().scatter_add_(1, column, log_p.new_full(column.shape, -1.0))
+    logits[:, :classes] = gradient.mul_(counted * gain)
+    logits[:, classes:] = 0

@@ -1,0 +1,81 @@
+"""What a precision means on a given device."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from sweep.base.errors import Unsupported, optional_import
+from sweep.catalog.spec import Precision
+
+_TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Numerics:
+    name: str  # the preset, with `auto` resolved
+    compute: torch.dtype
+    weights: torch.dtype
+    tf32: bool
+    emulated: bool
+
+
+def resolve_precision(precision: Precision, device: torch.device) -> Numerics:
+    on_gpu = device.type == "cuda"
+    is_ampere = on_gpu and torch.cuda.get_device_capability(device) >= (8, 0)
+    native = {
+        "fp32": True,
+        "bf16": is_ampere if on_gpu else torch.cpu._is_avx512_bf16_supported(),
+        "fp16": on_gpu or torch.cpu._is_amx_fp16_supported(),
+    }
+    compute: str = precision.compute
+    if compute == "auto":
+        compute = "bf16" if native["bf16"] else "fp16" if on_gpu else "fp32"
+    name = torch.cuda.get_device_name(device) if on_gpu else "A CPU"
+    if on_gpu and not native[compute]:
+        raise Unsupported(f"{name} has no bf16; use precision=fp16.")
+    if precision.tf32 is True and not is_ampere:
+        raise Unsupported(f"{name} has no TF32; use precision=fp32.")
+    if precision.fp8_width and not (on_gpu and torch.cuda.get_device_capability(device) >= (8, 9)):
+        raise Unsupported(f"{name} has no float8; use precision=bf16.")
+    return Numerics(
+        name=compute if precision.preset == "auto" else precision.preset,
+        compute=_TYPES[compute],
+        weights=_TYPES[precision.weights],
+        tf32=is_ampere and precision.tf32 is not False,
+        emulated=not native[compute],
+    )
+
+
+def apply_precision(model: nn.Module, numerics: Numerics, device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = numerics.tf32
+    if numerics.weights is torch.float32:
+        return
+    for module in model.modules():
+        if isinstance(module, nn.modules.batchnorm._NormBase):
+            module.to(numerics.weights)  # its statistics must match its weights
+        # Other buffers, such as rotary frequencies, need their precision.
+        for parameter in module.parameters(recurse=False):
+            if parameter.is_floating_point():
+                parameter.data = parameter.data.to(numerics.weights)
+
+
+def use_float8(model: nn.Module, least_width: int, head: nn.Module | None) -> None:
+    """Casting to float8 costs time in proportion to a layer's sides, so only wide layers gain."""
+    float8 = optional_import("torchao.float8", "torchao")
+
+    def pays(module: nn.Module, _name: str = "") -> bool:
+        return (
+            type(module) is nn.Linear
+            and module is not head
+            and all(side >= least_width and side % 16 == 0 for side in module.weight.shape)
+        )
+
+    if not any(pays(module) for module in model.modules() if module is not model):
+        raise Unsupported(
+            f"No linear layer is {least_width} wide on both sides, and float8 slows narrower "
+            "ones; lower precision.fp8_width to try it all the same."
+        )
+    config = float8.Float8LinearConfig(pad_inner_dim=True)
+    float8.convert_to_float8_training(model, module_filter_fn=pays, config=config)

@@ -1,0 +1,142 @@
+"""Apply a configuration to a model, for the worker's loop and the user's own alike."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sweep.base.errors import BadInput, Unsupported
+from sweep.catalog.spec import TrialSpec
+from sweep.speed.activation_checkpointing import checkpoint_layers
+from sweep.speed.attention import choose_allocator, choose_attention
+from sweep.speed.compile import compile_model
+from sweep.speed.fused_loss import fuse_head
+from sweep.speed.optimizer import ParamGroups, build_optimizer, build_scheduler
+from sweep.speed.precision import Numerics, apply_precision, resolve_precision, use_float8
+from sweep.speed.structure import find_head, find_layers
+
+
+def speed_up(
+    model: nn.Module,
+    spec: TrialSpec,
+    numerics: Numerics,
+    *,
+    device: torch.device,
+    layers: Sequence[nn.Module],
+    head: nn.Module | None,
+    static: bool,
+) -> None:
+    """Change `model` in place. `static` promises that batches have one shape."""
+    for setting, wanted in (
+        ("compile=blocks", spec.compile.scope == "blocks"),
+        ("activation_checkpointing", spec.activation_checkpointing),
+    ):
+        if wanted and not layers:
+            raise Unsupported(
+                f"{setting} needs the model's repeated layers; name them in `layers`."
+            )
+    if spec.fused_loss and head is None:
+        raise Unsupported("fused_loss needs the output projection; name it in `head`.")
+    choose_attention(spec.attention, device)
+    apply_precision(model, numerics, device)
+    if spec.precision.fp8_width:
+        use_float8(model, spec.precision.fp8_width, head)
+    if spec.fused_loss and head is not None:
+        fuse_head(head)
+    checkpoint_layers(layers, float(spec.activation_checkpointing))
+    if spec.compile.enabled:
+        fused = head if spec.fused_loss else None
+        compile_model(
+            model, spec.compile, device=device, layers=layers, fused_head=fused, static=static
+        )
+
+
+class Setup:
+    """What a training loop needs beside its model. `sweep.apply` makes one; the
+    constructor is private.
+
+    Attributes:
+        optimizer: Built from the config. `update` steps it.
+        scheduler: The config's schedule, or None for a constant rate. `update` steps it.
+        scaler: The fp16 loss scaler; it does nothing in other precisions.
+        device: Where the model is.
+        batch_size, accumulation, token_budget: As the config states them.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        spec: TrialSpec,
+        numerics: Numerics,
+        *,
+        device: torch.device,
+        groups: Iterable[dict[str, Any]] | None,
+        head: nn.Module | None,
+    ) -> None:
+        self.device = device
+        self.batch_size, self.accumulation = spec.batch_size, spec.accumulation
+        self.token_budget = spec.token_budget
+        self.optimizer = build_optimizer(spec.optimizer, model, groups, head)
+        self.scheduler = build_scheduler(self.optimizer, spec.scheduler, spec.train.steps)
+        self.scaler = torch.amp.GradScaler(device.type, enabled=numerics.compute is torch.float16)
+        self._compute, self._clip = numerics.compute, spec.grad_clip
+        self._updated = [p for group in self.optimizer.param_groups for p in group["params"]]
+        self._trainable = [p for p in model.parameters() if p.requires_grad]
+        self._graphs = spec.compile.wants_cuda_graphs and device.type == "cuda"
+        # DDP's gradients are views of its buckets; dropping them would make a second set.
+        self._keep_gradients = self._graphs or spec.parallel.kind == "ddp"
+        if self._graphs:
+            # A graph overwrites its outputs at each replay, so gradients accumulate in ours.
+            for parameter in self._trainable:
+                parameter.grad = torch.zeros_like(parameter)
+
+    def forward(self) -> torch.autocast:
+        """The context for one micro-batch's forward pass and loss."""
+        if self._graphs:
+            torch.compiler.cudagraph_mark_step_begin()
+        mixed = self._compute is not torch.float32
+        return torch.autocast(self.device.type, self._compute if mixed else None, enabled=mixed)
+
+    def backward(self, loss: Tensor) -> None:
+        """Accumulate gradients. Divide the loss by `accumulation` first."""
+        self.scaler.scale(loss).backward()
+
+    def update(self) -> None:
+        """Clip, step the optimizer and the scheduler, and clear the gradients."""
+        if self._clip is not None:
+            self.scaler.unscale_(self.optimizer)
+            nn.utils.clip_grad_norm_(self._updated, self._clip)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        if self.scheduler is not None:
+            self.scheduler.step()
+        if self._keep_gradients:
+            torch._foreach_zero_([p.grad for p in self._trainable if p.grad is not None])
+        else:
+            for parameter in self._trainable:
+                parameter.grad = None
+
+
+def set_up(
+    spec: TrialSpec,
+    model: nn.Module,
+    *,
+    layers: Iterable[nn.Module] | None,
+    head: nn.Module | None,
+    param_groups: ParamGroups | None,
+    device: str | torch.device | None,
+) -> Setup:
+    """The work of `sweep.apply`, which describes the arguments."""
+    if spec.parallel.kind == "fsdp":
+        raise BadInput("sweep.apply does not shard a model; use `sweep train` for parallel=fsdp.")
+    automatic = "cuda" if torch.cuda.is_available() else "cpu"
+    place = torch.device(device or (automatic if spec.device == "auto" else spec.device))
+    numerics = resolve_precision(spec.precision, place)
+    choose_allocator(spec.allocator, place)
+    model.to(place)
+    head = find_head(model) if head is None else head
+    layers = find_layers(model) if layers is None else list(layers)
+    speed_up(model, spec, numerics, device=place, layers=layers, head=head, static=False)
+    groups = param_groups(model) if callable(param_groups) else param_groups
+    return Setup(model, spec, numerics, device=place, groups=groups, head=head)

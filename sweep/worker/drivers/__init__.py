@@ -1,0 +1,1 @@
+"""What makes training steps happen."""

@@ -1,0 +1,253 @@
+"""Build everything that a step needs, from a configuration."""
+
+import contextlib
+import dataclasses
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from sweep.base.errors import BadInput, Unsupported
+from sweep.base.fingerprint import fingerprint
+from sweep.catalog.spec import TrialSpec, parse_spec
+from sweep.models.built import Built
+from sweep.models.load import load_workload
+from sweep.records.record import Facts
+from sweep.speed.attention import choose_allocator, uses_attention
+from sweep.speed.precision import Numerics, resolve_precision
+from sweep.speed.setup import Setup, speed_up
+from sweep.worker.channel import Channel
+from sweep.worker.drivers.loop.feed import (
+    Feed,
+    Loaded,
+    Place,
+    PooledFeed,
+    make_feed,
+    seed_everything,
+)
+from sweep.worker.drivers.loop.parallel import Caller, distribute
+from sweep.worker.drivers.loop.step import Step, named
+from sweep.worker.environment import describe_environment
+from sweep.worker.measure.memory import CpuMeter, GpuMeter, Meter
+from sweep.worker.order import WorkOrder
+from sweep.worker.ranks import Ranks, join_ranks
+
+
+@dataclass(frozen=True, kw_only=True)
+class Assembly:
+    spec: TrialSpec
+    built: Built
+    caller: Caller
+    step: Step
+    feed: Feed
+    place: Place
+    numerics: Numerics
+    meter: Meter
+    ranks: Ranks
+    channel: Channel
+    files: dict[str, str]  # the user's code and data, as they were when they were loaded
+
+    def synchronize(self) -> None:
+        if self.place.device.type == "cuda":
+            torch.cuda.synchronize(self.place.device)
+
+    def mark(self, phase: str) -> None:
+        """Note the phase for a failure's message, without the cost of reporting it."""
+        self.channel.phase = phase
+
+    def read(self, values: Mapping[str, Any]) -> dict[str, float]:
+        """A tally's values as numbers, averaged over the ranks."""
+        gathered = self.ranks.gather({name: float(value) for name, value in values.items()})
+        names = dict.fromkeys(name for each in gathered for name in each)
+        return {n: sum(each.get(n, 0.0) for each in gathered) / len(gathered) for n in names}
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[Callable[[Callable[[Any], Any]], Any]]:
+        """Gives a way to call a function of the model: eagerly, in eval mode, with no gradients."""
+        modes = {module: module.training for module in self.caller.modules()}
+        self.caller.eval()
+        try:
+            with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+                yield self._call_once
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
+            if self.spec.parallel.kind == "fsdp":
+                self.caller.reshard()  # type: ignore[operator]
+
+    def _call_once(self, function: Callable[[Any], Any]) -> Any:
+        with self.step.setup.forward():
+            return self.caller(function)
+
+    def evaluate(self, batches: Iterable[Loaded]) -> dict[str, float]:
+        """Weighted means of what `Workload.evaluate` gives, or else of the losses and metrics."""
+        workload = self.built.workload
+        judge = workload.evaluate or (lambda model, data: named(workload.loss(model, data)))
+        sums: dict[str, float] = {}
+        weight = 0.0
+        with self.evaluating() as call:
+            for batch in batches:
+                result = call(lambda model: judge(model, batch.data))  # noqa: B023
+                values = result if isinstance(result, Mapping) else {"loss": result}
+                for name, value in values.items() if batch.weight else ():
+                    sums[name] = sums.get(name, 0.0) + float(value) * batch.weight
+                weight += batch.weight
+        return {name: total / weight for name, total in sums.items()}
+
+
+def assemble(order: WorkOrder, channel: Channel) -> Assembly:
+    spec, device = parse_spec(order.configs[0]), torch.device(order.device)
+    channel.enter("build")
+    channel.send(environment=describe_environment(device))
+    numerics = resolve_precision(spec.precision, device)
+    channel.send(precision=numerics.name)
+    if numerics.emulated:
+        channel.warn(
+            "emulated_precision",
+            f"This CPU emulates {spec.precision.compute}, which is slow; fp32 is native.",
+        )
+    choose_allocator(spec.allocator, device)
+    meter = GpuMeter(spec, device, channel) if device.type == "cuda" else CpuMeter(spec, channel)
+    channel.send(memory=meter.limits)
+    ranks = join_ranks(order, spec, device)
+    _configure_compiler(spec, device)
+
+    # A sharded model may not fit on one device, so it is built on the host.
+    sharded = spec.parallel.kind == "fsdp" and ranks.size > 1
+    seed_everything(spec.seed)
+    home = torch.device("cpu") if sharded else device
+    built = load_workload(
+        spec, home, hold_out=order.kind == "train" and bool(spec.train.eval_every)
+    )
+    workload, layers = built.workload, list(built.workload.layers or ())
+    float_type = None if numerics.weights is torch.float32 else numerics.weights
+    place = Place(device=device, float_type=float_type, rank=ranks.rank, mean_over_ranks=ranks.mean)
+    feed = make_feed(built, spec, place)
+    if order.kind == "train" and spec.train.tokens:
+        spec = _with_token_target(spec, feed, ranks)
+    facts = _facts(built, feed)
+    channel.send(facts=facts, environment=describe_environment(device))
+    if spec.attention != "auto" and not facts.has_attention:
+        raise Unsupported("This model does not use torch's attention kernels; use attention=auto.")
+    if spec.attention != "auto" and spec.data.batching == "pack":
+        raise Unsupported("Packed rows have an attention kernel of their own; use attention=auto.")
+    _warn_about(built, spec, channel)
+    if isinstance(feed, PooledFeed) and not feed.shows_size:
+        channel.warn(
+            "batch_size_ignored",
+            f"No tensor from batch({spec.batch_size}) has {spec.batch_size} rows. Throughput "
+            "counts that many samples; check that `batch` uses its size.",
+        )
+
+    caller = Caller(workload.model).to(home)
+    groups = _groups(built)
+    speed_up(
+        workload.model,
+        spec,
+        numerics,
+        device=device,
+        layers=layers,
+        head=workload.head,
+        static=feed.static,
+    )
+    root, groups = distribute(caller, spec, device, layers, groups)
+    setup = Setup(caller, spec, numerics, device=device, groups=groups, head=workload.head)
+    seed_everything(spec.seed, ranks.rank, 1, 1)  # dropout differs between ranks
+    return Assembly(
+        spec=spec,
+        built=built,
+        caller=caller,
+        step=Step(root, workload.loss, setup),
+        feed=feed,
+        place=place,
+        numerics=numerics,
+        meter=meter,
+        ranks=ranks,
+        channel=channel,
+        files=facts.source_files,
+    )
+
+
+def _with_token_target(spec: TrialSpec, feed: Feed, ranks: Ranks) -> TrialSpec:
+    """The schedule needs the run's length in steps."""
+    tokens = steps = 0
+    for batch, _, last in feed.typical():
+        if batch.tokens is None:
+            raise BadInput("train.tokens needs a workload that counts tokens; use train.steps.")
+        tokens += batch.tokens
+        if (steps := steps + last) == feed.period:
+            break
+    total = math.ceil((spec.train.tokens or 0) * steps / max(1, ranks.sum(tokens)[0]))
+    return dataclasses.replace(spec, train=dataclasses.replace(spec.train, steps=total))
+
+
+def _configure_compiler(spec: TrialSpec, device: torch.device) -> None:
+    torch._dynamo.config.suppress_errors = False
+    torch._dynamo.config.fail_on_recompile_limit_hit = spec.compile.enabled
+    tuning = "max-autotune" in (spec.compile.mode or "")
+    if device.type == "cuda" and not tuning and "TORCHINDUCTOR_COMPILE_THREADS" not in os.environ:
+        # Inductor's process pool would still be importing torch while the trial is timed.
+        from torch._inductor import config
+
+        config.compile_threads = 1
+
+
+def _groups(built: Built) -> Iterable[dict[str, Any]] | None:
+    given, model = built.workload.param_groups, built.workload.model
+    if given is None:
+        return None
+    groups = list(given(model) if callable(given) else given)
+    if not all(isinstance(group, dict) and "params" in group for group in groups):
+        raise BadInput('Each of Workload.param_groups must be a dict with "params".')
+    return [
+        {**g, "params": [g["params"]] if torch.is_tensor(g["params"]) else list(g["params"])}
+        for g in groups
+    ]
+
+
+def _facts(built: Built, feed: Feed) -> Facts:
+    workload, examples = built.workload, built.examples
+    parameters = list(workload.model.parameters())
+    lengths = examples.lengths if examples else None
+    return Facts(
+        parameters=sum(p.numel() for p in parameters),
+        trainable_parameters=sum(p.numel() for p in parameters if p.requires_grad),
+        seq_len=built.seq_len,
+        passes=workload.passes,
+        samples_per_step=feed.samples_per_step,
+        longest_example=None if lengths is None else int(lengths.max()),
+        truncated_examples=examples.truncated if examples else 0,
+        varied_shapes=feed.varied,
+        has_layers=bool(workload.layers),
+        has_head=type(workload.head) is nn.Linear,
+        has_attention=uses_attention(workload.model, built.files),
+        has_param_groups=workload.param_groups is not None,
+        source_files={path: fingerprint(path) for path in built.files},
+    )
+
+
+def _warn_about(built: Built, spec: TrialSpec, channel: Channel) -> None:
+    for name, message in built.warnings.items():
+        channel.warn(name, message)
+    modules = built.workload.model.modules()
+    if any(isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training for m in modules):
+        channel.warn(
+            "batch_norm",
+            "The model has BatchNorm, which sees one micro-batch at a time, so another "
+            "batch_size changes the maths; fix batch_size if that matters.",
+        )
+    inherited = (os.environ.get(f"PYTORCH_{kind}ALLOC_CONF", "") for kind in ("", "CUDA_"))
+    if spec.allocator == "default" and "expandable_segments:True" in "".join(inherited):
+        channel.warn(
+            "unused_setting",
+            "allocator=default runs with expandable segments, because PYTORCH_ALLOC_CONF or "
+            "PYTORCH_CUDA_ALLOC_CONF asks for them; unset it to compare the two.",
+        )
+    if built.examples is None and spec.data.workers:
+        channel.warn(
+            "unused_setting", "data.workers has no effect, because the workload has no dataset."
+        )

@@ -1,0 +1,66 @@
+"""Model FLOPs utilization: the model's own arithmetic, as a share of the card's dense peak."""
+
+import itertools
+import re
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from sweep.records.record import Block
+from sweep.worker.drivers.loop.assembly import Assembly
+from sweep.worker.drivers.loop.step import named
+
+# Dense TFLOP/s from NVIDIA's data sheets: 16-bit, TF32 and fp32. A name must match whole.
+_PEAKS = {
+    r"H100 (80GB HBM3|SXM5?( 80GB)?)|H200": (989.4, 494.7, 66.9),
+    r"H100 PCIe": (756.5, 378.0, 51.2),
+    r"H100 NVL|H200 NVL": (835.5, 417.5, 60.0),
+    r"A100[- ](SXM4-[48]0GB|PCIE-40GB|80GB PCIe)": (312.0, 156.0, 19.5),
+    r"L40S": (362.05, 183.0, 91.6),
+    r"L4": (121.0, 60.0, 30.3),
+    r"T4": (65.0, None, 8.1),
+    r"V100-SXM2-(16|32)GB": (125.0, None, 15.7),
+}
+
+
+def peak_tflops(card: str, compute: torch.dtype, tf32: bool) -> float | None:
+    column = 0 if compute is not torch.float32 else 1 if tf32 else 2
+    for pattern, peaks in _PEAKS.items():
+        if re.fullmatch(f"(NVIDIA |Tesla )?({pattern})", card):
+            return peaks[column]
+    return None
+
+
+def utilization(assembly: Assembly, blocks: list[Block]) -> float | None:
+    device, numerics, peak = assembly.place.device, assembly.numerics, assembly.spec.peak_tflops
+    if peak is None and device.type == "cuda":
+        peak = peak_tflops(torch.cuda.get_device_name(device), numerics.compute, numerics.tf32)
+    if peak is None:
+        return None
+    samples, tokens = sum(b.samples for b in blocks), sum(b.tokens or 0 for b in blocks)
+    if (per_token := assembly.built.flops_per_token) is not None:
+        flops: float | None = per_token * tokens
+    else:
+        flops = _counted(assembly, samples, tokens)
+    seconds = sum(block.seconds for block in blocks)
+    return flops / seconds / assembly.ranks.size / (peak * 1e12) if flops else None
+
+
+def _counted(assembly: Assembly, samples: int, tokens: int) -> float | None:
+    """Count one eager micro-batch, and scale it to the timed ones. Padding is not credited."""
+    if assembly.spec.activation_checkpointing or assembly.ranks.size > 1:
+        return None  # the count would include recomputation, or leave ranks out of step
+    workload = assembly.built.workload
+    ((batch, _, _),) = itertools.islice(assembly.feed.typical(), 1)
+    counter = FlopCounterMode(display=False)
+    try:
+        with torch.compiler.set_stance("force_eager"), counter:
+            with assembly.step.setup.forward():
+                loss = named(workload.loss(workload.model, batch.data))["loss"]
+            loss.backward()
+    except Exception as error:  # the figures are in; an eager pass may not fit, or not count
+        print(f"No MFU: {type(error).__name__}: {error}")
+        return None
+    if tokens and (slots := batch.padded_tokens or batch.tokens):
+        return counter.get_total_flops() / slots * tokens
+    return counter.get_total_flops() / batch.samples * samples

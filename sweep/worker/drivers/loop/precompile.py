@@ -1,0 +1,43 @@
+"""Fill the compile cache with as little memory as possible, so that several jobs fit at once."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sweep.worker.channel import Channel
+from sweep.worker.drivers.loop.assembly import assemble
+from sweep.worker.drivers.loop.feed import shortened
+from sweep.worker.drivers.loop.runner import Runner, cache_was_cold
+from sweep.worker.order import WorkOrder
+
+
+def fill_compile_cache(order: WorkOrder, channel: Channel) -> None:
+    assembly = assemble(order, channel)
+    runner, feed, setting = Runner(assembly), assembly.feed, assembly.spec.compile
+    # Without an update the optimizer has no state, and the gradients need not be right.
+    assembly.step.setup.update = lambda: None  # type: ignore[method-assign]
+    forgetful = setting.scope == "blocks" and not setting.wants_cuda_graphs
+    hooks = torch.autograd.graph.saved_tensors_hooks(_forget, _make_up)
+    with hooks if forgetful else contextlib.nullcontext():
+        seconds = runner.first_step(shortened(feed.steps(), 1)).block.seconds
+        if feed.varied:  # a second shape compiles once more, for all shapes
+            seconds += runner.block(feed.typical(), feed.period).block.seconds
+            seconds += sum(runner.block(micros, 1).block.seconds for micros in feed.worst())
+    channel.send(compile_seconds=seconds if cache_was_cold() else None)
+
+
+def _forget(saved: Tensor) -> Any:
+    """Keep only the layout of a large activation. Indices must stay valid, so they are kept."""
+    if type(saved) is not Tensor or not saved.is_floating_point() or saved.numel() < 2**16:
+        return saved.detach()
+    return saved.shape, saved.stride(), saved.dtype, saved.device
+
+
+def _make_up(kept: Any) -> Tensor:
+    if isinstance(kept, Tensor):
+        return kept
+    shape, strides, dtype, device = kept
+    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return torch.zeros(span, dtype=dtype, device=device).as_strided(shape, strides)

@@ -1,0 +1,139 @@
+"""Run blocks of steps against the clock, and check what they computed."""
+
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterator
+
+import torch
+from torch._dynamo.utils import counters
+
+from sweep.base.errors import Unsupported
+from sweep.records.record import Block
+from sweep.speed.fused_loss import fused_calls
+from sweep.worker.drivers.loop.assembly import Assembly
+from sweep.worker.drivers.loop.feed import Micro
+from sweep.worker.drivers.loop.step import Mark, Tally
+from sweep.worker.failures import Diverged
+from sweep.worker.measure.timing import Timed
+
+_MOST_SKIPS_IN_A_ROW = 24  # the loss scale has fallen from 2**16 to 2**-8 by then
+
+
+def _graphs() -> int:
+    return int(counters["stats"]["unique_graphs"])
+
+
+class Runner:
+    def __init__(self, assembly: Assembly, clock: Callable[[], float] = time.perf_counter) -> None:
+        self._assembly, self._clock = assembly, clock
+        self._one = torch.ones((), device=assembly.place.device)
+        self._skips_in_a_row = 0
+        self.steps_run = self.skipped_updates = 0
+        self.tallies: list[Tally] = []  # of the latest block
+        self.values: dict[str, float] = {}  # of the latest step
+
+    def block(self, micros: Iterator[Micro], steps: int, mark: Mark | None = None) -> Timed:
+        assembly, ranks = self._assembly, self._assembly.ranks
+        step, scaler, graphs = assembly.step, assembly.step.setup.scaler, _graphs()
+        mark, phase = mark or assembly.mark, assembly.channel.phase
+        tallies, scales = [], [scaler.scale(self._one)]
+        assembly.synchronize()
+        ranks.barrier()
+        start = self._clock()
+        for _ in range(steps):
+            tallies.append(step(micros, mark))
+            if scaler.is_enabled():
+                scales.append(scaler.scale(self._one))
+        assembly.synchronize()
+        seconds, compiled = ranks.max(self._clock() - start, _graphs() - graphs)
+        assembly.mark(phase)
+        self.tallies, self.values = tallies, assembly.read(tallies[-1].values)
+        self._check_losses(tallies)
+        skipped = self._count_skips([float(scale) for scale in scales])
+        self.steps_run += steps
+        block = Block(
+            steps=steps,
+            seconds=seconds,
+            micro_batches=sum(tally.micro_batches for tally in tallies),
+            samples=self._total(tallies, "samples") or 0,
+            tokens=self._total(tallies, "tokens"),
+            padded_tokens=self._total(tallies, "padded_tokens"),
+        )
+        # Once the scale is found, a rare skip is part of fp16 training.
+        return Timed(block, disturbed=compiled > 0 or skipped > steps / 2)
+
+    def _total(self, tallies: list[Tally], count: str) -> int | None:
+        values = [getattr(tally, count) for tally in tallies]
+        (total,) = self._assembly.ranks.sum(math.nan if None in values else sum(values))
+        return None if math.isnan(total) else int(total)
+
+    def _check_losses(self, tallies: list[Tally]) -> None:
+        losses = [tally.values.get("loss", self._one).reshape(()) for tally in tallies]
+        for number, loss in enumerate(torch.stack(losses).tolist(), start=self.steps_run + 1):
+            if not math.isfinite(loss):
+                raise Diverged(
+                    f"The loss is {loss} at step {number}; lower optimizer.lr, "
+                    "or use a wider precision."
+                )
+
+    def _count_skips(self, scales: list[float]) -> int:
+        """The scaler lowers its scale whenever it skips an update."""
+        skips = [after < before for before, after in itertools.pairwise(scales)]
+        for skipped in skips:
+            self._skips_in_a_row = self._skips_in_a_row + 1 if skipped else 0
+            if self._skips_in_a_row >= _MOST_SKIPS_IN_A_ROW:
+                raise Diverged(
+                    "fp16 skips every update, because gradients overflow at any scale; "
+                    "use precision=bf16."
+                )
+        self.skipped_updates += sum(skips)
+        return sum(skips)
+
+    def first_step(self, micros: Iterator[Micro], also: Mark | None = None) -> Timed:
+        """Also makes sure that the settings took effect, so that no row is mislabelled."""
+        assembly, graphs = self._assembly, _graphs()
+        spec, channel, head = assembly.spec, assembly.channel, assembly.built.workload.head
+        if spec.compile.wants_cuda_graphs and assembly.feed.varied and self._one.is_cuda:
+            raise Unsupported(
+                "CUDA graphs need batches of one shape; use data.batching=pack or compile=blocks."
+            )
+        seen: set[str] = set()
+
+        def mark(phase: str) -> None:
+            (also or assembly.mark)(phase)
+            if phase in seen:
+                return
+            seen.add(phase)
+            channel.enter(phase)
+            if phase == "backward" and spec.compile.enabled and _graphs() == graphs:
+                raise Unsupported(
+                    "Nothing was compiled, so the trial would run eagerly. `loss` must call the "
+                    "model or its layers, and TORCHDYNAMO_DISABLE must not be set."
+                )
+            if phase == "backward" and spec.fused_loss and head and not fused_calls(head):
+                raise Unsupported(
+                    "fused_loss needs the head's output to go straight into a plain "
+                    "cross_entropy, and this model changes or uses it otherwise."
+                )
+
+        timed = self.block(micros, 1, mark)
+        if spec.compile.wants_cuda_graphs and counters["inductor"]["cudagraph_skips"]:
+            channel.warn(
+                "graphs_skipped",
+                "Some compiled parts cannot run as CUDA graphs; the trial's log says why.",
+            )
+        if spec.compile.enabled and (breaks := sum(counters["graph_break"].values())):
+            channel.warn(
+                "graph_breaks",
+                f"The compiled code has {breaks} graph breaks, where it runs eagerly; "
+                "TORCH_LOGS=graph_breaks shows them.",
+            )
+        return timed
+
+
+def cache_was_cold() -> bool:
+    """Also if the cache is off, or refuses a graph, as torch 2.11 does recomputed attention."""
+    graphs = counters["inductor"]
+    found = graphs["fxgraph_cache_hit"] or counters["aot_autograd"]["autograd_cache_hit"]
+    return bool(graphs["fxgraph_cache_miss"] or graphs["fxgraph_cache_bypass"] or not found)

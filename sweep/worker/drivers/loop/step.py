@@ -1,0 +1,93 @@
+"""The one training step. Grids, the tuner, the profiler and `train` all call it."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from sweep.base.errors import BadInput
+from sweep.speed.setup import Setup
+from sweep.worker.drivers.loop.feed import Loaded, Micro
+
+Mark = Callable[[str], None]
+
+
+@dataclass
+class Tally:
+    """One step on one rank. The values stay on the device, since reading them would stall it."""
+
+    values: dict[str, Any] = field(default_factory=dict)  # `loss`, named losses and metrics
+    micro_batches: int = 0
+    samples: int = 0
+    tokens: int | None = 0
+    padded_tokens: int | None = 0
+
+    def add(self, batch: Loaded, values: dict[str, Any], share: float) -> None:
+        self.micro_batches += 1
+        self.samples += batch.samples
+        self.tokens = _plus(self.tokens, batch.tokens)
+        self.padded_tokens = _plus(self.padded_tokens, batch.padded_tokens)
+        for name, value in values.items() if share else ():  # a mean over nothing is NaN
+            part = value.detach().float() * share if isinstance(value, Tensor) else value * share
+            self.values[name] = self.values[name] + part if name in self.values else part
+
+
+def _plus(total: int | None, more: int | None) -> int | None:
+    return None if total is None or more is None else total + more
+
+
+@dataclass(frozen=True)
+class Step:
+    caller: nn.Module
+    loss: Callable[[Any, Any], Any]
+    setup: Setup
+
+    def __call__(self, micros: Iterator[Micro], mark: Mark) -> Tally:
+        """Take micro-batches up to the step's last, then update. `mark` hears each phase begin."""
+        tally = Tally()
+        mark("data")
+        for batch, share, last in micros:
+            with self._gradient_sync(last):
+                mark("forward")
+                with self.setup.forward():
+                    values = self.caller(lambda model: named(self.loss(model, batch.data)))  # noqa: B023
+                mark("backward")
+                self.setup.backward(values["loss"] * share)
+            tally.add(batch, values, share)
+            del values  # or its graph's leftovers would outlive the next forward pass
+            if last:
+                break
+            mark("data")
+        mark("optimizer")
+        self.setup.update()
+        return tally
+
+    def _gradient_sync(self, last: bool) -> contextlib.AbstractContextManager[Any]:
+        if isinstance(self.caller, DistributedDataParallel) and not last:
+            return self.caller.no_sync()
+        return contextlib.nullcontext()
+
+
+def named(result: Any) -> dict[str, Any]:
+    """What `Workload.loss` returned, as `loss`, the named losses and the metrics."""
+    is_pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
+    losses, metrics = result if is_pair else (result, {})
+    losses = dict(losses) if isinstance(losses, Mapping) else {"loss": losses}
+    for name, value in losses.items():
+        if not isinstance(value, Tensor) or value.numel() != 1:
+            got = (
+                f"shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+            )
+            raise BadInput(
+                f"Workload.loss must give one number for `{name}`, as a tensor, not {got}; "
+                "return the micro-batch's mean."
+            )
+    if not losses or losses.keys() & metrics.keys() or "loss" in metrics:
+        raise BadInput("Workload.loss needs at least one loss, and metrics with other names.")
+    first, *others = losses.values()
+    if others and "loss" in losses:
+        losses["main_loss"] = losses.pop("loss")  # `loss` is the sum's name
+    return {**losses, **metrics, "loss": sum(others, first)}

@@ -1,0 +1,1 @@
+"""Watch the steps that a driver makes: their time and their memory."""

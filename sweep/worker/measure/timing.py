@@ -1,0 +1,105 @@
+"""When to warm up, how long a block is, and when to stop. This knows no clock and no torch."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from sweep.catalog.spec import Measure
+from sweep.records.record import Block
+
+_SETTLED = 0.03  # two windows in a row agree this well
+_MARGIN = 1.1  # aim a little past the least block time
+_MOST_RESTARTS = 5
+_DRIFT = 0.05
+
+
+@dataclass(frozen=True)
+class Timed:
+    block: Block
+    disturbed: bool = False  # something compiled, or fp16 was still finding its scale
+
+
+Run = Callable[[int], Timed]
+
+
+def _steps_for(seconds: float, seconds_per_step: float, period: int) -> int:
+    return period * max(1, math.ceil(seconds * _MARGIN / seconds_per_step / period))
+
+
+def _per_step(block: Block) -> float:
+    return block.seconds / block.steps
+
+
+def warm_up(run: Run, measure: Measure, period: int) -> float | None:
+    """Step until the rate settles. Gives the last time for a step, if any step was run."""
+    if measure.warmup_steps is not None:
+        return _per_step(run(measure.warmup_steps).block) if measure.warmup_steps else None
+    steps, spent, previous, excused = period, 0.0, math.inf, 0
+    while True:
+        timed = run(steps)
+        current = _per_step(timed.block)
+        if timed.disturbed and (excused := excused + 1) <= 30:
+            previous = math.inf
+            continue
+        spent += timed.block.seconds
+        # A window that alone takes a good share of the limit has outlasted any start-up effect.
+        if abs(current / previous - 1) <= _SETTLED or spent + timed.block.seconds > (
+            measure.settle_seconds
+        ):
+            return current
+        steps, previous = _steps_for(measure.block_seconds / 2, current, period), current
+
+
+def joined(first: Block, second: Block) -> Block:
+    pairs = zip(dataclasses.astuple(first), dataclasses.astuple(second), strict=True)
+    totals = [None if None in pair else sum(pair) for pair in pairs]
+    return Block(**dict(zip(vars(first), totals, strict=True)))  # type: ignore[arg-type]
+
+
+def time_blocks(
+    run: Run,
+    measure: Measure,
+    period: int,
+    seconds_per_step: float | None,
+    *,
+    after_block: Callable[[list[Block]], bool] = lambda blocks: True,
+) -> tuple[list[Block], bool]:
+    """The timed blocks, and whether they are undisturbed.
+
+    A block is a multiple of `period` steps. Timing starts again after a disturbance, a few
+    times at most. It ends early if `after_block` gives False.
+    """
+    blocks: list[Block] = []
+    short: Block | None = None
+    restarts, clean = 0, True
+    while True:
+        done = sum(block.steps for block in [*blocks, *filter(None, [short])])
+        if measure.steps is not None and done == measure.steps:
+            break
+        steps = _steps_for(measure.block_seconds, seconds_per_step or math.inf, period)
+        timed = run(steps if measure.steps is None else min(steps, measure.steps - done))
+        if timed.disturbed and (restarts := restarts + 1) <= _MOST_RESTARTS:
+            blocks, short = [], None
+            continue
+        clean &= not timed.disturbed
+        seconds_per_step = _per_step(timed.block)
+        short = joined(short, timed.block) if short else timed.block
+        if short.seconds < measure.block_seconds:
+            continue
+        blocks, short = [*blocks, short], None
+        enough = len(blocks) >= measure.blocks and sum(b.seconds for b in blocks) >= measure.seconds
+        if not after_block(blocks) or (enough and measure.steps is None):
+            break
+    if short:
+        blocks = [*blocks[:-1], joined(blocks[-1], short) if blocks else short]
+    return blocks, clean
+
+
+def drift(blocks: list[Block]) -> float:
+    """The change in step time from the first block to the last, if it is large and one-way."""
+    times = [_per_step(block) for block in blocks]
+    if len(times) < 3 or times not in (sorted(times), sorted(times, reverse=True)):
+        return 0.0
+    change = times[-1] / times[0] - 1
+    return change if abs(change) > _DRIFT else 0.0

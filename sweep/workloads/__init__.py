@@ -1,1 +1,0 @@
-"""Models, losses and data: everything that a training step works on."""
