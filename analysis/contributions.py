@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from sweep.catalog.settings import SETTINGS
 from sweep.records.record import Record
 from sweep.records.verdict import Entry
 
@@ -16,13 +17,17 @@ def contributions(run: Run) -> list[str]:
     best, start = run.best, run.baseline
     if not (best and start and best.record.study and start.record.study):
         return []
-    won, began = best.record.study.point, start.record.study.point
+    won = best.record.study.point
     size_key, *keys = won
+    # A study that an earlier release began has points without the later settings.
+    defaults = {key: setting.default_label for key, setting in SETTINGS.items()}
+    began = defaults | start.record.study.point
     measured: dict[tuple[str, ...], BySize] = defaultdict(dict)
     for entry in run.entries:
         record = entry.record
         if (note := record.study) and record.role != "confirm" and record.finished:
-            measured[tuple(note.point[key] for key in keys)][int(note.point[size_key])] = entry
+            point = defaults | note.point
+            measured[tuple(point[key] for key in keys)][int(point[size_key])] = entry
 
     def departures(settings: Settings) -> list[str]:
         return [f"{key}={value}" for key, value in settings.items() if value != won[key]]

@@ -3,6 +3,9 @@
 from typing import Any
 
 from sweep.base.text import printable
+from sweep.catalog.declaration import Trainer
+from sweep.catalog.settings import SETTINGS
+from sweep.catalog.spec import spec_of
 from sweep.records.record import Record
 
 FILES = ("plain_loop.py", "training_arguments.py", "lightning_trainer.py", "settings.yaml")
@@ -12,18 +15,27 @@ _EVERY_GPU = "# Each visible GPU adds to the Trainer's batch, so set CUDA_VISIBL
 _CAVEAT = "The promised throughput and memory do not hold without them."
 
 
-def _beyond_any_trainer(config: dict[str, Any]) -> list[str]:
-    found = {
-        "fused_loss=true": config["fused_loss"],
-        f"attention={config['attention']}": config["attention"] != "auto",
-        "allocator=expandable (set PYTORCH_ALLOC_CONF=expandable_segments:True)": (
-            config["allocator"] != "default"
-        ),
-        "precision=fp8": config["precision"]["fp8_width"],
-        f"token_budget={config['token_budget']}": config["token_budget"],
-        "data.batching=pack": config["data"]["batching"] == "pack",
-    }
-    return [name for name, applies in found.items() if applies]
+def _batching(config: dict[str, Any]) -> list[str]:
+    """Ways to fill a batch that no trainer has."""
+    lost = [f"token_budget={config['token_budget']}"] if config["token_budget"] else []
+    if config["data"]["batching"] == "pack":
+        lost.append("data.batching=pack")
+    return lost
+
+
+def _speed_settings(record: Record, trainer: Trainer) -> tuple[dict[str, Any], list[str]]:
+    """The trainer's arguments for the declared settings, and what they cannot express."""
+    spec = spec_of(record)
+    arguments: dict[str, Any] = {}
+    lost: list[str] = []
+    for key, setting in SETTINGS.items():
+        if setting.stage:
+            exported = setting.exported(spec.speed[key], trainer)
+            arguments.update(exported.arguments)
+            lost.extend(exported.lost)
+    if spec.precision.fp8_width:
+        lost.append("precision=fp8")
+    return arguments, lost + _batching(record.config)
 
 
 def _compute(record: Record) -> str:
@@ -46,8 +58,8 @@ def _groups(record: Record, remedy: str) -> list[str]:
 
 
 def training_arguments(record: Record) -> tuple[dict[str, Any], list[str]]:
-    config, lost = record.config, _beyond_any_trainer(record.config)
-    optimizer, schedule, compiled = config["optimizer"], config["scheduler"], config["compile"]
+    config, (speed, lost) = record.config, _speed_settings(record, "transformers")
+    optimizer, schedule = config["optimizer"], config["scheduler"]
     arguments = {
         "per_device_train_batch_size": config["batch_size"],
         "gradient_accumulation_steps": config["batch_size"] and config["accumulation"],
@@ -62,7 +74,7 @@ def training_arguments(record: Record) -> tuple[dict[str, Any], list[str]]:
             schedule["kind"], schedule["kind"]
         ),
         "warmup_steps": schedule["warmup_steps"],
-        "gradient_checkpointing": bool(config["activation_checkpointing"]) or None,
+        **speed,
         "dataloader_num_workers": config["data"]["workers"],
         "seed": config["seed"],
     }
@@ -80,17 +92,6 @@ def training_arguments(record: Record) -> tuple[dict[str, Any], list[str]]:
         lost += [f"optimizer.{key}" for key in optimizer if key not in _HF_ADAM_KEYS]
     else:
         lost.append(f"optimizer={optimizer['preset']}")
-    if compiled["scope"] == "model" and compiled["mode"] in (
-        "default",
-        "max-autotune-no-cudagraphs",
-    ):
-        arguments |= {"torch_compile": True, "torch_compile_mode": compiled["mode"]}
-        lost += ["compile.options"] * bool(compiled.get("options"))
-        lost += ["compile.memory_budget"] * (compiled.get("memory_budget") is not None)
-    elif compiled["scope"]:
-        lost.append(f"compile={compiled['preset']}")
-    if 0 < config["activation_checkpointing"] < 1:
-        lost.append(f"activation_checkpointing={config['activation_checkpointing']} (all layers)")
     lost += _groups(record, "give the Trainer an optimizer")
     lost += ["precision=bf16-true"] * (config["precision"]["weights"] == "bf16")
     lost += ["scheduler.start and scheduler.floor"] * bool(schedule["start"] or schedule["floor"])
@@ -100,7 +101,7 @@ def training_arguments(record: Record) -> tuple[dict[str, Any], list[str]]:
 
 
 def lightning_arguments(record: Record) -> tuple[dict[str, Any], list[str]]:
-    config, lost = record.config, _beyond_any_trainer(record.config)
+    config, (speed, lost) = record.config, _speed_settings(record, "lightning")
     precisions = {"fp32": "32-true", "bf16": "bf16-mixed", "fp16": "16-mixed"}
     true_half = config["precision"]["weights"] == "bf16"
     precision = "bf16-true" if true_half else precisions[_compute(record)]
@@ -111,6 +112,7 @@ def lightning_arguments(record: Record) -> tuple[dict[str, Any], list[str]]:
         "precision": precision,
         "accumulate_grad_batches": config["batch_size"] and config["accumulation"],
         "gradient_clip_val": config["grad_clip"],
+        **speed,
     }
     if config["parallel"].get("find_unused_parameters"):
         arguments["strategy"] = "ddp_find_unused_parameters_true"
@@ -120,8 +122,6 @@ def lightning_arguments(record: Record) -> tuple[dict[str, Any], list[str]]:
     elif config["grad_clip"] and config["optimizer"].get("fused") and "mixed" in precision:
         lost.append("optimizer.fused (in mixed precision, Lightning clips only unfused optimizers)")
     lost += _workers(config)
-    lost += [f"compile={config['compile']['preset']}"] * bool(config["compile"]["scope"])
-    lost += ["activation_checkpointing"] * bool(config["activation_checkpointing"])
     if arguments["accelerator"] == "cuda" and config["precision"]["tf32"] is not False:
         lost.append("TF32 (call torch.set_float32_matmul_precision('high'))")
     lost.append("the optimizer and its schedule (build them in configure_optimizers)")
@@ -172,7 +172,7 @@ def train(model, loss_of, make_batches, steps):
 
 def _plain_loop(record: Record) -> str:
     config, accumulation = record.config, "setup.accumulation"
-    lost = [name for name in _beyond_any_trainer(config) if name.startswith(("token", "data"))]
+    lost = _batching(config)
     if config["accumulation"] is None:  # a token budget fills a step with however many it takes
         accumulation = str(round(record.per_step("micro_batches") or 1))
         lost.append(f"global_batch_size={config['global_batch_size']} (only met on average)")

@@ -2,8 +2,11 @@
 
 import math
 
+from sweep.base.checking import spell
 from sweep.base.tree import flatten
-from sweep.records.record import GRAPH_MODES, HOST_BOUND, Record
+from sweep.catalog.settings import SETTINGS
+from sweep.catalog.spec import situation_of, spec_of
+from sweep.records.record import HOST_BOUND, Record
 from sweep.records.verdict import Entry
 
 from .blocks import Cell, Part, Table, figure, number, settings_of
@@ -49,7 +52,7 @@ def diagnose(record: Record) -> list[str]:
             f"Try a larger global_batch_size{fused}."
         )
     if is_host_bound(record):
-        graphs = config["compile"]["mode"] in GRAPH_MODES
+        graphs = spec_of(record).compile.wants_cuda_graphs
         found.append(
             "Bound by the host: the GPU finishes kernels as fast as Python launches them, or the "
             "code waits for it, as `.item()` does. Try a larger batch_size"
@@ -57,13 +60,21 @@ def diagnose(record: Record) -> list[str]:
         )
     if found:
         return found
-    untried = ["compile=true"] * (config["compile"]["scope"] is None)
-    untried += ["fused_loss=true"] * bool(
-        record.facts and record.facts.has_head and not config["fused_loss"]
-    )
+    untried = _advised(record)
     compute = sum(share.get(phase, 0) for phase in ("forward", "loss", "backward"))
     advice = f" Try {' and '.join(untried)}." if untried and record.role != "confirm" else ""
     return [f"Bound by the model's own work: forward and backward take {compute:.0%}.{advice}"]
+
+
+def _advised(record: Record) -> list[str]:
+    """The settings that usually pay, that apply here, and that this trial left at their default."""
+    spec, found = spec_of(record), []
+    situation = situation_of(spec, record.facts, record.on_gpu)
+    for key, setting in SETTINGS.items():
+        candidates = setting.candidates(situation) if setting.candidates else []
+        if spell(setting.advised) in map(spell, candidates) and setting.is_default(spec.speed[key]):
+            found.append(f"{key}={spell(setting.advised)}")
+    return found
 
 
 def _short(count: float) -> str:
@@ -108,8 +119,7 @@ def compile_payoff(run: Run, best: Entry) -> list[Part]:
     if best.record.config["compile"]["scope"] is None:
         tried = any(entry.record.config["compile"]["scope"] for entry in alike)
         return ["The best setting is eager, so compiling does not pay off here."] if tried else []
-    same = ["compile", "batch_size", "token_budget", "fused_loss", "attention"]
-    same.append("activation_checkpointing")
+    same = ["batch_size", "token_budget", *(key for key in SETTINGS if SETTINGS[key].changes_graph)]
     cold = [
         record
         for entry in alike

@@ -2,6 +2,9 @@
 
 import itertools
 
+from sweep.catalog.declaration import label_of
+from sweep.catalog.settings import SETTINGS
+from sweep.catalog.spec import spec_of
 from sweep.records.record import Record
 
 from . import insight
@@ -87,6 +90,7 @@ def run_page(run: Run) -> Page:
             for name, text in exports(best.record).items()
             for part in (f"export/{name}", Code(text))
         ]
+        files.insert(0, _speed_settings(best.record))
         sections.append(Section("Take the settings to your own trainer", files, folded=True))
     sections += [trial_details(run), method_section(run)]
     return Page(
@@ -97,6 +101,14 @@ def run_page(run: Run) -> Page:
         unshown=[] if worth_showing else by_size,
         sections=sections,
     )
+
+
+def _speed_settings(record: Record) -> Table:
+    spec, rows = spec_of(record), []
+    for key, setting in SETTINGS.items():
+        maths = "keeps the maths" if setting.keeps_maths else "may change the maths"
+        rows.append([Cell(setting.title), Cell(f"{key}={label_of(spec.speed[key])}"), Cell(maths)])
+    return Table(["Setting", "Value", "Another value"], rows)
 
 
 def _unlike_steps(run: Run) -> list[str]:

@@ -3,29 +3,14 @@
 import json
 
 from sweep.base.tree import flatten
+from sweep.catalog.settings import SETTINGS
 from sweep.records.verdict import Entry
 
 from .load import Run
 
 # What is trained, and how. Where it ran and how it was measured may differ between runs.
-_COMPARED = (
-    "model",
-    "optimizer",
-    "precision",
-    "compile",
-    "data",
-    "parallel",
-    "batch_size",
-    "accumulation",
-    "global_batch_size",
-    "token_budget",
-    "seq_len",
-    "grad_clip",
-    "activation_checkpointing",
-    "fused_loss",
-    "attention",
-    "allocator",
-)
+_COMPARED = ("model", "data", "seq_len", "grad_clip", *SETTINGS)
+_COMPARED += ("batch_size", "accumulation", "global_batch_size", "token_budget")
 _TRUST = {"screen": 0, "baseline": 1}
 
 
@@ -34,7 +19,6 @@ def configuration_of(run: Run, entry: Entry) -> str:
     settings = flatten({key: record.config[key] for key in _COMPARED})
     if record.config["precision"]["compute"] == "auto" and record.precision:
         settings["precision.compute"] = record.precision
-    # A setting that a later release adds is null by default, and must not part the runs.
     key = {n: v for n, v in settings.items() if v is not None and not n.endswith(".preset")}
     if run.kind == "grid":
         apart = (name for name in run.varied if name.split(".")[0] not in _COMPARED)

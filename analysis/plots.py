@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from sweep.catalog.settings import SETTINGS
 from sweep.records.verdict import Entry
 
 from .blocks import Plot, settings_of
@@ -14,7 +15,7 @@ from .ranking import screened_rate
 from .table import MEMORY_KINDS, PHASES, setting_of
 
 _MOST_BARS = 8
-_DEFAULTS = ("false", "auto", "default")
+_DEFAULTS = {(key, setting.default_label) for key, setting in SETTINGS.items()}
 
 
 def _is_number(text: str) -> bool:
@@ -59,7 +60,7 @@ class Plotter:
     def _line_name(self, entry: Entry) -> str:
         pairs = [(key, setting_of(entry.record, key)) for key in self._line_keys]
         if self._run.kind == "tune":
-            pairs = [pair for pair in pairs if pair[1] not in _DEFAULTS] or pairs[:1]
+            pairs = [pair for pair in pairs if pair not in _DEFAULTS] or pairs[:1]
         else:
             pairs = [pair for pair in pairs if pair[0] in entry.record.varied] or pairs
         card = f" on {entry.card}" if len(self._run.cards) > 1 else ""

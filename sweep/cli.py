@@ -121,7 +121,7 @@ def _request(options: argparse.Namespace) -> "Request":
 
 
 def _settings_help(request: "Request") -> str:
-    from sweep.catalog.spec import GROUPS
+    from sweep.catalog.groups import GROUPS
     from sweep.config.sources import BUILT_IN
 
     groups = [f"  {group}: {', '.join(request.composer.options(group))}" for group in GROUPS]

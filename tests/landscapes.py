@@ -1,5 +1,6 @@
 """Landscapes to replay the search against: made-up ones with known optima, and recorded grids."""
 
+import functools
 import itertools
 import math
 import random
@@ -9,6 +10,7 @@ from pathlib import Path
 import optuna
 import pandas
 
+from sweep.config.request import Request
 from sweep.search.sampler import CostModelSampler, tell_screened
 from sweep.search.space import Point, Seen, Space
 
@@ -20,6 +22,16 @@ CHOICES = {
     "activation_checkpointing": ("false", "0.5", "true"),
     "allocator": ("default", "expandable"),
 }
+
+
+@functools.cache
+def checked(key, label):
+    request = Request([f"{key}={label}"])
+    return request.trial(request.first).spec.speed[key]
+
+
+def typed(choices):
+    return {key: {label: checked(key, label) for label in each} for key, each in choices.items()}
 
 
 @dataclass
@@ -84,7 +96,7 @@ def synthetic(seed):
                 seen = Seen(status=status, cap_bytes=cap)
             truth[Point(size, variant)] = seen
     start = Point(max(s for s in sizes if s <= 8), tuple((k, v[0]) for k, v in CHOICES.items()))
-    space = Space(sizes=sizes, choices=CHOICES, start=start, on_gpu=True)
+    space = Space(sizes=sizes, choices=typed(CHOICES), start=start, on_gpu=True)
     return Landscape(space, truth, rng.choice([0.002, 0.005, 0.01]))
 
 
@@ -105,7 +117,9 @@ def recorded(job):
         point = Point(row["batch_size"], tuple((key, row[key]) for key in choices))
         truth[point] = Seen(**{key: row[key] for key in vars(over)})
     start = Point(8, tuple((key, values[0]) for key, values in choices.items()))
-    return Landscape(Space(sizes=sizes, choices=choices, start=start, on_gpu=True), truth, 0.01)
+    return Landscape(
+        Space(sizes=sizes, choices=typed(choices), start=start, on_gpu=True), truth, 0.01
+    )
 
 
 def recommend(landscape, screened, rng):
@@ -137,7 +151,9 @@ def tpe(landscape, seed, trials):
     for _ in range(3 * trials):
         trial = study.ask()
         size = space.sizes[trial.suggest_int("size", 0, len(space.sizes) - 1)]
-        variant = tuple((k, trial.suggest_categorical(k, v)) for k, v in space.choices.items())
+        variant = tuple(
+            (k, trial.suggest_categorical(k, list(v))) for k, v in space.choices.items()
+        )
         point = Point(size, variant)
         if point not in screened:
             screened[point] = landscape.measure(point, rng)

@@ -267,7 +267,10 @@ def test_a_stored_run_of_format_1_opens_whole(tmp_path):
         (folder / name).unlink()
     sweep("report", folder)
     assert rows(folder)[expected.columns].equals(expected)
-    assert best.items() <= json.loads((folder / "best.json").read_text()).items()
+    rebuilt = json.loads((folder / "best.json").read_text())
+    assert best.pop("format_version") < rebuilt["format_version"]
+    assert best.pop("config").items() <= rebuilt["config"].items()  # with the newer keys' defaults
+    assert best.items() <= rebuilt.items()
     sweep(folder / "best.yaml", "--cfg", "job")
 
     record = json.loads((folder / "trials/0000-1.json").read_text())
@@ -276,4 +279,4 @@ def test_a_stored_run_of_format_1_opens_whole(tmp_path):
     (folder / "trials/0000-1.json").write_text(json.dumps(record))
     sweep("report", folder)  # nothing in it is run or resolved
     (folder / "trials/0000-1.json").write_text(json.dumps(record | {"format_version": 99}))
-    assert "format version 2" in sweep("report", folder, status=2)
+    assert "format version 99" in sweep("report", folder, status=2)

@@ -47,7 +47,15 @@ def importers(*packages):
             (*WITH_TORCH, "sweep/fast/", "sweep/__init"),
         ),
         (("optuna",), ("sweep/search/",)),
-        (("hydra", "omegaconf"), ("sweep/config/", "sweep/speed/optimizer.py", "sweep/api.py")),
+        (
+            ("hydra", "omegaconf"),
+            (
+                "sweep/config/",
+                "sweep/records/defaults.py",
+                "sweep/speed/optimizer.py",
+                "sweep/api.py",
+            ),
+        ),
     ],
 )
 def test_a_library_stays_in_its_folders(packages, allowed):

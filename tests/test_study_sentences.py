@@ -9,7 +9,7 @@ from sweep.analysis.headline import headline_of
 from sweep.search.cost_model import CostModel
 from sweep.search.larger_cap import larger_cap
 from sweep.search.space import Point, Seen, Space
-from tests.landscapes import recorded
+from tests.landscapes import recorded, typed
 from tests.runs import loaded, studied
 
 FAST = "compile=blocks fused_loss=true"
@@ -124,7 +124,9 @@ def guess_under_a_cap(landscape, point):
         for each, seen in landscape.truth.items()
         if seen.ok and each.variant == point.variant and each.size <= point.size
     }
-    return larger_cap(landscape.space, history, CostModel(landscape.space, history), point)
+    own = typed({key: [label] for key, label in point.variant})
+    space = dataclasses.replace(landscape.space, choices=own)
+    return larger_cap(space, history, CostModel(space, history), point)
 
 
 def test_a_larger_cap_holds_on_the_recorded_grids():

@@ -1,25 +1,42 @@
-"""Turn plain data into frozen dataclasses, checking each value against its annotation."""
+"""Check plain data against annotations with pydantic, and say what is wrong in one sentence."""
 
 import dataclasses
 import functools
 import json
-import math
 import types
 import typing
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, TypeVar
 
+import pydantic
+
 from sweep.base.errors import BadInput, nearest
+from sweep.base.tree import lookup
 
 T = TypeVar("T")
+_CONFIG = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False)
 
 
 @dataclasses.dataclass(frozen=True)
 class Rule:
+    """A condition for `Annotated`, and the words that ask for it in a message."""
+
     holds: Callable[[Any], bool]
     wording: str
 
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
+        return pydantic.WrapValidator(self._check).__get_pydantic_core_schema__(source, handler)
 
+    def _check(self, given: Any, convert: Callable[[Any], Any]) -> Any:
+        value = convert(given)
+        # pydantic would take true for 1 and "4" for 4. Only 1e3 may stand for a whole number.
+        changed_kind = isinstance(given, bool | str) and type(value) is not type(given)
+        if changed_kind or not self.holds(value):
+            raise ValueError(self.wording)
+        return value
+
+
+Flag = pydantic.StrictBool
 Count = Annotated[int, Rule(lambda n: n >= 1, "a whole number of at least 1")]
 Natural = Annotated[int, Rule(lambda n: n >= 0, "a whole number of at least 0")]
 Positive = Annotated[float, Rule(lambda x: x > 0, "a number above 0")]
@@ -32,14 +49,8 @@ _WORDS = {
     float: "a number",
     bool: "true or false",
     str: "text",
-    dict: "a mapping",
-    tuple: "a list",
     type(None): "null",
 }
-
-
-class _Mismatch(Exception):
-    pass
 
 
 def spell(value: Any) -> str:
@@ -51,98 +62,82 @@ def spell(value: Any) -> str:
 
 def build(cls: type[T], data: Any, key: str = "") -> T:
     """An instance of the dataclass `cls`. `key` is where `data` stands, for messages."""
-    if not isinstance(data, dict):
-        raise BadInput(f"{key or 'The top level'} must be a mapping, not {spell(data)}.")
-    hints, required = _fields(cls)  # type: ignore[arg-type]
-    prefix = f"{key}." if key else ""
-    for name in data:
-        if name not in hints:
-            raise BadInput(f"{prefix}{name} is not a setting. {nearest(str(name), hints)}")
-    for name in required:
-        if name not in data:
-            raise BadInput(f"{prefix}{name} is missing; give it a value.")
-    return cls(**{name: check(hints[name], value, prefix + name) for name, value in data.items()})
+    return typing.cast(T, check(cls, data, key))
 
 
 def check(hint: Any, value: Any, key: str) -> Any:
     try:
-        return _convert(hint, value, key)
-    except _Mismatch:
-        if value is None:
-            raise BadInput(f"{key} needs a value: {_describe(hint)}.") from None
-        words = typing.get_args(hint) if typing.get_origin(hint) is Literal else ()
-        advice = f" {nearest(spell(value), words)}" if words else ""
-        if isinstance(value, str) and value.replace(".", "").isdigit():
-            advice = " It is text here; remove its quotes."
-        raise BadInput(f"{key}={spell(value)} must be {_describe(hint)}.{advice}") from None
+        return _adapter(hint).validate_python((value,))[0]
+    except pydantic.ValidationError as error:
+        # A misspelt key also leaves the right one missing, and the misspelling says more.
+        first = min(error.errors(), key=lambda each: each["type"] != "unexpected_keyword_argument")
+        raise BadInput(_explain(first, hint, value, key)) from None
 
 
 @functools.cache
-def _fields(cls: type) -> tuple[dict[str, Any], list[str]]:
-    hints = typing.get_type_hints(cls, include_extras=True)
-    required = [
-        field.name
-        for field in dataclasses.fields(cls)
-        if field.default is field.default_factory is dataclasses.MISSING
-    ]
-    return hints, required
+def _adapter(hint: Any) -> pydantic.TypeAdapter[Any]:
+    # A plain dataclass takes its pydantic config only from what holds it, hence the tuple.
+    return pydantic.TypeAdapter(tuple[hint], config=_CONFIG)
 
 
-def _convert(hint: Any, value: Any, key: str) -> Any:
-    if hint in _WORDS:
-        return _scalar(hint, value)
+def _explain(error: Any, hint: Any, value: Any, key: str) -> str:
+    """Follow the error's location down the dataclasses, to the annotation that was not met."""
+    for part in error["loc"][1:]:
+        fields = _fields_of(hint, value)
+        inner = f"{key}.{part}".lstrip(".")
+        if part in fields:
+            hint, value, key = fields[part], lookup(value, part), inner
+        elif error["type"] == "unexpected_keyword_argument" and part == error["loc"][-1]:
+            return f"{inner} is not a setting. {nearest(str(part), fields)}"
+    if error["type"] == "missing":
+        return f"{key} is missing; give it a value."
+    if error["type"].startswith("union_tag"):
+        return f"{key}.kind must be one of {', '.join(kinds_in(hint))}."
+    wanted = ", or ".join(map(_describe, _options(hint)))
+    if value is None:
+        return f"{key} needs a value: {wanted}."
+    advice = ""
+    if isinstance(value, str) and value.replace(".", "").isdigit():
+        advice = " It is text here; remove its quotes."
+    elif typing.get_origin(hint) is Literal:
+        advice = f" {nearest(spell(value), typing.get_args(hint))}"
+    return f"{key or 'The top level'}={spell(value)[:200]} must be {wanted}.{advice}"
+
+
+def _options(hint: Any) -> tuple[Any, ...]:
+    """The members of a union, or the one type."""
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
-    if hint is Any or (origin is Literal and value in arguments):
-        return value
-    if origin is Annotated:
-        value = _convert(arguments[0], value, key)
-        if arguments[1].holds(value):
-            return value
-    elif origin in (typing.Union, types.UnionType):
-        return _first_match(arguments, value, key)
-    elif origin is tuple and isinstance(value, list | tuple):
-        return tuple(check(arguments[0], item, key) for item in value)
-    elif origin is dict and isinstance(value, dict):
-        if arguments[1] is Any:
-            return value
-        return {name: check(arguments[1], item, f"{key}.{name}") for name, item in value.items()}
-    elif isinstance(hint, type) and dataclasses.is_dataclass(hint):
-        return build(hint, value, key)
-    raise _Mismatch
+    if origin is Annotated and not isinstance(arguments[-1], Rule):
+        return _options(arguments[0])
+    return arguments if origin in (typing.Union, types.UnionType) else (hint,)
 
 
-def _scalar(hint: type, value: Any) -> Any:
-    if hint in (int, float) and type(value) in (int, float):
-        if math.isfinite(value) and (hint is float or value == int(value)):
-            return hint(value)
-    elif type(value) is hint:
-        return value
-    raise _Mismatch
+def kinds_in(union: Any) -> list[str]:
+    """The values of `kind` that tell a union's dataclasses apart."""
+    return [_kind_of(option) for option in _options(union)]
 
 
-def _first_match(options: tuple[Any, ...], value: Any, key: str) -> Any:
-    if value is None and type(None) in options:
-        return None
-    if len(options) > 1 and all(dataclasses.is_dataclass(option) for option in options):
-        by_kind = {typing.get_args(_fields(option)[0]["kind"])[0]: option for option in options}
-        kind = value.get("kind") if isinstance(value, dict) else None
-        if kind not in by_kind:
-            raise BadInput(f"{key}.kind must be one of {', '.join(by_kind)}.")
-        return build(by_kind[kind], value, key)
-    for option in options:
-        try:
-            return _convert(option, value, key)
-        except _Mismatch:
-            continue
-    raise _Mismatch
+def _kind_of(cls: type) -> str:
+    return str(typing.get_args(typing.get_type_hints(cls)["kind"])[0])
+
+
+def _fields_of(hint: Any, value: Any) -> dict[str, Any]:
+    """The annotations of the dataclass that `value` is meant to be, if it is meant to be one."""
+    classes: list[Any] = [each for each in _options(hint) if dataclasses.is_dataclass(each)]
+    if len(classes) > 1:
+        classes = [cls for cls in classes if _kind_of(cls) == lookup(value, "kind")]
+    if not classes:
+        return {}
+    hints = typing.get_type_hints(classes[0], include_extras=True)
+    return {field.name: hints[field.name] for field in dataclasses.fields(classes[0])}
 
 
 def _describe(hint: Any) -> str:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin is Annotated:
-        return str(arguments[1].wording)
+        return str(arguments[-1].wording) if isinstance(arguments[-1], Rule) else _WORDS[bool]
     if origin is Literal:
         return " or ".join(arguments)
-    if origin in (typing.Union, types.UnionType):
-        return ", or ".join(_describe(option) for option in arguments)
-    return _WORDS.get(origin or hint, "a mapping")
+    if origin is tuple:
+        return f"a list in which each item is {_describe(arguments[0])}"
+    return _WORDS.get(hint, "a mapping")

@@ -1,5 +1,6 @@
 """Nested dictionaries, addressed by dotted keys."""
 
+from collections.abc import Collection
 from typing import Any
 
 
@@ -29,4 +30,13 @@ def differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, tuple[Any
         key: (before.get(key), after.get(key))
         for key in before | after
         if before.get(key) != after.get(key)
+    }
+
+
+def without(tree: dict[str, Any], keys: Collection[str], prefix: str = "") -> dict[str, Any]:
+    """A copy that lacks the dotted `keys`."""
+    return {
+        key: without(value, keys, f"{prefix}{key}.") if isinstance(value, dict) else value
+        for key, value in tree.items()
+        if f"{prefix}{key}" not in keys
     }

@@ -12,6 +12,7 @@ from sweep.base.files import write_atomically
 from sweep.base.tree import differences
 from sweep.config.request import Request, Trial
 from sweep.launch.progress import Progress
+from sweep.records.defaults import filled
 from sweep.records.record import Record
 from sweep.runs.coordinator import Attempt, folder_for, open_run
 from sweep.runs.resume import measured_settings
@@ -55,7 +56,7 @@ def _promise(request: Request, trial: Trial) -> dict[str, Any]:
         return {}
     try:
         best = json.loads(path.read_text(encoding="utf-8"))
-        promised = measured_settings(best["config"])
+        promised = measured_settings(filled(best["config"]))
         figures = ("samples_per_second", "tokens_per_second", "peak_memory_gib", "device_name")
         promise = {name: best[name] for name in figures}
     except (ValueError, KeyError, TypeError):  # some other file of that name

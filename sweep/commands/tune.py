@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from sweep.base.errors import BadInput, RunError
+from sweep.catalog.settings import SETTINGS
 from sweep.config.overrides import Setting
 from sweep.config.request import Request
 from sweep.launch.choose import cluster_for, follow_leader
@@ -15,10 +16,10 @@ from sweep.launch.slurm import Cluster
 from sweep.launch.slurm_job import reporting
 from sweep.records.folder import record_paths, runs_inside
 from sweep.runs.coordinator import Interrupted, folder_for, open_run
-from sweep.search.plan import ON_REQUEST, SEARCHED, SIZES, StudyPlan
+from sweep.search.plan import SEARCHED, SIZES, StudyPlan
 
-_SEARCHABLE = (*SIZES, *SEARCHED, *ON_REQUEST, "parallel")
-_REPORT_SECONDS = 3.0
+_SEARCHABLE = (*SIZES, *SETTINGS)
+_REPORT_SECONDS = 3.0  # kept back from a time budget, but never more than a tenth of it
 
 
 def run_studies(request: Request, progress: Progress) -> Path:
@@ -64,14 +65,16 @@ def _name(number: int, settings: Sequence[Setting], swept: Sequence[str]) -> str
 
 def _run_study(request: Request, plan: StudyPlan, folder: Path, progress: Progress) -> None:
     budget = plan.start.spec.time_budget
-    deadline = budget and time.monotonic() + max(budget - _REPORT_SECONDS, budget * 0.9)
+    deadline = time.monotonic() + max(budget - _REPORT_SECONDS, budget * 0.9) if budget else None
     with open_run(request, "tune", [plan.start], folder, progress, searched=plan.identity()) as run:
         if len(run.machine["cards"]) > 1:
             raise BadInput(
                 f"A study cannot rank {' against '.join(run.machine['cards'])}; "
                 "choose one kind with devices=[...]."
             )
-        progress.deadline = deadline = deadline and deadline + run.launcher.waited_seconds
+        if deadline is not None:
+            deadline += run.launcher.waited_seconds
+        progress.deadline = deadline
         from sweep.search.study import run_study  # deferred: Optuna is slow to import
 
         run_study(plan, run, deadline)

@@ -17,9 +17,11 @@ from omegaconf.errors import OmegaConfBaseException
 
 from sweep.base.errors import BadInput, install_hint, nearest
 from sweep.base.tree import flatten, lookup
-from sweep.catalog.spec import GROUPS, KEYS
+from sweep.catalog.groups import GROUPS
+from sweep.catalog.spec import KEYS
 from sweep.config.overrides import Setting
 from sweep.config.sources import BUILT_IN, make_loader, read_yaml
+from sweep.records.defaults import filled_group
 
 # Keys below these are passed on to other libraries, so they need no `+`.
 _OPEN = ("model.config.", "model.args.", "model.lora.", "compile.options.", "tune.start.")
@@ -137,7 +139,7 @@ class Composer:
             if key in GROUPS and (key in overridden or not isinstance(value, dict)):
                 continue
             if key in GROUPS and "preset" in value:
-                config[key] = value
+                config[key] = filled_group(key, value)
             else:
                 saved_run = "preset" in str(self._overlay.get("model"))
                 self._assign(config, Setting(key, value, "", "++" if saved_run else ""))

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from sweep.base.checking import Count, check
 from sweep.base.errors import BadInput, nearest
-from sweep.catalog.spec import KEYS, CustomModel, HfModel, SyntheticData, TrialSpec, parse_spec
+from sweep.catalog.files import check_files
+from sweep.catalog.spec import KEYS, TrialSpec, parse_spec
 from sweep.config.batches import BatchPlan, plan_batch
 from sweep.config.compose import Composer, Config
 from sweep.config.overrides import Setting, parse_override, refuse_large_grid
@@ -137,7 +138,7 @@ class Request:
         by_key = {setting.key: setting for setting in settings}
         config = self.config(settings)
         spec = parse_spec(config)
-        _check_files(spec)
+        check_files(spec)
         words = [str(s) for key, s in by_key.items() if not key.startswith(_NOT_OF_A_TRIAL)]
         return Trial(
             config=config,
@@ -198,19 +199,3 @@ def _name_compile(config: Config, given: dict[str, Setting]) -> None:
     if node["preset"] == "false" or given.keys() & {"compile.scope", "compile.mode"}:
         parts = ["blocks"] * (scope == "blocks") + [str(mode)] * (node["mode"] != "default")
         node["preset"] = "-".join(parts) or "true"
-
-
-def _check_files(spec: TrialSpec) -> None:
-    files: dict[str, str | None] = {}
-    if not isinstance(spec.data, SyntheticData):
-        files = {"data.path": spec.data.path, "data.eval_path": spec.data.eval_path}
-    if isinstance(spec.model, CustomModel):
-        source = spec.model.factory.rpartition(":")[0]
-        files["model.factory"] = source if source.endswith(".py") else None
-    for key, path in files.items():
-        if path is not None and not Path(path).expanduser().is_file():
-            raise BadInput(f"{key}: {path} is not a file; check the path from {Path.cwd()}.")
-    name = spec.model.name if isinstance(spec.model, HfModel) else None
-    is_path = name and (name.startswith(("/", ".", "~")) or name.endswith(".json"))
-    if name and is_path and not Path(name).expanduser().exists():
-        raise BadInput(f"model.name: {name} does not exist; check the path from {Path.cwd()}.")

@@ -11,7 +11,8 @@ import numpy as np
 import torch.nn.functional as F
 
 from sweep.base.errors import BadInput
-from sweep.catalog.spec import JsonlData, SyntheticData, TokenData, TrialSpec
+from sweep.catalog.groups import JsonlData, SyntheticData, TokenData
+from sweep.catalog.spec import TrialSpec
 from sweep.data import jsonl
 from sweep.data.collate import Example, collate_packed, collate_padded, padded_length
 from sweep.data.columns import Column, RandomTokens, flat_file

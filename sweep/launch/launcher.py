@@ -1,12 +1,11 @@
 """What launchers take and give."""
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from sweep.catalog.spec import CustomModel, TrialSpec
+from sweep.catalog.spec import TrialSpec
 from sweep.worker.order import WorkOrder
 
 
@@ -54,17 +53,8 @@ def modules_to_preload(specs: Sequence[TrialSpec], may_compile: bool = False) ->
     modules = ["torch._dynamo"]
     if may_compile or any(spec.compile.enabled for spec in specs):
         modules += ["torch._inductor.compile_fx", "torch._inductor.scheduler"]
-    kinds = {spec.model.kind for spec in specs}
-    factories = {s.model.factory for s in specs if isinstance(s.model, CustomModel)}
-    for path in (Path(factory.rpartition(":")[0]) for factory in factories):
-        source = path.read_text(errors="replace") if path.is_file() else ""
-        if "torchao" not in source.lower():  # the server hides it from transformers
-            kinds |= set(
-                re.findall(r"^\s*(?:import|from) (transformers|timm)\b", source, re.MULTILINE)
-            )
-    if kinds & {"hf", "transformers"}:
-        modules += ["transformers.models.auto.modeling_auto"]
-        modules += ["transformers.models.llama.modeling_llama"]  # and all that models share
-    if any(spec.parallel.kind == "fsdp" for spec in specs):
-        modules += ["torch.distributed.fsdp"]
-    return modules + ["timm"] * ("timm" in kinds)
+    for spec in specs:
+        modules += spec.model.libraries()
+        if spec.parallel.kind == "fsdp":
+            modules.append("torch.distributed.fsdp")
+    return list(dict.fromkeys(modules))

@@ -44,7 +44,7 @@ class LocalLauncher:
 
     def check(self, specs: Sequence[TrialSpec], configs: Sequence[Any]) -> None:
         self._listener.running("Starting", "checking the model and the data")
-        own_code = all(spec.model.kind == "custom" for spec in specs)
+        own_code = all(spec.model.runs_user_code for spec in specs)
         order = WorkOrder(kind="check", configs=tuple(configs))
         self._ask(order, specs[0].timeout if own_code else _CHECK_SECONDS)
 

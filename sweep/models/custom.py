@@ -12,10 +12,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch.utils.data import Subset, default_collate
 
 from sweep.base.errors import BadInput, nearest
-from sweep.catalog.spec import CustomModel, SyntheticData, TrialSpec
+from sweep.catalog.groups import SyntheticData
+from sweep.catalog.models import CustomModel
+from sweep.catalog.spec import TrialSpec
 from sweep.data.collate import predicted_tokens
 from sweep.data.examples import Examples, held_out_count
 from sweep.data.text import Vocabulary, text_data
@@ -89,7 +92,7 @@ def _user_files(already_loaded: set[str]) -> tuple[str, ...]:
     )
 
 
-def build(spec: TrialSpec, named: CustomModel, hold_out: bool) -> Built:
+def build(spec: TrialSpec, named: CustomModel, device: torch.device, hold_out: bool) -> Built:
     already_loaded = set(sys.modules)
     factory = bind_factory(spec, named)
     workload = factory()

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sweep.catalog.spec import GptModel, TrialSpec
+from sweep.catalog.models import GptModel
+from sweep.catalog.spec import TrialSpec
 from sweep.data.collate import IGNORED, predicted_tokens
 from sweep.data.text import Vocabulary, text_data
 from sweep.models.built import Built, decoder_flops_per_token

@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from sweep.base.errors import BadInput, Unsupported, optional_import
-from sweep.catalog.spec import HfModel, TrialSpec
+from sweep.catalog.models import HfModel
+from sweep.catalog.spec import TrialSpec
 from sweep.data.collate import labelled_tokens, predicted_tokens
 from sweep.data.text import Vocabulary, text_data
 from sweep.models.built import Built, decoder_flops_per_token

@@ -7,7 +7,7 @@ from typing import Any
 
 from sweep.base.errors import BadInput, nearest, optional_import
 from sweep.base.text import read_text
-from sweep.catalog.spec import HfModel
+from sweep.catalog.models import HfModel
 
 # Each task's auto class, and how its architectures' names end.
 TASKS = {

@@ -1,11 +1,15 @@
 """Build the workload that a configuration names."""
 
+from importlib import import_module
+
 import torch
 
 from sweep.base.errors import BadInput
-from sweep.catalog.spec import CustomModel, GptModel, HfModel, TrialSpec
-from sweep.models import custom, gpt, hf, images
+from sweep.catalog.models import KINDS
+from sweep.catalog.spec import TrialSpec
 from sweep.models.built import Built
+
+_BUILDERS = {kind: import_module(f"sweep.models.{kind}") for kind in KINDS}
 
 
 def load_workload(spec: TrialSpec, device: torch.device, *, hold_out: bool = False) -> Built:
@@ -14,14 +18,7 @@ def load_workload(spec: TrialSpec, device: torch.device, *, hold_out: bool = Fal
     `hold_out` sets some examples aside for evaluation, if the user named none.
     """
     model = spec.model
-    if isinstance(model, CustomModel):
-        built = custom.build(spec, model, hold_out)
-    elif isinstance(model, GptModel):
-        built = gpt.build(spec, model, device, hold_out)
-    elif isinstance(model, HfModel):
-        built = hf.build(spec, model, device, hold_out)
-    else:
-        built = images.build_timm(spec, model, device)
+    built: Built = _BUILDERS[model.kind].build(spec, model, device, hold_out)
     count = sum(parameter.numel() for parameter in built.workload.model.parameters())
     if model.parameters not in (None, count):
         raise BadInput(

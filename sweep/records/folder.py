@@ -1,5 +1,6 @@
 """A run folder on disk. Reading one parses JSON and executes nothing."""
 
+import dataclasses
 import itertools
 import json
 from collections.abc import Callable, Iterator
@@ -9,6 +10,7 @@ from typing import Any
 
 from sweep.base.errors import BadInput
 from sweep.base.files import write_atomically, writing
+from sweep.records.defaults import filled
 from sweep.records.record import (
     FORMAT_VERSION,
     NewerFormat,
@@ -59,7 +61,8 @@ def read_records(folder: Path, warn: Callable[[str], None]) -> Iterator[Record]:
     """Every whole record. Each damaged one is named to `warn`."""
     for path in record_paths(folder):
         try:
-            yield parse_record(path.read_text(encoding="utf-8"), str(path))
+            record = parse_record(path.read_text(encoding="utf-8"), str(path))
+            yield dataclasses.replace(record, config=filled(record.config))
         except NewerFormat:
             raise
         except (ValueError, OSError, RecursionError) as error:

@@ -11,9 +11,8 @@ from typing import Any, Literal
 from sweep.base.checking import Count, Natural, Positive, build
 from sweep.base.errors import BadInput
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # a record of version 1 only lacks fields that have defaults
 HOST_BOUND = 0.9  # above this `host_share`, the device was waiting for the host
-GRAPH_MODES = ("reduce-overhead", "max-autotune")  # compile modes that replay CUDA graphs
 Status = Literal["ok", "oom", "diverged", "unsupported", "timeout", "interrupted", "error"]
 Role = Literal["grid", "baseline", "screen", "confirm", "train"]
 
@@ -85,6 +84,7 @@ class Facts:
     has_head: bool = False
     has_attention: bool = False
     has_param_groups: bool = False
+    module_kinds: tuple[str, ...] = ()  # the classes of torch.nn that it is made of, as "Conv2d"
     source_files: dict[str, str] = field(default_factory=dict)  # the user's code, by its hash
 
 

@@ -15,6 +15,7 @@ from typing import Any
 from sweep.base.checking import build
 from sweep.base.errors import BadInput
 from sweep.base.files import writing
+from sweep.catalog.settings import SETTINGS
 from sweep.config.request import Request, Trial
 from sweep.launch.choose import choose_launcher
 from sweep.launch.launcher import Launch, Launcher
@@ -29,20 +30,12 @@ from sweep.records.folder import (
     save_record,
 )
 from sweep.records.record import Record, Role
-from sweep.runs.resume import describe_run, reconcile
+from sweep.runs.resume import describe_run, keys_added_since, reconcile
 from sweep.worker.order import WorkOrder
 
+# Trials that agree in these keys share one check before the run, and one compilation.
 _CHECKED = ("model", "data", "seq_len", "token_budget", "compile")
-_COMPILED = (
-    *_CHECKED,
-    "batch_size",
-    "precision",
-    "parallel",
-    "device",
-    "fused_loss",
-    "attention",
-    "activation_checkpointing",
-)
+_COMPILED = (*_CHECKED, "batch_size", "device", *(k for k in SETTINGS if SETTINGS[k].changes_graph))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -194,7 +187,6 @@ def open_run(
 
     After Ctrl-C it reports what had finished, and raises `Interrupted`.
     """
-    manifest = describe_run(kind, trials, searched or {})
     distinct = {
         _identity(t, _CHECKED) + str([*t.spec.optimizer, t.spec.optimizer["_target_"]]): t.config
         for t in trials
@@ -203,6 +195,7 @@ def open_run(
     with contextlib.ExitStack() as held:
         held.enter_context(holding_folder(folder))
         held.callback(_remove_if_unused, folder)
+        manifest = describe_run(kind, trials, searched or {}, keys_added_since(folder, trials))
         reconcile(folder, manifest, progress.note)
         launcher = choose_launcher(request, specs, folder, progress, may_compile=kind == "tune")
         with contextlib.closing(launcher), contextlib.closing(progress):

@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,10 @@ from sweep.base.checking import spell
 from sweep.base.errors import BadInput
 from sweep.base.files import writing
 from sweep.base.fingerprint import fingerprint
-from sweep.base.tree import differences, flatten
+from sweep.base.tree import differences, flatten, without
 from sweep.catalog.files import named_files
 from sweep.config.request import Trial
+from sweep.records.defaults import filled
 from sweep.records.folder import read_manifest, read_records
 
 # These change how long a run goes on or what it says, but none of its figures.
@@ -52,20 +53,42 @@ def measured_settings(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def describe_run(kind: str, trials: Sequence[Trial], searched: dict[str, Any]) -> dict[str, Any]:
+def describe_run(
+    kind: str, trials: Sequence[Trial], searched: dict[str, Any], left_out: Collection[str] = ()
+) -> dict[str, Any]:
+    """The part of run.json that says what is measured."""
     digest = hashlib.sha256()
     values: dict[str, dict[str, None]] = {}
     for trial in trials:
-        settings = measured_settings(trial.config)
+        settings = {k: v for k, v in measured_settings(trial.config).items() if k not in left_out}
         digest.update(json.dumps(settings, sort_keys=True, default=str).encode())
         for key, value in settings.items():
             values.setdefault(key, {})[spell(value)] = None
+    searched = {f"searched {key}": value for key, value in searched.items() if key not in left_out}
     return {
         "kind": kind,
         "settings": {key: ",".join(seen) for key, seen in values.items()} | searched,
         "digest": digest.hexdigest(),
         "files": named_files(trial.spec for trial in trials),
     }
+
+
+def keys_added_since(folder: Path, trials: Sequence[Trial]) -> set[str]:
+    """The keys that the release which began this run did not have, if all are at their defaults.
+
+    A run is described without them for as long as it goes on, so that it stays the same run.
+    """
+    known = read_manifest(folder).get("settings")
+    if not known:
+        return set()
+    added, changed = set(), set()
+    for trial in trials:
+        settings = measured_settings(trial.config)
+        unknown = {key for key in settings if key not in known}
+        defaults = flatten(filled(without(trial.config, unknown)))
+        added |= unknown
+        changed |= {key for key in unknown if key not in defaults or defaults[key] != settings[key]}
+    return added - changed
 
 
 def reconcile(folder: Path, new: dict[str, Any], note: Callable[[str], None]) -> None:

@@ -4,7 +4,7 @@ from sweep.records.verdict import TIE
 from sweep.search.cost_model import CostModel
 from sweep.search.space import History, Point, Space
 
-_MOST_LEADERS = 3
+_MOST_LEADERS = 3  # as many as are confirmed by default
 
 
 def without_each_change(space: Space, history: History, model: CostModel) -> list[Point]:

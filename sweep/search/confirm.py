@@ -15,9 +15,10 @@ from sweep.search.larger_cap import larger_cap
 from sweep.search.ledger import Ledger
 from sweep.search.space import History, Point, Space
 
-CONFIRM_SECONDS = 2.0
-_CONTENDING = {True: 0.975, False: 0.9}  # of the best screened rate: on a GPU, and on a noisier CPU
-_MOST_WAVES = 3
+CONFIRM_SECONDS = 2.0  # twice a screening trial's, since this figure is the promise
+# A finalist needs this share of the best screened rate. A CPU's rates are noisier.
+_GPU_CONTENDING, _CPU_CONTENDING = 0.975, 0.9
+_MOST_WAVES = 3  # if three sets of finalists fail, the cause is not in the settings
 
 
 class _Candidate(NamedTuple):
@@ -50,7 +51,7 @@ class Confirmation:
         start = _Runner("baseline", plan.start_point, plan.trial(plan.start_point, None))
         finalists: list[_Runner] = []
         for _ in range(_MOST_WAVES):
-            floor = waiting[0].rate * _CONTENDING[self._space.on_gpu]
+            floor = waiting[0].rate * (_GPU_CONTENDING if self._space.on_gpu else _CPU_CONTENDING)
             count = min(plan.tune.finalists, sum(each.rate >= floor for each in waiting))
             wave = [self._finalist(each.point, each.accumulation) for each in waiting[:count]]
             finalists, waiting = finalists + wave, waiting[count:]
@@ -62,7 +63,7 @@ class Confirmation:
         baseline = self._entry(start)
         best = max((entry.rate.value for entry in entries if entry.is_sound), default=None)
         if best and baseline and not starts_too and baseline.rate.value > best * (1 + TIE):
-            # Its one screening trial was unlucky.
+            # The start beats every finalist, so its screening was unlucky. Confirm it too.
             self._interleave([self._finalist(start.point, start.trial.spec.accumulation)])
 
     def _entry(self, runner: _Runner) -> Entry | None:
@@ -105,7 +106,9 @@ class Confirmation:
         def attempts_left(runner: _Runner) -> int:
             if (entry := self._entry(runner)) is None:
                 return self._repeats
-            return max(0, self._repeats - len(entry.attempts)) * (entry.is_sound or entry.leaks)
+            if not (entry.is_sound or entry.leaks):  # a leak is repeated, to be sure of it
+                return 0
+            return max(0, self._repeats - len(entry.attempts))
 
         def due(repeat: int) -> Iterator[Attempt]:
             for runner in runners:

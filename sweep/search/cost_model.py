@@ -1,204 +1,193 @@
-"""The cost model: what the trials so far say about every point of the space.
+"""The cost model: what the trials so far say about other points.
 
 A micro-batch takes max(host time, device time), and memory is a fixed part plus activations in
-proportion to the size. Each of the three is a product of one factor for each setting and a curve
+proportion to the size. Each of the three is a product of one factor for each trait and a curve
 over the size. Predictions only order the candidates; a point is certified by measuring it.
 """
 
 import functools
-import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
+from sweep.catalog.declaration import Effect, Normal
+from sweep.catalog.settings import SETTINGS
 from sweep.records.record import HOST_BOUND
 from sweep.search.belief import Belief, Evidence
-from sweep.search.priors import Normal, effect_of, traits_of
-from sweep.search.space import History, Point, Space
+from sweep.search.blame import chance_of_running
+from sweep.search.points import Points
+from sweep.search.space import History, Point, Space, Variant, declaration
 
-_STATE_KEYS = ("precision", "optimizer", "parallel")  # these change the fixed part of memory
+# All of these are standard deviations of logarithms, so 0.01 is about 1%.
+_GPU_NOISE, _CPU_NOISE = 0.008, 0.025  # of a screening trial's rate
+_MEMORY_NOISE = 0.02
+_HOST_NOISE = 0.02  # where the host is the limit, the step's time is the host's
+_HOST_GUESS_NOISE = 0.3  # elsewhere there is only the launch time of one micro-batch
+_LEVEL_SPREAD = 2.0  # so wide that the first trial alone sets a quantity's level
 _WOBBLE = 0.006  # of the device's time, from one size to twice that size
+_LOOSE_STEP = 0.15  # lets a first fit put a cliff between any two sizes
+
+_CLIFF = 0.06  # a rise in the time for a sample that is too large to be noise
+_LEAST_ACTIVATIONS = 1e-3  # of the peak; keeps the logarithm finite
+_GAIN_DRAWS = 256
 Columns = list[tuple[np.ndarray, Normal]]
 
 
 class CostModel:
-    """Needs at least one trial that ended well."""
+    """Needs at least one trial that ended well.
 
-    def __init__(self, space: Space, history: History) -> None:
+    It has a row for each size of the variants in the history and in `variants`.
+    """
+
+    def __init__(self, space: Space, history: History, variants: Iterable[Variant] = ()) -> None:
         self._space, self._history = space, history
-        keys = list(space.choices)
-        variants = [
-            tuple(zip(keys, v, strict=True)) for v in itertools.product(*space.choices.values())
-        ]
-        self.points = [Point(size, variant) for variant in variants for size in space.sizes]
-        self.rows = {point: row for row, point in enumerate(self.points)}
-        self.sizes = np.tile(np.array(space.sizes, dtype=float), len(variants))
-        traits = [traits_of(variant) for variant in variants]
-        self._traits = {
-            name: np.repeat([each.get(name, 0.0) for each in traits], len(space.sizes))
-            for name in sorted({name for each in traits for name in each})
-        }
-        self._octaves = np.log2(self.sizes / space.start.size)
+        self.points = Points(space, [*(point.variant for point in history), *variants])
+        self._octaves = np.log2(self.points.sizes / space.start.size)
         self._good = {point: seen for point, seen in history.items() if seen.ok}
-        self.cap_bytes = min(
-            (s.cap_bytes for s in history.values() if s.cap_bytes), default=math.inf
-        )
-        self._noise = 0.008 if space.on_gpu else 0.025
+        caps = [seen.cap_bytes for seen in history.values() if seen.cap_bytes]
+        self.cap_bytes = min(caps, default=math.inf)
 
-    def _belief(self, part: str, level: float, columns: Columns, seen: list[Evidence]) -> Belief:
+    def _covering(self, *points: Point) -> "CostModel":
+        if all(point in self.points for point in points):
+            return self
+        return CostModel(self._space, self._history, [point.variant for point in points])
+
+    def _prior(self, trait: str) -> Effect:
+        known = (each.priors[trait] for each in SETTINGS.values() if trait in each.priors)
+        effect = next(known, Effect())
+        if effect.cpu and not self._space.on_gpu:
+            return effect._replace(device=effect.cpu)
+        return effect
+
+    def _belief(self, part: str, columns: Columns, seen: list[Evidence]) -> Belief:
+        level = (np.ones(len(self.points)), (seen[0].value, _LEVEL_SPREAD))
         effects = [
-            (column, getattr(effect_of(name, self._space.on_gpu), part))
-            for name, column in self._traits.items()
+            (column, getattr(self._prior(trait), part))
+            for trait, column in self.points.traits.items()
         ]
-        features, priors = zip(
-            (np.ones_like(self.sizes), (level, 2.0)), *effects, *columns, strict=True
-        )
+        features, priors = zip(level, *effects, *columns, strict=True)
         means, spreads = np.array(priors).T
         return Belief(np.stack(features, axis=1), means, spreads, seen)
 
     @functools.cached_property
     def _device(self) -> Belief:
         """Seconds for a sample. Overheads fade as the size grows, and there may be cliffs."""
-        seen = []
+        on_gpu, sizes = self._space.on_gpu, self._space.sizes
+        noise, seen = _GPU_NOISE if on_gpu else _CPU_NOISE, []
         for point, trial in self._good.items():
-            hidden = (trial.host_share or 0) > HOST_BOUND  # the device was waiting for the host
-            seen.append(Evidence(self.rows[point], -math.log(trial.rate), self._noise, -hidden))
-        sizes, start = self._space.sizes, self._space.start.size
+            # A device that was waiting for the host needs less than the time that was measured.
+            side = -1 if (trial.host_share or 0) > HOST_BOUND else 0
+            seen.append(Evidence(self.points.row(point), -math.log(trial.rate), noise, side))
+        # Three overheads, as large as the work of 1/16, of 1/2 and of 4 times the start's size.
+        small = self._space.start.size / self.points.sizes
         smooth: Columns = [
-            (np.log1p(scale * start / self.sizes), (mean, 0.3))
-            for scale, mean in ((1 / 16, 0.4), (1 / 2, 0.1), (4, 0.01))
+            (np.log1p(small / 16), (0.4, 0.3)),
+            (np.log1p(small / 2), (0.1, 0.3)),
+            (np.log1p(small * 4), (0.01, 0.02 if on_gpu else 0.3)),
+            (self._octaves, (0, 0.01)),
         ]
-        smooth[2] = (smooth[2][0], (0.01, 0.02 if self._space.on_gpu else 0.3))
-        smooth.append((self._octaves, (0, 0.01)))
-        steps = [(self.sizes >= size).astype(float) for size in sizes[1:]]
+        if len(sizes) == 1:
+            return self._belief("device", smooth, seen)
+        steps = [(self.points.sizes >= size).astype(float) for size in sizes[1:]]
         calm = _WOBBLE * np.sqrt(np.diff(np.log2(sizes)))
 
         def fit(spreads: np.ndarray) -> Belief:
             columns = [(step, (0.0, spread)) for step, spread in zip(steps, spreads, strict=True)]
-            return self._belief("device", seen[0].value, smooth + columns, seen)
+            return self._belief("device", smooth + columns, seen)
 
         # Allow a cliff between two measured sizes wherever a loose fit finds time rising there.
-        rises = fit(np.full_like(calm, 0.15)).weights[-len(calm) :] if steps else calm
+        rises = fit(np.full_like(calm, _LOOSE_STEP)).weights[-len(calm) :]
         gaps = np.searchsorted(sorted({point.size for point in self._good}), sizes[1:])
         totals, counts = np.bincount(gaps, rises)[gaps], np.bincount(gaps)[gaps]
-        return fit(np.hypot(calm, np.where(totals > 0.06, totals, 0) / np.sqrt(counts)))
+        return fit(np.hypot(calm, np.where(totals > _CLIFF, totals, 0) / np.sqrt(counts)))
 
     @functools.cached_property
     def _host(self) -> Belief | None:
         """Seconds for a micro-batch. On a CPU the host is the device."""
-        seen = [
-            Evidence(
-                self.rows[point],
-                math.log(point.size / trial.rate * (1 if share > HOST_BOUND else share)),
-                0.02 if share > HOST_BOUND else 0.3,
-            )
-            for point, trial in self._good.items()
-            if (share := trial.host_share)
-        ]
-        return (
-            self._belief("host", seen[0].value, [(self._octaves, (0, 0.02))], seen)
-            if seen
-            else None
-        )
+        seen = []
+        for point, trial in self._good.items():
+            if not trial.host_share:
+                continue
+            seconds, noise = point.size / trial.rate, _HOST_NOISE
+            if trial.host_share <= HOST_BOUND:
+                seconds, noise = seconds * trial.host_share, _HOST_GUESS_NOISE
+            seen.append(Evidence(self.points.row(point), math.log(seconds), noise))
+        return self._belief("host", [(self._octaves, (0, 0.02))], seen) if seen else None
 
     @functools.cached_property
     def _fixed_bytes(self) -> np.ndarray:
-        def state(point: Point) -> tuple[str, ...]:
-            return tuple(value for key, value in point.variant if key in _STATE_KEYS)
+        def state(variant: Variant) -> Variant:
+            return tuple(pair for pair in variant if declaration(pair[0]).changes_state)
 
         known = {
-            state(p): seen.fixed_bytes for p, seen in self._history.items() if seen.fixed_bytes
+            state(point.variant): seen.fixed_bytes
+            for point, seen in self._history.items()
+            if seen.fixed_bytes
         }
-        hopeful = min(known.values(), default=0) / 2
-        return np.array([known.get(state(point), hopeful) for point in self.points])
+        hopeful = min(known.values(), default=0) / 2  # so that an untried state gets a trial
+        return self.points.by_variant(lambda variant: known.get(state(variant), hopeful))
 
     @functools.cached_property
     def _memory(self) -> Belief | None:
         """Bytes for a sample."""
         seen = []
         for point, trial in self._history.items():
-            size = trial.peak_bytes or self.cap_bytes
-            if (trial.ok or trial.status == "oom") and size < math.inf:
-                row, over = self.rows[point], not trial.ok and size <= self.cap_bytes
-                beyond = (self.cap_bytes if over else size) - self._fixed_bytes[row]
-                seen.append(
-                    Evidence(row, math.log(max(beyond, 1e-3 * size) / point.size), 0.02, over)
-                )
+            peak = trial.peak_bytes or self.cap_bytes
+            if trial.status not in ("ok", "oom") or peak == math.inf:
+                continue
+            row, side, needed = self.points.row(point), 0, peak
+            if not trial.ok and peak <= self.cap_bytes:  # all that is known is that it needs more
+                side, needed = 1, self.cap_bytes
+            activations = max(needed - self._fixed_bytes[row], _LEAST_ACTIVATIONS * peak)
+            seen.append(Evidence(row, math.log(activations / point.size), _MEMORY_NOISE, side))
         # Buffers of a fixed size look like activations that grow more slowly than the size.
-        fused = self._traits.get("fused_loss=true", 0.0)
-        bends = [(self._octaves, (-0.02, 0.05)), (self._octaves * fused, (-0.02, 0.05))]
-        return self._belief("memory", seen[0].value, bends, seen) if seen else None
+        bends: Columns = [(self._octaves, (-0.02, 0.05))]
+        for trait, column in self.points.traits.items():
+            if bend := self._prior(trait).memory_bend:
+                bends.append((self._octaves * column, bend))
+        return self._belief("memory", bends, seen) if seen else None
 
     def _log_rates(self, values: Callable[[Belief], np.ndarray]) -> np.ndarray:
         seconds = values(self._device)
         if self._host is not None:
-            seconds = np.maximum(
-                seconds, values(self._host) - np.log(self.sizes, dtype=np.float32)[:, None]
-            )
+            log_sizes = np.log(self.points.sizes, dtype=np.float32)[:, None]
+            seconds = np.maximum(seconds, values(self._host) - log_sizes)
         return -seconds
 
     def _peaks(self, values: Callable[[Belief], np.ndarray]) -> np.ndarray:
         activations = np.exp(values(self._memory)) if self._memory else 0.0
-        return np.asarray(self._fixed_bytes[:, None] + self.sizes[:, None] * activations)
-
-    def rate(self, point: Point) -> float:
-        return math.exp(self._log_rates(_means)[self.rows[point], 0])
+        return np.asarray(self._fixed_bytes[:, None] + self.points.sizes[:, None] * activations)
 
     def peak_bytes(self, point: Point) -> float:
-        return float(self._peaks(_means)[self.rows[point], 0])
+        model = self._covering(point)
+        return float(model._peaks(_means)[model.points.row(point), 0])
 
     def gain(self, old: Point, new: Point) -> tuple[float, float]:
         """A 95% interval for the ratio of their throughputs, if both were to fit."""
-        generator = np.random.default_rng(0)
-        rates = self._log_rates(lambda belief: belief.draw(256, generator))
-        low, high = np.exp(
-            np.quantile(rates[self.rows[new]] - rates[self.rows[old]], [0.025, 0.975])
-        )
+        model, generator = self._covering(old, new), np.random.default_rng(0)
+        rates = model._log_rates(lambda belief: belief.draw(_GAIN_DRAWS, generator))
+        gains = rates[model.points.row(new)] - rates[model.points.row(old)]
+        low, high = np.exp(np.quantile(gains, [0.025, 0.975]))
         return float(low), float(high)
 
     def draw(self, count: int) -> np.ndarray:
-        """Plausible log throughputs, by point and by draw; minus infinity where it would fail."""
+        """Plausible log throughputs, by row and by draw; minus infinity where it would fail."""
         generator = np.random.default_rng(len(self._history))
 
         def values(belief: Belief) -> np.ndarray:
             return belief.draw(count, generator)
 
         # One draw decides for all points that share a doubt, since they share its cause.
-        runs = generator.random(count) < self._chance_of_running()[:, None]
+        runs = generator.random(count) < chance_of_running(self.points, self._history)[:, None]
         works = runs & (self._peaks(values) <= self.cap_bytes)
         for point, trial in self._history.items():
-            larger = [size for size in self._space.sizes if size > point.size]
-            ruled_out = [point, *map(point.but, larger if trial.status == "oom" else ())]
-            works[[self.rows[each] for each in ruled_out]] = False
-        for point in self._good:
-            works[self.rows[point]] = True
+            works[self.points.row(point)] = False
+            if trial.status == "oom":
+                larger = [point.but(size) for size in self._space.sizes if size > point.size]
+                works[self.points.rows(larger)] = False
+        works[self.points.rows(self._good)] = True
         return np.where(works, self._log_rates(values), -np.inf)
-
-    def _chance_of_running(self) -> np.ndarray:
-        """Blame each error on what no good trial has: a setting, a size, or that very variant."""
-        failed = [p for p, seen in self._history.items() if not seen.ok and seen.status != "oom"]
-        chance = np.ones(len(self.points))
-        good, bad = ([self.rows[point] for point in points] for points in (self._good, failed))
-        for point, row in zip(failed, bad, strict=True):
-            causes = [
-                (1.0, np.array([pair in p.variant for p in self.points])) for pair in point.variant
-            ]
-            causes += [(0.5, column > 0) for column in self._traits.values()]
-            causes.append((0.05, np.array([p.variant == point.variant for p in self.points])))
-            if self._history[point].status != "unsupported":
-                sizes = self._space.sizes
-                causes += [(2 / len(sizes), self.sizes >= size) for size in sizes]
-                causes += [(0.5 / len(sizes), self.sizes <= size) for size in sizes]
-            causes.append((1e-3, np.arange(len(self.points)) == row))
-            fitting = [
-                (weight * 8.0 ** hit[bad].sum(), hit)
-                for weight, hit in causes
-                if hit[row] and not hit[good].any()
-            ]
-            blame = sum(weight * hit for weight, hit in fitting) / sum(w for w, _ in fitting)
-            chance = np.minimum(chance, 1 - blame)
-        return chance
 
 
 def _means(belief: Belief) -> np.ndarray:

@@ -63,4 +63,6 @@ class Ledger:
 
 def _key(role: Role, varied: dict[str, str]) -> tuple[object, ...]:
     # A screening trial's accumulation follows from earlier timings, so a resume may choose another.
-    return role, *(pair for pair in varied.items() if (role, pair[0]) != ("screen", "accumulation"))
+    if role == "screen":
+        varied = {key: label for key, label in varied.items() if key != "accumulation"}
+    return role, *varied.items()

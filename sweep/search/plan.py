@@ -4,22 +4,24 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from sweep.base.checking import Count, build, check
+from sweep.base.checking import Count, build, check, spell
 from sweep.base.errors import BadInput, nearest
 from sweep.base.tree import flatten
-from sweep.catalog.spec import Tune
+from sweep.catalog.settings import SETTINGS
+from sweep.catalog.spec import Tune, situation_of
 from sweep.config.batches import MAX_GLOBAL_BATCH
-from sweep.config.overrides import Setting
+from sweep.config.overrides import Setting, parse_override
 from sweep.config.request import Request, Trial
 from sweep.records.record import Facts, Record
 from sweep.search.space import Point, Space, next_above
 
 SIZES = ("batch_size", "token_budget")
-SEARCHED = ("compile", "fused_loss", "attention", "activation_checkpointing", "allocator")
-ON_REQUEST = ("precision", "optimizer")  # these change the maths
+SEARCHED = tuple(key for key, setting in SETTINGS.items() if setting.candidates)  # unasked
 _BATCH = (*SIZES, "accumulation", "global_batch_size")
-_PLAIN = ("false", "auto", "default")  # left out of labels and commands
-_VALUES = {"true": True, "false": False, "0.5": 0.5}
+# Without an exact global batch, the sizes are the powers of two and, from 12, those halfway.
+_LADDER = {base * 2**power for base in (1, 3) for power in range(25)} - {3, 6}
+_ANY_BUDGET = 2**30  # holds any example, until `learn_lengths` knows the longest
+_START_EXAMPLES = 8  # the default batch_size, for a first token budget of as many longest examples
 
 
 class StudyPlan:
@@ -33,7 +35,7 @@ class StudyPlan:
         self.tune = build(Tune, raw["tune"], "tune")
         self._world = check(Count, raw["parallel"].get("world_size"), "parallel.world_size")
         by_budget = raw["token_budget"] is not None
-        self.size_key = SIZES[by_budget]
+        self.size_key = "token_budget" if by_budget else "batch_size"
         self._accumulation = check(Count | None, raw["accumulation"], "accumulation")
         self._totals = _range(raw["global_batch_size"])
         # As in a single trial, a file's accumulation yields to the command line's batch settings.
@@ -54,13 +56,14 @@ class StudyPlan:
             if self.accumulation(check(Count, wanted.value, "tune.start.batch_size")) is None:
                 raise BadInput(f"tune.start.{wanted} does not divide global_batch_size.")
             self._sizes = tuple(sorted({*self._sizes, wanted.value}))
-        default = wanted.value if wanted else raw["batch_size"] if not by_budget else math.inf
+        default = math.inf if by_budget else raw["batch_size"]
         self._start_size = wanted.value if wanted else _at_most(self._sizes, default)
         self._start_is_given = wanted is not None
         self.start = self.trial(self.start_point, None)
         for key, values in self._lists.items():  # find a bad value now, not in its trial
-            for setting in values if key not in SIZES else ():
-                self.trial(self.start_point.but(None, **{key: setting.label}), None)
+            if key not in SIZES:
+                for setting in values:
+                    self._value(key, setting.label)
 
     def gives(self, key: str) -> bool:
         return self._request.gives(key)
@@ -83,7 +86,7 @@ class StudyPlan:
     def _given_sizes(self, raw: dict[str, Any]) -> tuple[int, ...]:
         key = self.size_key
         if self.searches_budget:
-            return (2**30,)  # holds any example; `learn_lengths` replaces it
+            return (_ANY_BUDGET,)
         if self._request.gives(key):
             values = [s.value for s in self._lists[key]] if key in self._lists else [raw[key]]
             sizes = sorted({check(Count, value, key) for value in values})
@@ -99,9 +102,8 @@ class StudyPlan:
             return tuple(sizes)
         limit, totals = self.tune.max_batch_size, self._totals
         exact = totals is not None and totals[0] == totals[1]
-        ladder = {base * 2**power for base in (1, 3) for power in range(25)} - {3, 6}
-        ends = {end // self._world // n for end in totals or () for n in (self._accumulation or 1,)}
-        candidates = range(1, limit + 1) if exact else sorted((ladder | ends) - {0})
+        ends = {end // self._world // (self._accumulation or 1) for end in totals or ()}
+        candidates = range(1, limit + 1) if exact else sorted((_LADDER | ends) - {0})
         sizes = [size for size in candidates if size <= limit and self.accumulation(size)]
         if not sizes:
             raise BadInput(
@@ -115,10 +117,9 @@ class StudyPlan:
 
     def point_of(self, record: Record) -> Point:
         assert record.study is not None
-        size = int(record.study.point[self.size_key])
-        return Point(
-            size, tuple((key, record.study.point[key]) for key, _ in self._start_variant())
-        )
+        stored = record.study.point  # it lacks the settings that came after its release
+        variant = tuple((key, stored.get(key, start)) for key, start in self._start_variant())
+        return Point(int(stored[self.size_key]), variant)
 
     def accumulation(self, size: int) -> int | None:
         """The most that goes with `size`; None if none does, or under a token budget."""
@@ -131,8 +132,7 @@ class StudyPlan:
         return count if count and low <= count * unit <= high else None
 
     def _start_variant(self) -> tuple[tuple[str, str], ...]:
-        defaults = dict.fromkeys(SEARCHED, "false") | {"attention": "auto", "allocator": "default"}
-        variant = {key: value for key, value in defaults.items() if not self._request.gives(key)}
+        variant = {key: SETTINGS[key].default_label for key in SEARCHED if not self.gives(key)}
         variant |= {key: setting.label for key, setting in self._start.items()}
         variant |= {key: values[0].label for key, values in self._lists.items() if key not in SIZES}
         return tuple(variant.items())
@@ -142,28 +142,19 @@ class StudyPlan:
         lists = {key: ",".join(s.label for s in values) for key, values in self._lists.items()}
         free = {key: "any" for key, _ in self._start_variant()}
         ranges = {"sizes": str(self._sizes), "totals": str((self._totals, self._accumulation))}
-        return {f"searched {key}": value for key, value in (free | lists | ranges).items()}
+        return free | lists | ranges
 
     def space(self, facts: Facts | None, on_gpu: bool) -> Space:
         """Only the settings that apply to this model and this device."""
-        known = facts or Facts(parameters=0, trainable_parameters=0)
-        compiles = ["false", *["blocks"] * known.has_layers, "true"]
-        compiles += ["blocks-lean"] * (on_gpu and known.has_layers)
-        if on_gpu and not known.varied_shapes and self.start.spec.parallel.kind != "fsdp":
-            compiles += ["blocks-reduce-overhead"] * known.has_layers + ["reduce-overhead"]
-        packs = self.start.spec.data.batching == "pack"
-        kernels = ["cudnn", "flash"] * (on_gpu and known.has_attention and not packs)
-        possible = {
-            "compile": compiles,
-            "fused_loss": ["true"] * known.has_head,
-            "attention": kernels,
-            "activation_checkpointing": ["0.5", "true"] * known.has_layers,
-            "allocator": ["expandable"] * on_gpu,
-        }
-        start, choices = self.start_point, {}
-        for key, value in start.variant:
-            listed = [setting.label for setting in self._lists.get(key, ())]
-            choices[key] = tuple(dict.fromkeys([value, *(listed or possible[key])]))
+        spec, start = self.start.spec, self.start_point
+        situation = situation_of(spec, facts, on_gpu)
+        choices = {}
+        for key, first in start.variant:
+            setting = SETTINGS[key]
+            labels = [each.label for each in self._lists.get(key, ())]
+            if not labels and setting.candidates:
+                labels = [spell(value) for value in setting.candidates(situation)]
+            choices[key] = {label: self._value(key, label) for label in [first, *labels]}
         return Space(
             sizes=self._sizes,
             choices=choices,
@@ -178,27 +169,37 @@ class StudyPlan:
         most = longest * min(self._totals[0] // self._world, self.start.spec.data.max_items)
         sizes = {longest, most, *(2**power for power in range(31) if longest < 2**power < most)}
         if not self._start_is_given:
-            self._start_size = _at_most(sorted(sizes), 8 * longest)
+            self._start_size = _at_most(sorted(sizes), _START_EXAMPLES * longest)
         self._sizes = tuple(sorted({*sizes, self._start_size}))
 
     def trial(self, point: Point, accumulation: int | None, *extra: Setting) -> Trial:
         """`accumulation` may be a screening trial's short one. None: that of the start."""
         batch: dict[str, Any] = {self.size_key: point.size}
         if self.size_key == "token_budget":
-            batch["global_batch_size"] = self._totals and self._totals[0]
+            batch["global_batch_size"] = self._totals[0] if self._totals else None
         else:
-            count = accumulation or (1 if self.open_batch else self.accumulation(point.size)) or 1
+            usual = 1 if self.open_batch else self.accumulation(point.size)
+            count = accumulation or usual or 1
             batch |= {"accumulation": count, "global_batch_size": point.size * count * self._world}
         every = [self._setting(key, value) for key, value in point.variant]
-        chosen = [s for s in every if s.key in self._lists or s.label not in _PLAIN]
+        # A setting at its default is left out of labels and commands, unless the user listed it.
+        chosen = [
+            s for s in every if s.key in self._lists or s.label != SETTINGS[s.key].default_label
+        ]
         settings = [*self._fixed, *(Setting.of(*item) for item in batch.items()), *chosen, *extra]
         varied = [self.size_key, "accumulation", *(setting.key for setting in chosen)]
         return self._request.trial(settings, varied)
 
     def _setting(self, key: str, label: str) -> Setting:
         given = [*self._lists.get(key, ()), *filter(None, [self._start.get(key)])]
-        default = Setting(key, _VALUES.get(label, label), label)
-        return next((setting for setting in given if setting.label == label), default)
+        for setting in given:
+            if setting.label == label:
+                return setting
+        return parse_override(f"{key}={label}", self._request.composer.loader)[0]
+
+    def _value(self, key: str, label: str) -> Any:
+        """The checked value that a label stands for."""
+        return self.trial(self.start_point.but(None, **{key: label}), None).spec.speed[key]
 
 
 def _at_most(sizes: Sequence[int], wanted: float) -> int:

@@ -4,17 +4,22 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
+from sweep.base.checking import spell
 from sweep.search.ablation import without_each_change
 from sweep.search.cost_model import CostModel
-from sweep.search.space import History, Point, Space, next_above
+from sweep.search.space import History, Point, Space, Variant, declaration, next_above
 
 _DRAWS = 256
-_WORTH_A_TRIAL = 0.0008  # the expected gain in throughput
-_LOST_IN_NOISE = 0.005
+_WORTH_A_TRIAL = 0.0008  # the least expected gain in throughput
+_LOST_IN_NOISE = 0.005  # a smaller gain could not be confirmed
 _FURTHEST_JUMP = 8  # a far larger size could take minutes for one step
+_FALLBACK_JUMP = 4  # from a start that failed, far enough to make a difference
+_GPU_COMPILE_COST, _CPU_COMPILE_COST = 2.0, 5.0  # in eager trials
+_COST_OF_A_CHANGE = 1.1  # of two equal hopes, the one with fewer changes is simpler to take home
 _COMPILED_TOGETHER = 4
-_SLOW_ROUND = 3  # trials' worth of expected gain
-_LEANEST = {"fused_loss": "true", "activation_checkpointing": "true", "allocator": "expandable"}
+_SLOW_ROUND = 3  # trials' worth of expected gain that justify compiling whole models
+# The candidates are found by climbing from the best variants, one change at a time.
+_CLIMBERS, _CLIMBS = 4, 3
 
 
 def propose(space: Space, history: History, compiled: Collection[Point] = ()) -> list[Point]:
@@ -25,47 +30,66 @@ def propose(space: Space, history: History, compiled: Collection[Point] = ()) ->
     """
     if not any(seen.ok for seen in history.values()):
         return [point for point in _until_one_runs(space, history) if point not in history][:1]
-    model, best = CostModel(space, history), max(history, key=lambda point: history[point].rate)
+    model, draws = _climb(space, history)
+    best = max(history, key=lambda point: history[point].rate)
     return (
-        _by_expected_gain(space, history, model, compiled)
+        _by_expected_gain(space, history, model, draws, compiled)
         or _just_below(space, history, best)
         or without_each_change(space, history, model)
     )
 
 
+def _expected_gains(draws: np.ndarray, bar: np.ndarray) -> np.ndarray:
+    return np.asarray((draws - bar - _LOST_IN_NOISE).clip(0).mean(axis=1))
+
+
+def _climb(space: Space, history: History) -> tuple[CostModel, np.ndarray]:
+    """A model of the variants around the good ones, and its draws."""
+    ranked = sorted(history, key=lambda point: -history[point].rate)
+    promising = list(dict.fromkeys(point.variant for point in ranked if history[point].ok))
+    visited: list[Variant] = []
+    for _ in range(_CLIMBS):
+        visited += [variant for variant in promising if variant not in visited][:_CLIMBERS]
+        around = [each for variant in visited for each in space.neighbours(variant)]
+        model = CostModel(space, history, around)
+        draws, variants = model.draw(_DRAWS), model.points.variants
+        gains = _expected_gains(draws, draws[model.points.rows(history)].max(axis=0))
+        best_of_each = gains.reshape(len(variants), -1).max(axis=1)
+        promising = [variants[place] for place in np.argsort(-best_of_each, kind="stable")]
+    return model, draws
+
+
 def _by_expected_gain(
-    space: Space, history: History, model: CostModel, compiled: Collection[Point]
+    space: Space, history: History, model: CostModel, draws: np.ndarray, compiled: Collection[Point]
 ) -> list[Point]:
-    draws = model.draw(_DRAWS)
+    points, start = model.points, space.start
     largest = max(point.size for point, seen in history.items() if seen.ok)
-    reach = max(largest * _FURTHEST_JUMP, next_above(largest, space.sizes) or 0)
-    best = draws[[model.rows[point] for point in history]].max(axis=0)
-    compiling = 2.0 if space.on_gpu else 5.0
-    costs = np.array(
-        [compiling if space.compiles(p) and p not in compiled else 1 for p in model.points]
-    )
-    # Of two equal hopes, try the one with fewer changes: it is simpler to take home.
-    fuss = np.array(
-        [1.1 ** len(set(point.variant) - set(space.start.variant)) for point in model.points]
-    )
-    least = _WORTH_A_TRIAL * (1 if space.on_gpu else costs)
+    near = points.sizes <= max(largest * _FURTHEST_JUMP, next_above(largest, space.sizes) or 0)
+    uncached = np.ones(len(points), dtype=bool)
+    uncached[points.rows(point for point in compiled if point in points)] = False
+    compiles = uncached & points.by_variant(lambda each: space.compiles(Point(start.size, each)))
+    slow = uncached & points.by_variant(lambda each: space.compiles_slowly(Point(start.size, each)))
+    costs = np.where(compiles, _GPU_COMPILE_COST if space.on_gpu else _CPU_COMPILE_COST, 1.0)
+    changes = points.by_variant(lambda each: len(set(each) - set(start.variant)))
+    # Beside a GPU several compile at once, so there a compile need not promise more than a trial.
+    least = _WORTH_A_TRIAL if space.on_gpu else _WORTH_A_TRIAL * costs
 
     def choose(allowed: np.ndarray, count: int, entry_fee: float) -> list[Point]:
+        """Each is judged by what it adds to the trials so far and to those chosen before it."""
         chosen: list[Point] = []
-        bar = best
+        bar = draws[points.rows(history)].max(axis=0)
         while len(chosen) < count:
-            gains = (draws - bar - _LOST_IN_NOISE).clip(0).mean(axis=1)
-            gains *= allowed & (gains >= least * (1 if chosen else entry_fee))
-            if not gains.any():
+            gains = _expected_gains(draws, bar)
+            is_worth_it = allowed & (gains >= (least if chosen else least * entry_fee))
+            if not is_worth_it.any():
                 break
-            row = int((gains / costs / fuss).argmax())
-            chosen.append(model.points[row])
+            scores = gains / costs / _COST_OF_A_CHANGE**changes
+            row = int(np.where(is_worth_it, scores, 0).argmax())
+            chosen.append(points[row])
             bar = np.maximum(bar, draws[row])
         return chosen
 
-    # A round of compiling lasts as long as its slowest job, so slow ones wait, and go in pairs.
-    slow = np.array([space.compiles_slowly(p) and p not in compiled for p in model.points])
-    near = model.sizes <= reach
+    # A round of compiling lasts as long as its slowest member, so slow ones wait, and go in pairs.
     return choose(near & ~slow, _COMPILED_TOGETHER, 1) or choose(near & slow, 2, _SLOW_ROUND)
 
 
@@ -84,23 +108,24 @@ def _just_below(space: Space, history: History, best: Point) -> list[Point]:
 
 def _until_one_runs(space: Space, history: History) -> Iterator[Point]:
     """From the start: smaller, then leaner, then with each other value of each setting."""
-    yield (base := space.start)
-    sizes, statuses = space.sizes, {seen.status for seen in history.values()}
+    base, sizes = space.start, space.sizes
+    statuses = {seen.status for seen in history.values()}
+    yield base
     if statuses - {"unsupported"}:
-        yield base.but(max((size for size in sizes if size <= base.size / 4), default=sizes[0]))
+        smaller = [size for size in sizes if size <= base.size / _FALLBACK_JUMP]
+        yield base.but(max(smaller, default=sizes[0]))
         yield base.but(sizes[0])
     if "oom" in statuses:
-        lean = {
-            key: value for key, value in _LEANEST.items() if value in space.choices.get(key, ())
-        }
+        leanest = {key: spell(declaration(key).leanest) for key in space.choices}
+        lean = {key: label for key, label in leanest.items() if label in space.choices[key]}
         small, base = base.but(sizes[0]), base.but(sizes[0], **lean)
         yield base
         if base in history and history[base].status != "oom":  # one of them cannot apply
-            yield from (small.but(None, **{key: value}) for key, value in lean.items())
+            yield from (small.but(None, **{key: label}) for key, label in lean.items())
     elif "error" in statuses:  # BatchNorm and contrastive losses fail on small batches
-        yield base.but(min((size for size in sizes if size >= base.size * 4), default=sizes[-1]))
+        larger = [size for size in sizes if size >= base.size * _FALLBACK_JUMP]
+        yield base.but(min(larger, default=sizes[-1]))
     for key, values in space.choices.items():
-        saves_memory = key in ("precision", "optimizer", "parallel", "compile")
-        if "unsupported" in statuses or ("oom" in statuses and saves_memory):
-            lighter = (value for value in values if "overhead" not in value)
-            yield from (base.but(None, **{key: value}) for value in lighter)
+        for label, value in values.items():
+            if "unsupported" in statuses or ("oom" in statuses and declaration(key).may_fit(value)):
+                yield base.but(None, **{key: label})

@@ -17,10 +17,11 @@ class CostModelSampler(optuna.samplers.BaseSampler):
     def __init__(self, space: Space, size_key: str) -> None:
         self.space, self._size_key = space, size_key
         self.compiled: set[Point] = set()
-        self._proposed: tuple[int, list[Point]] = -1, []  # after so many trials, these
+        # The latest proposals, and the length of the history that they follow from.
+        self._proposed: tuple[int, list[Point]] = -1, []
         self.distributions: dict[str, BaseDistribution] = {
             size_key: CategoricalDistribution(space.sizes),
-            **{key: CategoricalDistribution(values) for key, values in space.choices.items()},
+            **{key: CategoricalDistribution(list(labels)) for key, labels in space.choices.items()},
         }
 
     def params(self, point: Point) -> dict[str, Any]:

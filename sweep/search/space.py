@@ -1,8 +1,14 @@
 """The search's vocabulary: points, what was seen at them, and the space that they span."""
 
+import functools
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
-Variant = tuple[tuple[str, str], ...]  # every searched setting but the size, as key and value
+from sweep.catalog.declaration import SpeedSetting
+from sweep.catalog.settings import SETTINGS
+
+Variant = tuple[tuple[str, str], ...]  # every searched setting but the size, as key and label
 
 
 @dataclass(frozen=True, order=True)
@@ -31,20 +37,49 @@ class Seen:
 
 @dataclass(frozen=True, kw_only=True)
 class Space:
+    """Every size with every choice for each setting. It is far too large to list."""
+
     sizes: tuple[int, ...]  # ascending
-    choices: dict[str, tuple[str, ...]]
+    choices: dict[str, dict[str, Any]]  # for each key, its checked values by their labels
     start: Point
     on_gpu: bool
     always_compiles: bool = False  # the user has fixed a compile mode
 
+    def neighbours(self, variant: Variant) -> Iterator[Variant]:
+        """The variants that differ from this one in one setting."""
+        for place, (key, own) in enumerate(variant):
+            for label in self.choices[key]:
+                if label != own:
+                    yield (*variant[:place], (key, label), *variant[place + 1 :])
+
+    def traits(self, variant: Variant) -> dict[str, float]:
+        values = {key: self.choices[key][label] for key, label in variant}
+        found: dict[str, float] = {}
+        for key, label in variant:
+            setting = declaration(key)
+            if setting.traits:
+                found |= setting.traits(values[key], values)
+            elif (key, label) not in self.start.variant or f"{key}={label}" in setting.priors:
+                found[f"{key}={label}"] = 1.0
+        return {trait: float(amount) for trait, amount in found.items() if amount}
+
+    def _scopes(self, pairs: Iterable[tuple[str, str]]) -> set[str]:
+        scopes = (declaration(key).compile_scope(self.choices[key][label]) for key, label in pairs)
+        return set(filter(None, scopes))
+
     def compiles(self, point: Point) -> bool:
-        return self.always_compiles or dict(point.variant).get("compile", "false") != "false"
+        return self.always_compiles or bool(self._scopes(point.variant))
 
     def compiles_slowly(self, point: Point) -> bool:
         """The whole model, where one layer might do: that takes about four times as long."""
-        by_blocks = [mode for mode in self.choices.get("compile", ()) if mode.startswith("blocks")]
-        mode = dict(point.variant).get("compile")
-        return bool(by_blocks) and mode not in ("false", *by_blocks)
+        every = ((key, label) for key, labels in self.choices.items() for label in labels)
+        return "model" in self._scopes(point.variant) and "blocks" in self._scopes(every)
+
+
+@functools.cache
+def declaration(key: str) -> SpeedSetting:
+    """Of a key that is not a speed setting, nothing is known but its name."""
+    return SETTINGS.get(key) or SpeedSetting(key=key, title=key, values=Any, stage=None)
 
 
 History = dict[Point, Seen]

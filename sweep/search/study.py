@@ -24,8 +24,14 @@ from sweep.search.sampler import CostModelSampler, ask_for, tell_screened
 from sweep.search.seen import seen_in
 from sweep.search.space import Point
 
-_SCREEN_STEP_SECONDS = 0.2
-_CLEARLY_SLOWER = 0.6  # of the best throughput
+_SCREEN_STEP_SECONDS = 0.2  # a screening trial accumulates until one step fills a timed block
+_FEWEST_MICRO_BATCHES, _MOST_MICRO_BATCHES = 4, 16
+_SLOW_MICRO_BATCH_SECONDS = 0.25  # two such micro-batches are enough for a step
+_CLEARLY_SLOWER = 0.6  # of the best throughput; below it, one block settles the matter
+# For the estimate of how long a confirmation takes:
+_CACHED_SHARE = 0.8  # of a cold first step, what a warm compile cache saves
+_STEPS_OF_A_TRIAL = 6  # the first, two of warm-up and three blocks
+_CONFIRMATIONS = 2.4  # two, with a fifth to spare
 
 
 def run_study(plan: StudyPlan, run: Coordinator, deadline: float | None) -> None:
@@ -48,7 +54,7 @@ def run_study(plan: StudyPlan, run: Coordinator, deadline: float | None) -> None
 
 
 def _typical(ledger: Ledger, first: Record) -> Record:
-    """The start's first attempt, unless later ones belie it."""
+    """The start's first attempt, or a typical one if the later attempts were far faster."""
     own = [r for r in ledger.records if r.ok and r.role != "screen" and r.varied == first.varied]
     return entry.record if first.ok and (entry := Entry(tuple(own))).started_slowly else first
 
@@ -119,9 +125,9 @@ class _Study:
         point = self._plan.point_of(record)
         # Without accumulation there is one set of gradients fewer, so memory would be understated.
         understates = record.ok and record.config["accumulation"] == 1
-        return (
-            None if understates and self._plan.accumulation(point.size) not in (1, None) else point
-        )
+        if understates and self._plan.accumulation(point.size) not in (1, None):
+            return None
+        return point
 
     def _tell(self, asked: optuna.Trial, point: Point, record: Record) -> None:
         self._screened[point] = record
@@ -140,10 +146,11 @@ class _Study:
         real = self._plan.accumulation(point.size)
         rates = [record.per_second("samples") or 0 for record in self._ledger.records]
         if real is None or not any(rates):
-            return self._plan.trial(point, real and min(real, 4))
+            return self._plan.trial(point, min(real, _FEWEST_MICRO_BATCHES) if real else None)
         seconds = point.size * self._plan.start.spec.parallel.world_size / max(rates)
-        count = max(2 if seconds > 0.25 else 4, math.ceil(_SCREEN_STEP_SECONDS / seconds))
-        return self._plan.trial(point, min(real, count, 16))
+        fewest = 2 if seconds > _SLOW_MICRO_BATCH_SECONDS else _FEWEST_MICRO_BATCHES
+        count = max(fewest, math.ceil(_SCREEN_STEP_SECONDS / seconds))
+        return self._plan.trial(point, min(real, count, _MOST_MICRO_BATCHES))
 
     def _screening_ends(self) -> float | None:
         """When to stop, so that the best setting so far can still be confirmed twice."""
@@ -155,9 +162,11 @@ class _Study:
             return deadline
         real = self._plan.accumulation(leader.size) if leader else None
         longer = (real or 1) / (record.config["accumulation"] or 1) - 1 if real else 0
-        compiling = (record.first_step_seconds or 0) * (record.compile_cache == "cold")
-        seconds = record.wall_seconds - 0.8 * compiling + CONFIRM_SECONDS
-        return deadline - 2.4 * (seconds + 6 * longer * (record.seconds_per_step or 0))
+        seconds = record.wall_seconds + CONFIRM_SECONDS
+        seconds += _STEPS_OF_A_TRIAL * longer * (record.seconds_per_step or 0)
+        if record.compile_cache == "cold":
+            seconds -= _CACHED_SHARE * (record.first_step_seconds or 0)
+        return deadline - _CONFIRMATIONS * seconds
 
     def _screen(self) -> None:
         run, sampler = self._run, self._sampler

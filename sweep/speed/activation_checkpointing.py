@@ -1,7 +1,6 @@
 """Recompute some layers' activations in the backward pass, in place of keeping them."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,11 +8,15 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from sweep.speed.structure import Forward, wrap_forward
+from sweep.speed.target import Target
+
+_ROUNDING = 1e-9  # so that 0.3 of 10 layers is 3, although the product is a little more
 
 
-def checkpoint_layers(layers: Sequence[nn.Module], share: float) -> None:
+def apply(share: float, target: Target) -> None:
     """The first layers are chosen: they are recomputed last, when most memory is free again."""
-    for layer in layers[: math.ceil(share * len(layers) - 1e-9)]:
+    layers = target.needed_layers("activation_checkpointing")
+    for layer in layers[: math.ceil(share * len(layers) - _ROUNDING)]:
         wrap_forward(layer, _recomputed)
 
 

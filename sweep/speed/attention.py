@@ -1,4 +1,4 @@
-"""Settings that hold for the whole process: the attention kernel and the CUDA allocator."""
+"""The kernel behind `scaled_dot_product_attention`. The choice holds for the whole process."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,6 +8,7 @@ import torch.compiler.config
 from torch import nn
 
 from sweep.base.errors import Unsupported
+from sweep.speed.target import Target
 
 
 def uses_attention(model: nn.Module, files: Iterable[str]) -> bool:
@@ -22,10 +23,12 @@ def uses_attention(model: nn.Module, files: Iterable[str]) -> bool:
     )
 
 
-def choose_attention(name: str, device: torch.device) -> None:
-    if name == "auto":
-        return
-    if device.type != "cuda" and name in ("cudnn", "efficient"):
+def apply(name: str, target: Target) -> None:
+    if target.facts and not target.facts.has_attention:
+        raise Unsupported("This model does not use torch's attention kernels; use attention=auto.")
+    if target.facts and target.spec.data.batching == "pack":
+        raise Unsupported("Packed rows have an attention kernel of their own; use attention=auto.")
+    if target.device.type != "cuda" and name in ("cudnn", "efficient"):
         raise Unsupported(f"attention={name} needs a GPU; a CPU has flash and math.")
     # The compile cache's key leaves these flags out, and would serve another kernel's graph.
     torch.compiler.config.cache_key_tag += f" attention={name}"
@@ -33,12 +36,3 @@ def choose_attention(name: str, device: torch.device) -> None:
     torch.backends.cuda.enable_flash_sdp(name == "flash")
     torch.backends.cuda.enable_mem_efficient_sdp(name == "efficient")
     torch.backends.cuda.enable_math_sdp(name == "math")
-
-
-def choose_allocator(name: str, device: torch.device) -> None:
-    """This holds for memory that is reserved from now on."""
-    if name == "default":
-        return
-    if device.type != "cuda":
-        raise Unsupported("allocator=expandable is a mode of the CUDA allocator; it needs a GPU.")
-    torch._C._accelerator_setAllocatorSettings("expandable_segments:True")

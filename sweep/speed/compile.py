@@ -11,26 +11,22 @@ import torch._functorch.config
 from torch import nn
 
 from sweep.base.errors import BadInput, Unsupported, nearest
-from sweep.catalog.spec import Compile
+from sweep.catalog.groups import Compile
 from sweep.speed.structure import Forward, parts_beside, wrap_forward
+from sweep.speed.target import Target
 
 
-def compile_model(
-    model: nn.Module,
-    setting: Compile,
-    *,
-    device: torch.device,
-    layers: Sequence[nn.Module],
-    fused_head: nn.Module | None,
-    static: bool,
-) -> None:
-    _check_toolchain(setting, device)
+def apply(setting: Compile, target: Target) -> None:
+    model = target.model
     if setting.scope == "blocks":
+        layers = target.needed_layers("compile=blocks")
         parts = [*layers, *_python_norms(model, set(layers))]
+    elif target.eager_part is None:
+        parts = [model]
     else:
-        # A fused head hands on a placeholder that the compiler must not trace.
-        parts = [model] if fused_head is None else list(parts_beside(model, fused_head))
-    # Past this limit torch would run eagerly and only log it. Unlike parts each need a graph.
+        parts = list(parts_beside(model, target.eager_part))
+    _check_toolchain(setting, target.device)
+    # Past this limit torch would run eagerly and only log it. Each part may need its own graphs.
     torch._dynamo.config.recompile_limit = max(
         torch._dynamo.config.recompile_limit, 8 + 2 * len(parts)
     )
@@ -43,7 +39,7 @@ def compile_model(
         def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             return forward(module, *args, **kwargs)
 
-        return torch.compile(call, dynamic=False if static else None, options=options)
+        return torch.compile(call, dynamic=False if target.static else None, options=options)
 
     for part in parts:
         wrap_forward(part, compiled)

@@ -16,10 +16,26 @@ from torch.utils._pytree import tree_map_only
 from sweep.base.errors import Unsupported
 from sweep.speed.kernels.linear_cross_entropy import linear_cross_entropy
 from sweep.speed.structure import wrap_forward
+from sweep.speed.target import Target
 
 _METADATA = {"size", "dim", "numel", "__len__", "is_floating_point"}
 _PROPERTIES = {"shape", "ndim", "dtype", "device", "is_cuda"}
 _RESHAPES = {"view", "reshape", "flatten"}
+
+
+def apply(value: bool, target: Target) -> None:
+    if target.head is None:
+        raise Unsupported("fused_loss needs the output projection; name it in `head`.")
+    fuse_head(target.head)
+    target.eager_part = target.head  # the compiler must not trace the placeholder
+
+
+def verify(value: bool, target: Target) -> None:
+    if target.head is not None and not fused_calls(target.head):
+        raise Unsupported(
+            "fused_loss needs the head's output to go straight into a plain "
+            "cross_entropy, and this model changes or uses it otherwise."
+        )
 
 
 def fuse_head(head: nn.Module) -> None:

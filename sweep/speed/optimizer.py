@@ -11,7 +11,7 @@ from hydra.utils import get_object
 from torch import nn
 
 from sweep.base.errors import BadInput, Unsupported, install_hint, nearest
-from sweep.catalog.spec import Scheduler
+from sweep.catalog.groups import Scheduler
 from sweep.speed.structure import find_head
 
 ParamGroups = Iterable[dict[str, Any]] | Callable[[nn.Module], Iterable[dict[str, Any]]]

@@ -6,7 +6,8 @@ import torch
 from torch import nn
 
 from sweep.base.errors import Unsupported, optional_import
-from sweep.catalog.spec import Precision
+from sweep.catalog.groups import Precision
+from sweep.speed.target import Target
 
 _TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -47,21 +48,26 @@ def resolve_precision(precision: Precision, device: torch.device) -> Numerics:
     )
 
 
-def apply_precision(model: nn.Module, numerics: Numerics, device: torch.device) -> None:
-    if device.type == "cuda":
+def apply_precision(numerics: Numerics, target: Target) -> None:
+    if target.device.type == "cuda":
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = numerics.tf32
-    if numerics.weights is torch.float32:
-        return
+    if numerics.weights is not torch.float32:
+        _cast_weights(target.model, numerics.weights)
+    if width := target.spec.precision.fp8_width:
+        _use_float8(target.model, width, target.head)
+
+
+def _cast_weights(model: nn.Module, dtype: torch.dtype) -> None:
     for module in model.modules():
         if isinstance(module, nn.modules.batchnorm._NormBase):
-            module.to(numerics.weights)  # its statistics must match its weights
+            module.to(dtype)  # its statistics must match its weights
         # Other buffers, such as rotary frequencies, need their precision.
         for parameter in module.parameters(recurse=False):
             if parameter.is_floating_point():
-                parameter.data = parameter.data.to(numerics.weights)
+                parameter.data = parameter.data.to(dtype)
 
 
-def use_float8(model: nn.Module, least_width: int, head: nn.Module | None) -> None:
+def _use_float8(model: nn.Module, least_width: int, head: nn.Module | None) -> None:
     """Casting to float8 costs time in proportion to a layer's sides, so only wide layers gain."""
     float8 = optional_import("torchao.float8", "torchao")
 

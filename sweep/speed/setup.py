@@ -1,55 +1,18 @@
-"""Apply a configuration to a model, for the worker's loop and the user's own alike."""
+"""The optimizer's side of a training step, for the built-in loop and the user's own alike."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from sweep.base.errors import BadInput, Unsupported
+from sweep.base.errors import BadInput
 from sweep.catalog.spec import TrialSpec
-from sweep.speed.activation_checkpointing import checkpoint_layers
-from sweep.speed.attention import choose_allocator, choose_attention
-from sweep.speed.compile import compile_model
-from sweep.speed.fused_loss import fuse_head
+from sweep.speed.applying import prepare_process, speed_up
 from sweep.speed.optimizer import ParamGroups, build_optimizer, build_scheduler
-from sweep.speed.precision import Numerics, apply_precision, resolve_precision, use_float8
+from sweep.speed.precision import Numerics, apply_precision, resolve_precision
 from sweep.speed.structure import find_head, find_layers
-
-
-def speed_up(
-    model: nn.Module,
-    spec: TrialSpec,
-    numerics: Numerics,
-    *,
-    device: torch.device,
-    layers: Sequence[nn.Module],
-    head: nn.Module | None,
-    static: bool,
-) -> None:
-    """Change `model` in place. `static` promises that batches have one shape."""
-    for setting, wanted in (
-        ("compile=blocks", spec.compile.scope == "blocks"),
-        ("activation_checkpointing", spec.activation_checkpointing),
-    ):
-        if wanted and not layers:
-            raise Unsupported(
-                f"{setting} needs the model's repeated layers; name them in `layers`."
-            )
-    if spec.fused_loss and head is None:
-        raise Unsupported("fused_loss needs the output projection; name it in `head`.")
-    choose_attention(spec.attention, device)
-    apply_precision(model, numerics, device)
-    if spec.precision.fp8_width:
-        use_float8(model, spec.precision.fp8_width, head)
-    if spec.fused_loss and head is not None:
-        fuse_head(head)
-    checkpoint_layers(layers, float(spec.activation_checkpointing))
-    if spec.compile.enabled:
-        fused = head if spec.fused_loss else None
-        compile_model(
-            model, spec.compile, device=device, layers=layers, fused_head=fused, static=static
-        )
+from sweep.speed.target import Target
 
 
 class Setup:
@@ -133,10 +96,12 @@ def set_up(
     automatic = "cuda" if torch.cuda.is_available() else "cpu"
     place = torch.device(device or (automatic if spec.device == "auto" else spec.device))
     numerics = resolve_precision(spec.precision, place)
-    choose_allocator(spec.allocator, place)
+    prepare_process(spec, place)
     model.to(place)
     head = find_head(model) if head is None else head
     layers = find_layers(model) if layers is None else list(layers)
-    speed_up(model, spec, numerics, device=place, layers=layers, head=head, static=False)
+    target = Target(model=model, spec=spec, device=place, layers=layers, head=head)
+    apply_precision(numerics, target)
+    speed_up(target)
     groups = param_groups(model) if callable(param_groups) else param_groups
     return Setup(model, spec, numerics, device=place, groups=groups, head=head)

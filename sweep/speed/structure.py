@@ -23,6 +23,12 @@ def find_layers(model: nn.Module) -> list[nn.Module]:
     return [layer for child in children for layer in find_layers(child)]
 
 
+def module_kinds(model: nn.Module) -> tuple[str, ...]:
+    """The names of torch.nn's classes that the model's modules are, or inherit from."""
+    classes = {base for kind in set(map(type, model.modules())) for base in kind.__mro__}
+    return tuple(sorted(cls.__name__ for cls in classes if getattr(nn, cls.__name__, None) is cls))
+
+
 def find_head(model: nn.Module) -> nn.Module | None:
     if callable(getter := getattr(model, "get_output_embeddings", None)):
         head = getter()

@@ -11,15 +11,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from sweep.base.errors import BadInput, Unsupported
+from sweep.base.errors import BadInput
 from sweep.base.fingerprint import fingerprint
 from sweep.catalog.spec import TrialSpec, parse_spec
 from sweep.models.built import Built
 from sweep.models.load import load_workload
 from sweep.records.record import Facts
-from sweep.speed.attention import choose_allocator, uses_attention
-from sweep.speed.precision import Numerics, resolve_precision
-from sweep.speed.setup import Setup, speed_up
+from sweep.speed.allocator import environment_asks_for_expandable
+from sweep.speed.applying import prepare_process, speed_up
+from sweep.speed.attention import uses_attention
+from sweep.speed.precision import Numerics, apply_precision, resolve_precision
+from sweep.speed.setup import Setup
+from sweep.speed.structure import module_kinds
+from sweep.speed.target import Target
 from sweep.worker.channel import Channel
 from sweep.worker.drivers.loop.feed import (
     Feed,
@@ -41,6 +45,7 @@ from sweep.worker.ranks import Ranks, join_ranks
 class Assembly:
     spec: TrialSpec
     built: Built
+    target: Target
     caller: Caller
     step: Step
     feed: Feed
@@ -110,7 +115,7 @@ def assemble(order: WorkOrder, channel: Channel) -> Assembly:
             "emulated_precision",
             f"This CPU emulates {spec.precision.compute}, which is slow; fp32 is native.",
         )
-    choose_allocator(spec.allocator, device)
+    prepare_process(spec, device)
     meter = GpuMeter(spec, device, channel) if device.type == "cuda" else CpuMeter(spec, channel)
     channel.send(memory=meter.limits)
     ranks = join_ranks(order, spec, device)
@@ -131,10 +136,6 @@ def assemble(order: WorkOrder, channel: Channel) -> Assembly:
         spec = _with_token_target(spec, feed, ranks)
     facts = _facts(built, feed)
     channel.send(facts=facts, environment=describe_environment(device))
-    if spec.attention != "auto" and not facts.has_attention:
-        raise Unsupported("This model does not use torch's attention kernels; use attention=auto.")
-    if spec.attention != "auto" and spec.data.batching == "pack":
-        raise Unsupported("Packed rows have an attention kernel of their own; use attention=auto.")
     _warn_about(built, spec, channel)
     if isinstance(feed, PooledFeed) and not feed.shows_size:
         channel.warn(
@@ -145,21 +146,24 @@ def assemble(order: WorkOrder, channel: Channel) -> Assembly:
 
     caller = Caller(workload.model).to(home)
     groups = _groups(built)
-    speed_up(
-        workload.model,
-        spec,
-        numerics,
+    target = Target(
+        model=workload.model,
+        spec=spec,
         device=device,
         layers=layers,
         head=workload.head,
         static=feed.static,
+        facts=facts,
     )
+    apply_precision(numerics, target)
+    speed_up(target)
     root, groups = distribute(caller, spec, device, layers, groups)
     setup = Setup(caller, spec, numerics, device=device, groups=groups, head=workload.head)
     seed_everything(spec.seed, ranks.rank, 1, 1)  # dropout differs between ranks
     return Assembly(
         spec=spec,
         built=built,
+        target=target,
         caller=caller,
         step=Step(root, workload.loss, setup),
         feed=feed,
@@ -226,6 +230,7 @@ def _facts(built: Built, feed: Feed) -> Facts:
         has_head=type(workload.head) is nn.Linear,
         has_attention=uses_attention(workload.model, built.files),
         has_param_groups=workload.param_groups is not None,
+        module_kinds=module_kinds(workload.model),
         source_files={path: fingerprint(path) for path in built.files},
     )
 
@@ -240,8 +245,7 @@ def _warn_about(built: Built, spec: TrialSpec, channel: Channel) -> None:
             "The model has BatchNorm, which sees one micro-batch at a time, so another "
             "batch_size changes the maths; fix batch_size if that matters.",
         )
-    inherited = (os.environ.get(f"PYTORCH_{kind}ALLOC_CONF", "") for kind in ("", "CUDA_"))
-    if spec.allocator == "default" and "expandable_segments:True" in "".join(inherited):
+    if spec.speed["allocator"] == "default" and environment_asks_for_expandable():
         channel.warn(
             "unused_setting",
             "allocator=default runs with expandable segments, because PYTORCH_ALLOC_CONF or "

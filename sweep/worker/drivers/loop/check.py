@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from sweep.base.errors import BadInput, RunError
-from sweep.catalog.spec import CustomModel, parse_spec
+from sweep.catalog.models import CustomModel
+from sweep.catalog.spec import parse_spec
 from sweep.models.built import Built
 from sweep.models.custom import bind_factory
 from sweep.models.load import load_workload

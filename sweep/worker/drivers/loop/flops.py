@@ -48,7 +48,7 @@ def utilization(assembly: Assembly, blocks: list[Block]) -> float | None:
 
 def _counted(assembly: Assembly, samples: int, tokens: int) -> float | None:
     """Count one eager micro-batch, and scale it to the timed ones. Padding is not credited."""
-    if assembly.spec.activation_checkpointing or assembly.ranks.size > 1:
+    if assembly.spec.speed["activation_checkpointing"] or assembly.ranks.size > 1:
         return None  # the count would include recomputation, or leave ranks out of step
     workload = assembly.built.workload
     ((batch, _, _),) = itertools.islice(assembly.feed.typical(), 1)

@@ -56,9 +56,8 @@ def time_phases(assembly: Assembly, micros: Iterator[Micro], steps: int) -> dict
     def switch(old: tuple[str, ...], new: str) -> Any:
         return lambda *_: timeline.mark(new) if timeline.marks[-1][0] in old else None
 
-    # The built-in and Hugging Face models compute their loss inside their call.
     hooks = []
-    if assembly.spec.model.kind in ("custom", "timm"):
+    if not assembly.spec.model.computes_loss:
         hooks.append(model.register_forward_pre_hook(switch(("forward", "loss"), "model")))
         hooks.append(model.register_forward_hook(switch(("model",), "loss")))
     assembly.synchronize()

@@ -10,7 +10,7 @@ from torch._dynamo.utils import counters
 
 from sweep.base.errors import Unsupported
 from sweep.records.record import Block
-from sweep.speed.fused_loss import fused_calls
+from sweep.speed.applying import verify
 from sweep.worker.drivers.loop.assembly import Assembly
 from sweep.worker.drivers.loop.feed import Micro
 from sweep.worker.drivers.loop.step import Mark, Tally
@@ -93,7 +93,7 @@ class Runner:
     def first_step(self, micros: Iterator[Micro], also: Mark | None = None) -> Timed:
         """Also makes sure that the settings took effect, so that no row is mislabelled."""
         assembly, graphs = self._assembly, _graphs()
-        spec, channel, head = assembly.spec, assembly.channel, assembly.built.workload.head
+        spec, channel = assembly.spec, assembly.channel
         if spec.compile.wants_cuda_graphs and assembly.feed.varied and self._one.is_cuda:
             raise Unsupported(
                 "CUDA graphs need batches of one shape; use data.batching=pack or compile=blocks."
@@ -111,11 +111,8 @@ class Runner:
                     "Nothing was compiled, so the trial would run eagerly. `loss` must call the "
                     "model or its layers, and TORCHDYNAMO_DISABLE must not be set."
                 )
-            if phase == "backward" and spec.fused_loss and head and not fused_calls(head):
-                raise Unsupported(
-                    "fused_loss needs the head's output to go straight into a plain "
-                    "cross_entropy, and this model changes or uses it otherwise."
-                )
+            if phase == "backward":
+                verify(assembly.target)
 
         timed = self.block(micros, 1, mark)
         if spec.compile.wants_cuda_graphs and counters["inductor"]["cudagraph_skips"]:

@@ -1,0 +1,160 @@
+"""Every speed setting, declared once. The search, `apply`, reports and exports loop over these.
+
+A study's records list their settings in this order, so a new one goes after the last that is
+searched unasked.
+"""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from sweep.base.checking import Flag, Share
+from sweep.catalog.declaration import Effect, Export, Situation, SpeedSetting, Trainer
+from sweep.catalog.groups import Compile, Parallel, Precision
+
+
+def _compile_candidates(situation: Situation) -> list[str]:
+    has_layers, on_gpu = situation.facts.has_layers, situation.on_gpu
+    # CUDA graphs replay one shape, on weights that stay where they are.
+    graphs = on_gpu and not situation.facts.varied_shapes and not situation.sharded
+    possible = {
+        "blocks": has_layers,
+        "true": True,
+        "blocks-lean": has_layers and on_gpu,
+        "blocks-reduce-overhead": has_layers and graphs,
+        "reduce-overhead": graphs,
+    }
+    return [option for option, applies in possible.items() if applies]
+
+
+def _compile_traits(value: Compile, others: Mapping[str, Any]) -> dict[str, float]:
+    is_unusual = value.mode not in (None, "default", "reduce-overhead") or bool(value.options)
+    return {
+        "compiled": value.enabled,
+        "whole": value.scope == "model",
+        "graphs": value.wants_cuda_graphs,
+        "lean": value.memory_budget is not None,
+        f"compile={value.preset}": is_unusual,
+    }
+
+
+def _compile_export(value: Compile, trainer: Trainer) -> Export | None:
+    if trainer != "transformers" or value.scope != "model" or value.wants_cuda_graphs:
+        return None
+    lost = ["compile.options"] if value.options else []
+    if value.memory_budget is not None:
+        lost.append("compile.memory_budget")
+    return Export({"torch_compile": True, "torch_compile_mode": value.mode}, lost)
+
+
+COMPILE = SpeedSetting(
+    key="compile",
+    title="Compilation",
+    values=Compile,
+    stage="last",
+    candidates=_compile_candidates,
+    traits=_compile_traits,
+    priors={
+        "compiled": Effect((-0.25, 0.2), (-0.4, 0.3), (-0.25, 0.2), cpu=(-0.05, 0.2)),
+        "whole": Effect((0.02, 0.06), (-0.15, 0.25), (0, 0.15)),
+        "graphs": Effect((0.02, 0.02), (-1.3, 0.6), (0.15, 0.2)),
+        "lean": Effect((0.012, 0.008), (0, 0.02), (-0.2, 0.06)),
+    },
+    may_fit=lambda value: not value.wants_cuda_graphs,
+    advised=True,
+    compile_scope=lambda value: value.scope,
+    export=_compile_export,
+)
+
+
+def _fused_loss_traits(value: bool, others: Mapping[str, Any]) -> dict[str, float]:
+    compiled = "compile" in others and others["compile"].enabled
+    return {"fused": value, "compiled and fused": value and compiled}
+
+
+FUSED_LOSS = SpeedSetting(
+    key="fused_loss",
+    title="Fused output projection and loss",
+    values=Flag,
+    candidates=lambda situation: [True] if situation.facts.has_head else [],
+    traits=_fused_loss_traits,
+    priors={
+        # Its buffer has one size, which looks like activations that grow more slowly than a batch.
+        "fused": Effect(
+            (-0.12, 0.13), (0, 0.05), (-0.5, 0.35), cpu=(-0.05, 0.2), memory_bend=(-0.02, 0.05)
+        ),
+        # The compiler fuses part of a plain loss too, so the two gains overlap.
+        "compiled and fused": Effect((0.02, 0.06), (0, 0.05), (0.05, 0.15)),
+    },
+    leanest=True,
+    advised=True,
+)
+
+
+def _attention_candidates(situation: Situation) -> list[str]:
+    applies = situation.on_gpu and situation.facts.has_attention and not situation.packs
+    return ["cudnn", "flash"] if applies else []
+
+
+ATTENTION = SpeedSetting(
+    key="attention",
+    title="Attention kernel",
+    values=Literal["auto", "cudnn", "flash", "efficient", "math"],
+    candidates=_attention_candidates,
+    priors={
+        "attention=cudnn": Effect((0, 0.03), (0, 0.03), (0, 0.02)),
+        "attention=flash": Effect((0.025, 0.04), (0, 0.03), (0, 0.02)),
+    },
+)
+
+
+def _checkpointing_export(share: float, trainer: Trainer) -> Export | None:
+    if trainer != "transformers":
+        return None
+    lost = [f"activation_checkpointing={share} (all layers)"] if share < 1 else []
+    return Export({"gradient_checkpointing": True}, lost)
+
+
+ACTIVATION_CHECKPOINTING = SpeedSetting(
+    key="activation_checkpointing",
+    title="Recomputed activations",
+    values=Flag | Share,
+    candidates=lambda situation: [0.5, True] if situation.facts.has_layers else [],
+    traits=lambda share, others: {"checkpointed": share, "all checkpointed": share == 1},
+    priors={
+        "checkpointed": Effect((0.25, 0.05), (0.35, 0.15), (-1.0, 0.3)),
+        "all checkpointed": Effect((0, 0.01), (0, 0.02), (-0.5, 0.4)),
+    },
+    leanest=True,
+    export=_checkpointing_export,
+)
+
+ALLOCATOR = SpeedSetting(
+    key="allocator",
+    title="CUDA allocator",
+    values=Literal["default", "expandable"],
+    stage="process",
+    candidates=lambda situation: ["expandable"] if situation.on_gpu else [],
+    priors={"allocator=expandable": Effect((0.003, 0.003), (0, 0.01), (-0.1, 0.08))},
+    leanest="expandable",
+    changes_graph=False,
+    export=lambda value, trainer: Export(
+        lost=["allocator=expandable (set PYTORCH_ALLOC_CONF=expandable_segments:True)"]
+    ),
+)
+
+# These three are searched only among values that the user lists.
+_STATE: dict[str, Any] = {"stage": None, "changes_state": True, "may_fit": lambda value: True}
+PRECISION = SpeedSetting(
+    key="precision", title="Precision", values=Precision, keeps_maths=False, **_STATE
+)
+OPTIMIZER = SpeedSetting(
+    key="optimizer",
+    title="Optimizer",
+    values=dict[str, Any],
+    keeps_maths=False,
+    changes_graph=False,
+    **_STATE,
+)
+PARALLEL = SpeedSetting(key="parallel", title="Parallelism", values=Parallel, **_STATE)
+
+SETTINGS = {each.key: each for each in list(globals().values()) if isinstance(each, SpeedSetting)}

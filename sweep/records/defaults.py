@@ -1,0 +1,66 @@
+"""Today's defaults. A stored config is filled up with them, so a new key blocks no old run."""
+
+import copy
+import functools
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+
+BUILT_IN = Path(str(resources.files("sweep.conf")))
+
+
+@functools.cache
+def _read(name: str) -> dict[str, Any]:
+    content: Any = OmegaConf.to_container(OmegaConf.load(BUILT_IN / f"{name}.yaml"))
+    return dict(content)
+
+
+@functools.cache
+def _default_options() -> dict[str, str]:
+    """Each group's option, from the `defaults` list of config.yaml."""
+    choices = [choice for choice in _read("config")["defaults"] if isinstance(choice, dict)]
+    return {group: option for choice in choices for group, option in choice.items()}
+
+
+def default_of(key: str) -> Any:
+    """A top-level key's value, or the name of a group's option."""
+    return _default_options().get(key) or _read("config")[key]
+
+
+def _option(group: str, name: str) -> dict[str, Any]:
+    """A built-in option, over the options that it extends."""
+    own = dict(_read(f"{group}/{name}"))
+    values: dict[str, Any] = {}
+    for parent in own.pop("defaults", []):
+        if parent != "_self_":
+            values |= _option(group, parent)
+    return values | own
+
+
+def filled_group(group: str, stored: dict[str, Any]) -> dict[str, Any]:
+    """A stored group, with the keys that the option for its kind has gained since."""
+    if group == "optimizer":  # its keys are the arguments of whichever class it names
+        return stored
+    name = stored.get("kind")
+    if not (BUILT_IN / group / f"{name}.yaml").is_file():
+        name = default_of(group)
+    defaults = _option(group, str(name))
+    if defaults.get("kind") != stored.get("kind"):
+        return stored
+    return stored | {key: copy.deepcopy(defaults[key]) for key in defaults if key not in stored}
+
+
+def filled(stored: dict[str, Any]) -> dict[str, Any]:
+    """`stored` with today's default for each key that it lacks."""
+    config = dict(stored)
+    for key, default in _read("config").items():
+        if isinstance(default, dict) and isinstance(config.get(key), dict):
+            config[key] = copy.deepcopy(default) | config[key]
+        elif key != "defaults":
+            config.setdefault(key, copy.deepcopy(default))
+    for group in _default_options():
+        if isinstance(config.get(group), dict):
+            config[group] = filled_group(group, config[group])
+    return config

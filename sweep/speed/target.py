@@ -1,0 +1,30 @@
+"""What a speed setting is applied to."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from sweep.base.errors import Unsupported
+from sweep.catalog.spec import TrialSpec
+from sweep.records.record import Facts
+
+
+@dataclass(kw_only=True)
+class Target:
+    model: nn.Module
+    spec: TrialSpec
+    device: torch.device
+    layers: Sequence[nn.Module]
+    head: nn.Module | None
+    static: bool = False  # all batches have one shape
+    facts: Facts | None = None  # known in a trial, where a setting without effect is refused
+    eager_part: nn.Module | None = None  # a setting has made this unfit for the compiler
+
+    def needed_layers(self, setting: str) -> Sequence[nn.Module]:
+        if not self.layers:
+            raise Unsupported(
+                f"{setting} needs the model's repeated layers; name them in `layers`."
+            )
+        return self.layers
