@@ -1,14 +1,22 @@
 """The timing logic, against a clock that the test controls."""
 
 import dataclasses
+import io
 import itertools
 
 import pytest
+import torch
 
 from sweep.catalog.spec import Measure
 from sweep.records.record import Block
+from sweep.worker.channel import Channel
 from sweep.worker.drivers.loop.runner import Runner
+from sweep.worker.measure.memory import CpuMeter
+from sweep.worker.measure.observer import Observer
+from sweep.worker.measure.stopwatch import Stopwatch
 from sweep.worker.measure.timing import Timed, drift, time_blocks, warm_up
+from sweep.worker.ranks import Ranks
+from tests.conftest import trial_of
 
 AUTOMATIC = Measure(
     warmup_steps=None, steps=None, blocks=3, seconds=1.0, block_seconds=0.2, settle_seconds=3.0
@@ -29,9 +37,19 @@ class Machine:
         return Timed(block, disturbed=any(n in self.compiles for n in numbers))
 
 
+def follow(schedule, machine):
+    try:
+        steps = next(schedule)
+        while True:
+            steps = schedule.send(machine(steps))
+    except StopIteration as end:
+        return end.value
+
+
 def measured(machine, period=1, **changes):
     settings = dataclasses.replace(AUTOMATIC, **changes)
-    return time_blocks(machine, settings, period, warm_up(machine, settings, period))
+    pace = follow(warm_up(settings, period), machine)
+    return follow(time_blocks(settings, period, pace), machine)
 
 
 @pytest.mark.parametrize("pace", [0.0003, 0.07, 2.5])
@@ -51,7 +69,7 @@ def test_warm_up_outlasts_compiling_and_a_slow_start():
 
 def test_a_rate_that_never_settles_does_not_hold_the_trial_up():
     machine = Machine(lambda n: 0.2 + 0.2 * (n % 2))
-    warm_up(machine, AUTOMATIC, 1)
+    follow(warm_up(AUTOMATIC, 1), machine)
     assert machine.now <= 3.2
 
 
@@ -90,3 +108,23 @@ def test_a_block_reads_the_clock_only_at_its_edges(build):
     ticks = itertools.count(start=10, step=4)
     block = Runner(training, clock=lambda: next(ticks)).block(training.feed.steps(), 5).block
     assert (block.seconds, block.micro_batches, block.samples, block.tokens) == (4, 15, 30, 240)
+
+
+def test_the_observer_measures_a_loop_that_it_does_not_drive():
+    now, channel = 0.0, Channel(io.StringIO())
+    observer = Observer(AUTOMATIC, CpuMeter(trial_of().spec, channel), Ranks(), channel)
+    stopwatch = None
+    for step in itertools.count():
+        stopwatch = stopwatch or Stopwatch(torch.device("cpu"), Ranks(), lambda: now)  # noqa: B023
+        for _ in range(2):
+            now += 0.025 + 0.1 * 0.5**step
+            stopwatch.micro_batch(4, 40, 64)
+        stopwatch.step_ended()
+        if stopwatch.steps == observer.steps_wanted:
+            observer.block_ended(stopwatch.stop())
+            stopwatch = None
+        if not observer.steps_wanted:
+            break
+    assert len(observer.blocks) >= 3
+    for block in observer.blocks:
+        assert block.tokens / block.seconds == pytest.approx(80 / 0.05, rel=0.01)

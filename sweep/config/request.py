@@ -115,14 +115,22 @@ class Request:
     def grid(self) -> list[Trial]:
         combinations = self.combinations()
         # Each value once first, so that a bad one is found without composing the whole grid.
-        for key in self.swept if len(self.swept) > 1 else ():
-            for setting in self.axes[key][1:]:
-                self.trial([*self.first, setting])
+        if len(self.swept) > 1:
+            for key in self.swept:
+                for setting in self.axes[key][1:]:
+                    self.trial([*self.first, setting])
         return [self.trial(settings, self.swept) for settings in combinations]
 
     def command(self, verb: str = "") -> str:
-        words = [verb] * bool(verb) + ["-m"] * self.multirun
-        return shlex.join(["python", "-m", "sweep", *words, *self.flags, *self.overrides])
+        return self._command(verb, self.multirun, self.overrides)
+
+    def _command(self, verb: str, multirun: bool, overrides: Sequence[str]) -> str:
+        words = ["python", "-m", "sweep"]
+        if verb:
+            words.append(verb)
+        if multirun:
+            words.append("-m")
+        return shlex.join([*words, *self.flags, *overrides])
 
     def config(self, settings: Sequence[Setting]) -> Config:
         """The resolved config. Of two settings for one key, the later counts."""
@@ -144,9 +152,7 @@ class Request:
             config=config,
             spec=spec,
             varied={key: by_key[key].label for key in varied if key in by_key},
-            command=shlex.join(
-                ["python", "-m", "sweep", *[verb] * bool(verb), *self.flags, *words]
-            ),
+            command=self._command(verb, False, words),
         )
 
     def _plan_batch(self, config: Config, given: dict[str, Setting]) -> None:
@@ -197,5 +203,7 @@ def _name_compile(config: Config, given: dict[str, Setting]) -> None:
         )
     node.update(scope=scope or "model", mode=mode or "default")
     if node["preset"] == "false" or given.keys() & {"compile.scope", "compile.mode"}:
-        parts = ["blocks"] * (scope == "blocks") + [str(mode)] * (node["mode"] != "default")
+        parts = ["blocks"] if scope == "blocks" else []
+        if node["mode"] != "default":
+            parts.append(str(mode))
         node["preset"] = "-".join(parts) or "true"

@@ -13,6 +13,7 @@ from sweep.base.errors import BadInput
 
 FORMAT_VERSION = 2  # a record of version 1 only lacks fields that have defaults
 HOST_BOUND = 0.9  # above this `host_share`, the device was waiting for the host
+_LEAK = 0.01  # less growth than this within one trial may be the allocator settling
 Status = Literal["ok", "oom", "diverged", "unsupported", "timeout", "interrupted", "error"]
 Role = Literal["grid", "baseline", "screen", "confirm", "train"]
 
@@ -65,7 +66,7 @@ class Memory:
 
     @property
     def grows(self) -> bool:
-        return self.growth >= 0.01
+        return self.growth >= _LEAK
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,8 @@ from sweep.records.record import Record
 
 TIE = 0.01  # finalists this close are told apart by their memory
 SMALL_BATCH_TOLERANCE = 0.02  # what a smaller global batch may cost, if the user left it open
-_BELIED = 1.25  # far beyond the drift of a host-bound run
+_FAR_FASTER = 1.25  # far beyond the drift of a host-bound run
+_SAME_MEMORY = 1.01  # peaks this close do not decide a tie
 
 
 @dataclass(frozen=True)
@@ -95,8 +96,8 @@ class Entry:
 
     @property
     def started_slowly(self) -> bool:
-        """Later attempts belie the first, as after a cold file cache."""
-        return self.ok and self.record.rate > self.attempts[0].rate * _BELIED
+        """Whether later attempts were far faster than the first, as after a cold file cache."""
+        return self.ok and self.record.rate > self.attempts[0].rate * _FAR_FASTER
 
     def over(self, other: "Entry") -> Estimate:
         return ratio_interval(self.rates, other.rates)
@@ -142,9 +143,8 @@ def choose_winner(entries: Iterable[Entry]) -> Entry | None:
 
     def preference(entry: Entry) -> tuple[float, ...]:
         samples = entry.record.per_step("samples") or 0
-        # Memory within a hundredth is the same memory.
         least = min(other.peak_bytes or 0 for other in finalists if other.rate.value >= floor)
-        memory = max(entry.peak_bytes or 0, least * 1.01)
+        memory = max(entry.peak_bytes or 0, least * _SAME_MEMORY)
         return (samples if open_batch else 0, memory, -entry.rate.value)
 
     return min((entry for entry in finalists if entry.rate.value >= floor), key=preference)

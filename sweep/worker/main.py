@@ -1,4 +1,4 @@
-"""A worker's whole life: one job, and how it ended."""
+"""A worker's whole life: one work order, and how it ended."""
 
 import traceback
 from typing import IO
@@ -23,10 +23,12 @@ def work(order: WorkOrder, stream: IO[str]) -> None:
             check_configs(order.configs)
         elif order.kind == "lengths":
             channel.send(longest=longest_example(order.configs[0]))
+        elif order.kind == "compile":
+            fill_compile_cache(order, channel)
+        elif order.kind == "trial":
+            run_trial(order, channel)
         else:
-            {"compile": fill_compile_cache, "trial": run_trial, "train": train}[order.kind](
-                order, channel
-            )
+            train(order, channel)
     except BaseException as error:  # the user's code may call sys.exit too
         if not isinstance(error, BadInput):
             traceback.print_exc()

@@ -92,7 +92,10 @@ class GpuMeter(Meter):
         free, self._total = torch.cuda.mem_get_info(device)
         now = self.nvml.process_bytes() or {}
         new = now.keys() - (before or {}).keys()
-        self._pid = os.getpid() if os.getpid() in now else new.pop() if len(new) == 1 else None
+        # In a container NVML may give the host's process ids. Ours is then the one that is new.
+        self._pid: int | None = os.getpid()
+        if self._pid not in now:
+            self._pid = new.pop() if len(new) == 1 else None
         self._context = self._reserved = self._allocated = 0
         if self._used_before is None:
             channel.warn(

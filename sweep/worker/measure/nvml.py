@@ -23,7 +23,8 @@ class Nvml:
         if self._handle is None:
             return None
         try:
-            return getattr(self._library, query)(*[self._handle] * of_device)
+            function = getattr(self._library, query)
+            return function(self._handle) if of_device else function()
         except (self._library.NVMLError, AttributeError):
             return None
 

@@ -2,16 +2,18 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
+from typing import TypeVar
 
 from sweep.catalog.spec import Measure
 from sweep.records.record import Block
 
-_SETTLED = 0.03  # two windows in a row agree this well
-_MARGIN = 1.1  # aim a little past the least block time
-_MOST_RESTARTS = 5
-_DRIFT = 0.05
+_SETTLED = 0.03  # warm-up is over when two windows in a row agree this well
+_MARGIN = 1.1  # aim a little past the least block time, so that few blocks fall short
+# A model that never stops compiling must not hold its trial up for ever.
+_MOST_EXCUSED_WINDOWS, _MOST_RESTARTS = 30, 5
+_DRIFT = 0.05  # a smaller change from the first block to the last is ordinary noise
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,10 @@ class Timed:
     disturbed: bool = False  # something compiled, or fp16 was still finding its scale
 
 
-Run = Callable[[int], Timed]
+# A schedule yields how many steps it wants next, and is sent their timing. So it works both for
+# a loop that can be told how many steps to run, and for one that can only be watched.
+T = TypeVar("T")
+Schedule = Generator[int, Timed, T]
 
 
 def _steps_for(seconds: float, seconds_per_step: float, period: int) -> int:
@@ -31,22 +36,23 @@ def _per_step(block: Block) -> float:
     return block.seconds / block.steps
 
 
-def warm_up(run: Run, measure: Measure, period: int) -> float | None:
+def warm_up(measure: Measure, period: int) -> Schedule[float | None]:
     """Step until the rate settles. Gives the last time for a step, if any step was run."""
+    if measure.warmup_steps == 0:
+        return None
     if measure.warmup_steps is not None:
-        return _per_step(run(measure.warmup_steps).block) if measure.warmup_steps else None
+        timed = yield measure.warmup_steps
+        return _per_step(timed.block)
     steps, spent, previous, excused = period, 0.0, math.inf, 0
     while True:
-        timed = run(steps)
+        timed = yield steps
         current = _per_step(timed.block)
-        if timed.disturbed and (excused := excused + 1) <= 30:
-            previous = math.inf
+        if timed.disturbed and excused < _MOST_EXCUSED_WINDOWS:
+            previous, excused = math.inf, excused + 1
             continue
         spent += timed.block.seconds
-        # A window that alone takes a good share of the limit has outlasted any start-up effect.
-        if abs(current / previous - 1) <= _SETTLED or spent + timed.block.seconds > (
-            measure.settle_seconds
-        ):
+        has_time_for_another = spent + timed.block.seconds <= measure.settle_seconds
+        if abs(current / previous - 1) <= _SETTLED or not has_time_for_another:
             return current
         steps, previous = _steps_for(measure.block_seconds / 2, current, period), current
 
@@ -58,31 +64,32 @@ def joined(first: Block, second: Block) -> Block:
 
 
 def time_blocks(
-    run: Run,
     measure: Measure,
     period: int,
     seconds_per_step: float | None,
     *,
     after_block: Callable[[list[Block]], bool] = lambda blocks: True,
-) -> tuple[list[Block], bool]:
+) -> Schedule[tuple[list[Block], bool]]:
     """The timed blocks, and whether they are undisturbed.
 
     A block is a multiple of `period` steps. Timing starts again after a disturbance, a few
     times at most. It ends early if `after_block` gives False.
     """
     blocks: list[Block] = []
-    short: Block | None = None
+    short: Block | None = None  # steps that do not yet make a block of `block_seconds`
     restarts, clean = 0, True
     while True:
-        done = sum(block.steps for block in [*blocks, *filter(None, [short])])
-        if measure.steps is not None and done == measure.steps:
-            break
         steps = _steps_for(measure.block_seconds, seconds_per_step or math.inf, period)
-        timed = run(steps if measure.steps is None else min(steps, measure.steps - done))
-        if timed.disturbed and (restarts := restarts + 1) <= _MOST_RESTARTS:
-            blocks, short = [], None
+        if measure.steps is not None:
+            done = sum(block.steps for block in blocks) + (short.steps if short else 0)
+            if done == measure.steps:
+                break
+            steps = min(steps, measure.steps - done)
+        timed = yield steps
+        if timed.disturbed and restarts < _MOST_RESTARTS:
+            blocks, short, restarts = [], None, restarts + 1
             continue
-        clean &= not timed.disturbed
+        clean = clean and not timed.disturbed
         seconds_per_step = _per_step(timed.block)
         short = joined(short, timed.block) if short else timed.block
         if short.seconds < measure.block_seconds:

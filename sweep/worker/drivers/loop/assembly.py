@@ -36,7 +36,9 @@ from sweep.worker.drivers.loop.feed import (
 from sweep.worker.drivers.loop.parallel import Caller, distribute
 from sweep.worker.drivers.loop.step import Step, named
 from sweep.worker.environment import describe_environment
+from sweep.worker.measure.footprint import state_sizes
 from sweep.worker.measure.memory import CpuMeter, GpuMeter, Meter
+from sweep.worker.measure.stopwatch import synchronize
 from sweep.worker.order import WorkOrder
 from sweep.worker.ranks import Ranks, join_ranks
 
@@ -57,8 +59,10 @@ class Assembly:
     files: dict[str, str]  # the user's code and data, as they were when they were loaded
 
     def synchronize(self) -> None:
-        if self.place.device.type == "cuda":
-            torch.cuda.synchronize(self.place.device)
+        synchronize(self.place.device)
+
+    def state_sizes(self) -> dict[str, int]:
+        return state_sizes(self.caller, [self.step.setup.optimizer])
 
     def mark(self, phase: str) -> None:
         """Note the phase for a failure's message, without the cost of reporting it."""
@@ -98,7 +102,9 @@ class Assembly:
             for batch in batches:
                 result = call(lambda model: judge(model, batch.data))  # noqa: B023
                 values = result if isinstance(result, Mapping) else {"loss": result}
-                for name, value in values.items() if batch.weight else ():
+                if not batch.weight:  # a mean over nothing is NaN
+                    continue
+                for name, value in values.items():
                     sums[name] = sums.get(name, 0.0) + float(value) * batch.weight
                 weight += batch.weight
         return {name: total / weight for name, total in sums.items()}
@@ -183,7 +189,9 @@ def _with_token_target(spec: TrialSpec, feed: Feed, ranks: Ranks) -> TrialSpec:
         if batch.tokens is None:
             raise BadInput("train.tokens needs a workload that counts tokens; use train.steps.")
         tokens += batch.tokens
-        if (steps := steps + last) == feed.period:
+        if last:
+            steps += 1
+        if steps == feed.period:
             break
     total = math.ceil((spec.train.tokens or 0) * steps / max(1, ranks.sum(tokens)[0]))
     return dataclasses.replace(spec, train=dataclasses.replace(spec.train, steps=total))

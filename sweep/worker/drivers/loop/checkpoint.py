@@ -19,7 +19,9 @@ from sweep.worker.drivers.loop.assembly import Assembly
 
 
 def saved_checkpoints(folder: Path) -> list[Path]:
-    return sorted(folder.glob("checkpoints/step-*"), key=lambda path: int(path.name[5:]))
+    return sorted(
+        folder.glob("checkpoints/step-*"), key=lambda path: int(path.name.removeprefix("step-"))
+    )
 
 
 def save_checkpoint(assembly: Assembly, folder: Path, position: dict[str, int]) -> None:
@@ -32,7 +34,7 @@ def save_checkpoint(assembly: Assembly, folder: Path, position: dict[str, int]) 
             draft.mkdir(parents=True)
         ranks.barrier()
         own = {
-            "scheduler": setup.scheduler and setup.scheduler.state_dict(),
+            "scheduler": setup.scheduler.state_dict() if setup.scheduler else None,
             "scaler": setup.scaler.state_dict(),
             "random": _random_state(assembly.place.device),
         }

@@ -22,7 +22,8 @@ from sweep.models.built import Built
 from sweep.models.workload import Workload
 
 _POOL_BYTES = 2**25  # batches that stay on the device count against the cap
-_OWN_BATCHES = 4
+_OWN_BATCHES = 4  # calls of `Workload.batch`: enough to see whether its shapes vary
+_EVALUATION_SHRINK = 4
 
 
 class Loaded(NamedTuple):
@@ -50,7 +51,9 @@ class Place:
 
 
 def seed_everything(*numbers: int) -> None:
-    seed = int(np.random.SeedSequence(numbers).generate_state(1)[0]) if numbers[1:] else numbers[0]
+    seed = numbers[0]
+    if len(numbers) > 1:
+        seed = int(np.random.SeedSequence(numbers).generate_state(1)[0])
     random.seed(seed)
     np.random.seed(seed)
     if get_worker_info() is None:
@@ -108,7 +111,7 @@ class _Fetcher:
         longest = real[indices].max()
         tables = [x for x in tensors_in(data) if x.ndim > 1 and len(x) == len(indices)]
         width = next((x.shape[1] for x in tables if x.shape[1] >= longest), None)
-        return loaded._replace(padded_tokens=width and width * len(indices))
+        return loaded._replace(padded_tokens=width * len(indices) if width else None)
 
 
 class PooledFeed:
@@ -176,7 +179,9 @@ class StreamFeed:
 
     def worst(self) -> Iterator[Iterator[Micro]]:
         """One step for each batch that could need the most memory."""
-        for batch in self.planner.worst() if self.varied else ():
+        if not self.varied:
+            return
+        for batch in self.planner.worst():
             plan = [batch] * (2 if self.planner.can_accumulate() else 1)
             yield self._load([(0, plan)], widest=True)
 
@@ -291,9 +296,10 @@ def held_out_batches(
     indices = list(range(min(len(examples.dataset), spec.train.eval_examples)))
     if lengths is not None:
         indices.sort(key=lambda index: -lengths[index])
-    # No trial has measured examples that `train` set aside by itself, and evaluation is eager.
+    # No trial has measured the examples that `train` sets aside by itself, and evaluation is
+    # eager, so they go in smaller batches.
     measured = built.workload.eval_dataset is not None or getattr(spec.data, "eval_path", None)
-    shrink = 1 if measured else 4
+    shrink = 1 if measured else _EVALUATION_SHRINK
     if spec.token_budget and lengths is not None:
         budget = max(spec.token_budget // shrink, int(lengths[indices[0]]))
         plan = fill_budget(indices, lengths, budget, spec.data.max_items)

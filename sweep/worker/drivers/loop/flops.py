@@ -24,10 +24,11 @@ _PEAKS = {
 
 
 def peak_tflops(card: str, compute: torch.dtype, tf32: bool) -> float | None:
-    column = 0 if compute is not torch.float32 else 1 if tf32 else 2
-    for pattern, peaks in _PEAKS.items():
+    for pattern, (half, with_tf32, full) in _PEAKS.items():
         if re.fullmatch(f"(NVIDIA |Tesla )?({pattern})", card):
-            return peaks[column]
+            if compute is not torch.float32:
+                return half
+            return with_tf32 if tf32 else full
     return None
 
 

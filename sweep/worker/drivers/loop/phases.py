@@ -15,7 +15,7 @@ from sweep.worker.drivers.loop.feed import Micro, shortened
 from sweep.worker.drivers.loop.runner import Runner
 
 _PROFILED_MICRO_BATCHES = 8  # keeps a trace small enough to open
-_TOP_KERNELS = 25
+_TOP_KERNELS = 25  # about a screen of rows in the report
 
 
 class Timeline:
@@ -43,7 +43,9 @@ class Timeline:
         steps, data, whole = [], 0.0, 0.0
         for index, name in enumerate(names[:-1]):
             seconds = self.between(index, index + 1)
-            data, whole = data + seconds * (name == "data"), whole + seconds
+            whole += seconds
+            if name == "data":
+                data += seconds
             if name == "optimizer":
                 steps.append((data, whole))
                 data = whole = 0.0
@@ -90,7 +92,7 @@ def profile_step(
     assembly: Assembly, runner: Runner, micros: Iterator[Micro], trace_path: str | None
 ) -> list[Kernel]:
     on_gpu = assembly.place.device.type == "cuda"
-    activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]
+    activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA] if on_gpu else [ProfilerActivity.CPU]
     with profile(activities=activities) as profiler:
         runner.block(shortened(micros, _PROFILED_MICRO_BATCHES), 1)
     if trace_path and assembly.ranks.rank == 0:

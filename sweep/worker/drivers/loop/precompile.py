@@ -9,8 +9,11 @@ from torch import Tensor
 from sweep.worker.channel import Channel
 from sweep.worker.drivers.loop.assembly import assemble
 from sweep.worker.drivers.loop.feed import shortened
-from sweep.worker.drivers.loop.runner import Runner, cache_was_cold
+from sweep.worker.drivers.loop.runner import Runner
+from sweep.worker.measure.stopwatch import cache_was_cold
 from sweep.worker.order import WorkOrder
+
+_SMALL_ELEMENTS = 2**16  # forgetting a smaller tensor saves next to nothing
 
 
 def fill_compile_cache(order: WorkOrder, channel: Channel) -> None:
@@ -30,7 +33,11 @@ def fill_compile_cache(order: WorkOrder, channel: Channel) -> None:
 
 def _forget(saved: Tensor) -> Any:
     """Keep only the layout of a large activation. Indices must stay valid, so they are kept."""
-    if type(saved) is not Tensor or not saved.is_floating_point() or saved.numel() < 2**16:
+    if (
+        type(saved) is not Tensor
+        or not saved.is_floating_point()
+        or saved.numel() < _SMALL_ELEMENTS
+    ):
         return saved.detach()
     return saved.shape, saved.stride(), saved.dtype, saved.device
 

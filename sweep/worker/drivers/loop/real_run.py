@@ -21,15 +21,16 @@ from sweep.worker.drivers.loop.feed import Micro, held_out_batches
 from sweep.worker.drivers.loop.metrics_log import MetricsLog
 from sweep.worker.drivers.loop.phases import Timeline
 from sweep.worker.drivers.loop.runner import Runner
-from sweep.worker.drivers.loop.trial import fullest_memory, state_sizes
 from sweep.worker.failures import Stopped
+from sweep.worker.measure.footprint import fullest_memory
 from sweep.worker.measure.timing import Timed, joined
 from sweep.worker.order import WorkOrder
 
 _LOG_SECONDS = 0.5  # the device is read back this often, and never in between
-_MEMORY_SECONDS = 5.0
-_UNTIMED_STEPS = 3
-_MOST_BLOCKS = 64
+_MEMORY_SECONDS = 5.0  # reading memory asks the driver, which is too slow for every log
+_UNTIMED_STEPS = 3  # these compile, and build the optimizer's state
+_MOST_BLOCKS = 64  # beyond this, neighbours are joined, so that the record stays small
+# A user's metric with one of these names is logged as own_NAME.
 _OURS = {"step", "lr", "tokens", "epoch", "data_seconds", "step_seconds", "sample", "held_gib"}
 Line = dict[str, Any]
 
@@ -87,7 +88,7 @@ class _Loop:
         return self._tokens >= target if target else self.step >= self._settings.steps
 
     def _next_stride(self) -> int:
-        """Steps until the next log is due, or anything else."""
+        """How many steps may run before a log, an evaluation or a checkpoint is due."""
         settings, latest = self._settings, self._latest
         if latest is None or self.step - self._first_step < _UNTIMED_STEPS:
             return 1
@@ -152,7 +153,7 @@ class _Loop:
             }
 
     def _is_due(self, period: int | None) -> bool:
-        return bool(period) and (self.step % (period or 1) == 0 or self.is_done())
+        return period is not None and (self.step % period == 0 or self.is_done())
 
     @contextlib.contextmanager
     def _spending(self, purpose: str) -> Iterator[None]:
@@ -182,9 +183,11 @@ class _Loop:
         if saves:
             with self._spending("checkpoints"):
                 save_checkpoint(assembly, self._folder, {"step": self.step, "tokens": self._tokens})
+        progress = self._progress(lines[-1]["loss"])
+        if assembly.built.examples is None:
+            progress += " (repeating a few batches: there is no dataset)"
         assembly.channel.send(
-            progress=self._progress(lines[-1]["loss"])
-            + " (repeating a few batches: there is no dataset)" * (assembly.built.examples is None),
+            progress=progress,
             last_loss=lines[-1]["loss"],
             blocks=self._blocks,
             training=TrainingNote(steps=self.step, seconds=self._seconds),
@@ -209,7 +212,9 @@ class _Loop:
         assembly = self._assembly
         assembly.meter.notice_others()
         assembly.channel.send(
-            memory=fullest_memory(assembly, state_sizes(assembly)),
+            memory=fullest_memory(
+                assembly.meter, assembly.ranks, assembly.channel, assembly.state_sizes()
+            ),
             training=TrainingNote(steps=self.step, seconds=self._seconds),
         )
 

@@ -9,19 +9,15 @@ import torch
 from torch._dynamo.utils import counters
 
 from sweep.base.errors import Unsupported
-from sweep.records.record import Block
 from sweep.speed.applying import verify
 from sweep.worker.drivers.loop.assembly import Assembly
 from sweep.worker.drivers.loop.feed import Micro
 from sweep.worker.drivers.loop.step import Mark, Tally
 from sweep.worker.failures import Diverged
+from sweep.worker.measure.stopwatch import Stopwatch, compiled_graphs
 from sweep.worker.measure.timing import Timed
 
 _MOST_SKIPS_IN_A_ROW = 24  # the loss scale has fallen from 2**16 to 2**-8 by then
-
-
-def _graphs() -> int:
-    return int(counters["stats"]["unique_graphs"])
 
 
 class Runner:
@@ -34,39 +30,26 @@ class Runner:
         self.values: dict[str, float] = {}  # of the latest step
 
     def block(self, micros: Iterator[Micro], steps: int, mark: Mark | None = None) -> Timed:
-        assembly, ranks = self._assembly, self._assembly.ranks
-        step, scaler, graphs = assembly.step, assembly.step.setup.scaler, _graphs()
+        assembly = self._assembly
+        step, scaler = assembly.step, assembly.step.setup.scaler
         mark, phase = mark or assembly.mark, assembly.channel.phase
         tallies, scales = [], [scaler.scale(self._one)]
-        assembly.synchronize()
-        ranks.barrier()
-        start = self._clock()
+        stopwatch = Stopwatch(assembly.place.device, assembly.ranks, self._clock)
         for _ in range(steps):
             tallies.append(step(micros, mark))
+            for counts in tallies[-1].counts:
+                stopwatch.micro_batch(*counts)
+            stopwatch.step_ended()
             if scaler.is_enabled():
                 scales.append(scaler.scale(self._one))
-        assembly.synchronize()
-        seconds, compiled = ranks.max(self._clock() - start, _graphs() - graphs)
+        timed = stopwatch.stop()
         assembly.mark(phase)
         self.tallies, self.values = tallies, assembly.read(tallies[-1].values)
         self._check_losses(tallies)
         skipped = self._count_skips([float(scale) for scale in scales])
         self.steps_run += steps
-        block = Block(
-            steps=steps,
-            seconds=seconds,
-            micro_batches=sum(tally.micro_batches for tally in tallies),
-            samples=self._total(tallies, "samples") or 0,
-            tokens=self._total(tallies, "tokens"),
-            padded_tokens=self._total(tallies, "padded_tokens"),
-        )
         # Once the scale is found, a rare skip is part of fp16 training.
-        return Timed(block, disturbed=compiled > 0 or skipped > steps / 2)
-
-    def _total(self, tallies: list[Tally], count: str) -> int | None:
-        values = [getattr(tally, count) for tally in tallies]
-        (total,) = self._assembly.ranks.sum(math.nan if None in values else sum(values))
-        return None if math.isnan(total) else int(total)
+        return Timed(timed.block, disturbed=timed.disturbed or skipped > steps / 2)
 
     def _check_losses(self, tallies: list[Tally]) -> None:
         losses = [tally.values.get("loss", self._one).reshape(()) for tally in tallies]
@@ -92,7 +75,7 @@ class Runner:
 
     def first_step(self, micros: Iterator[Micro], also: Mark | None = None) -> Timed:
         """Also makes sure that the settings took effect, so that no row is mislabelled."""
-        assembly, graphs = self._assembly, _graphs()
+        assembly, graphs = self._assembly, compiled_graphs()
         spec, channel = assembly.spec, assembly.channel
         if spec.compile.wants_cuda_graphs and assembly.feed.varied and self._one.is_cuda:
             raise Unsupported(
@@ -106,7 +89,7 @@ class Runner:
                 return
             seen.add(phase)
             channel.enter(phase)
-            if phase == "backward" and spec.compile.enabled and _graphs() == graphs:
+            if phase == "backward" and spec.compile.enabled and compiled_graphs() == graphs:
                 raise Unsupported(
                     "Nothing was compiled, so the trial would run eagerly. `loss` must call the "
                     "model or its layers, and TORCHDYNAMO_DISABLE must not be set."
@@ -127,10 +110,3 @@ class Runner:
                 "TORCH_LOGS=graph_breaks shows them.",
             )
         return timed
-
-
-def cache_was_cold() -> bool:
-    """Also if the cache is off, or refuses a graph, as torch 2.11 does recomputed attention."""
-    graphs = counters["inductor"]
-    found = graphs["fxgraph_cache_hit"] or counters["aot_autograd"]["autograd_cache_hit"]
-    return bool(graphs["fxgraph_cache_miss"] or graphs["fxgraph_cache_bypass"] or not found)

@@ -20,23 +20,21 @@ class Tally:
     """One step on one rank. The values stay on the device, since reading them would stall it."""
 
     values: dict[str, Any] = field(default_factory=dict)  # `loss`, named losses and metrics
-    micro_batches: int = 0
-    samples: int = 0
-    tokens: int | None = 0
-    padded_tokens: int | None = 0
+    # The samples, real tokens and padded tokens of each micro-batch.
+    counts: list[tuple[int, int | None, int | None]] = field(default_factory=list)
 
     def add(self, batch: Loaded, values: dict[str, Any], share: float) -> None:
-        self.micro_batches += 1
-        self.samples += batch.samples
-        self.tokens = _plus(self.tokens, batch.tokens)
-        self.padded_tokens = _plus(self.padded_tokens, batch.padded_tokens)
-        for name, value in values.items() if share else ():  # a mean over nothing is NaN
+        self.counts.append((batch.samples, batch.tokens, batch.padded_tokens))
+        if not share:  # a mean over nothing is NaN
+            return
+        for name, value in values.items():
             part = value.detach().float() * share if isinstance(value, Tensor) else value * share
             self.values[name] = self.values[name] + part if name in self.values else part
 
-
-def _plus(total: int | None, more: int | None) -> int | None:
-    return None if total is None or more is None else total + more
+    @property
+    def tokens(self) -> int | None:
+        counted = [tokens for _, tokens, _ in self.counts if tokens is not None]
+        return sum(counted) if len(counted) == len(self.counts) else None
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,68 @@
+"""Time one block of steps. A driver tells it of each micro-batch, and of each step's end."""
+
+import math
+import time
+from collections.abc import Callable
+
+import torch
+from torch._dynamo.utils import counters
+
+from sweep.records.record import Block
+from sweep.worker.measure.timing import Timed
+from sweep.worker.ranks import Ranks
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def compiled_graphs() -> int:
+    return int(counters["stats"]["unique_graphs"])
+
+
+def cache_was_cold() -> bool:
+    """Also if the cache is off, or refuses a graph, as torch 2.11 does recomputed attention."""
+    graphs = counters["inductor"]
+    found = graphs["fxgraph_cache_hit"] or counters["aot_autograd"]["autograd_cache_hit"]
+    return bool(graphs["fxgraph_cache_miss"] or graphs["fxgraph_cache_bypass"] or not found)
+
+
+class Stopwatch:
+    """It starts when it is made, and waits for the device only then and in `stop`."""
+
+    def __init__(
+        self, device: torch.device, ranks: Ranks, clock: Callable[[], float] = time.perf_counter
+    ) -> None:
+        self._device, self._ranks, self._clock = device, ranks, clock
+        self.steps = 0
+        self._counts: list[tuple[int, int | None, int | None]] = []
+        self._graphs = compiled_graphs()
+        synchronize(device)
+        ranks.barrier()
+        self._start = clock()
+
+    def micro_batch(self, samples: int, tokens: int | None, padded_tokens: int | None) -> None:
+        self._counts.append((samples, tokens, padded_tokens))
+
+    def step_ended(self) -> None:
+        self.steps += 1
+
+    def stop(self) -> Timed:
+        synchronize(self._device)
+        elapsed = self._clock() - self._start
+        seconds, compiled = self._ranks.max(elapsed, compiled_graphs() - self._graphs)
+        block = Block(
+            steps=self.steps,
+            seconds=seconds,
+            micro_batches=len(self._counts),
+            samples=self._total([samples for samples, _, _ in self._counts]) or 0,
+            tokens=self._total([tokens for _, tokens, _ in self._counts]),
+            padded_tokens=self._total([padded for _, _, padded in self._counts]),
+        )
+        return Timed(block, disturbed=compiled > 0)
+
+    def _total(self, counts: list[int | None]) -> int | None:
+        """The sum over all ranks, or None if any micro-batch of any rank has no count."""
+        (total,) = self._ranks.sum(sum(math.nan if count is None else count for count in counts))
+        return None if math.isnan(total) else int(total)
