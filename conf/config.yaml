@@ -24,6 +24,8 @@ activation_checkpointing: false   # true, or a share of the layers such as 0.5
 fused_loss: false
 attention: auto           # auto, cudnn, flash, efficient or math
 allocator: default        # default or expandable
+channels_last: false      # keep images with their channels innermost, for convolutions
+cudnn_benchmark: false    # let cuDNN time its convolution kernels, and keep the fastest
 
 repeats: null             # fresh processes for each configuration; null: 1, or tune.repeats
 profile: false            # add a kernel table and a trace

@@ -142,6 +142,39 @@ ALLOCATOR = SpeedSetting(
     ),
 )
 
+
+def _has_convolutions(situation: Situation) -> bool:
+    return bool({"Conv2d", "Conv3d", "ConvTranspose2d"} & set(situation.facts.module_kinds))
+
+
+CHANNELS_LAST = SpeedSetting(
+    key="channels_last",
+    title="Channels-last memory format",
+    values=Flag,
+    candidates=lambda situation: (
+        [True] if _has_convolutions(situation) and not situation.sharded else []
+    ),
+    priors={"channels_last=true": Effect((-0.25, 0.25), (0, 0.1), (0, 0.05), cpu=(-0.05, 0.2))},
+    advised=True,
+)
+
+
+def _cudnn_benchmark_candidates(situation: Situation) -> list[bool]:
+    # cuDNN times its kernels anew for each shape, which would go on for as long as shapes vary.
+    applies = situation.on_gpu and not situation.facts.varied_shapes
+    return [True] if applies and _has_convolutions(situation) else []
+
+
+CUDNN_BENCHMARK = SpeedSetting(
+    key="cudnn_benchmark",
+    title="Convolution kernels chosen by timing",
+    values=Flag,
+    candidates=_cudnn_benchmark_candidates,
+    priors={"cudnn_benchmark=true": Effect((-0.02, 0.05), (0, 0.02), (0.05, 0.15))},
+    changes_graph=False,
+    export=lambda value, trainer: Export({"benchmark": True}) if trainer == "lightning" else None,
+)
+
 # These three are searched only among values that the user lists.
 _STATE: dict[str, Any] = {"stage": None, "changes_state": True, "may_fit": lambda value: True}
 PRECISION = SpeedSetting(
