@@ -31,12 +31,35 @@ def read(path, field=None, tokenizer="bytes"):
         ("\n" + LINES.replace("\n", "\n  \n")).encode(),
         LINES.rstrip("\n").encode(),
         gzip.compress(LINES.encode("utf-16"), mtime=0),
+        gzip.compress(LINES.encode(), mtime=0),
+        LINES.encode("utf-16-le"),
+        ("\ufeff" + LINES).encode("utf-16-be"),
+        LINES.encode("utf-32"),
+        ("\ufeff" + LINES).encode("utf-32-be"),
     ],
-    ids=range(8),
+    ids=range(13),
 )
 def test_every_way_of_saving_gives_the_same_examples(tmp_path, content):
     (tmp_path / "data").write_bytes(content)
     assert read(tmp_path / "data") == [list(text.encode()) for text in TEXTS]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("plain.gz", LINES.encode()), ("zipped.bz2", gzip.compress(LINES.encode(), mtime=0))],
+    ids=["plain", "zipped"],
+)
+def test_the_content_decides_how_a_file_is_read_and_not_its_name(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    assert read(tmp_path / name) == [list(text.encode()) for text in TEXTS]
+
+
+@pytest.mark.parametrize("ending", [b"", b"\xff" * 20], ids=["cut short", "garbled"])
+def test_a_damaged_gzip_file_is_bad_input(tmp_path, ending):
+    header = gzip.compress(LINES.encode(), mtime=0)[:10]
+    (tmp_path / "data.gz").write_bytes(header + ending)
+    with pytest.raises(BadInput, match=r"Cannot read .*data\.gz after line 0"):
+        read(tmp_path / "data.gz")
 
 
 @pytest.mark.parametrize(
@@ -93,14 +116,16 @@ def test_a_tokenizer_file_is_used(tmp_path):
 @pytest.mark.parametrize("form", ["bin", "uint32", "npy", "llm.c"])
 def test_a_token_file_is_cut_into_rows(build, tmp_path, form):
     tokens, path = np.arange(35), tmp_path / f"tokens.{'npy' if form == 'npy' else 'bin'}"
-    header = np.array([20240520, 1, 35, *[0] * 253], np.int32).tobytes() * (form == "llm.c")
+    header = b""
+    if form == "llm.c":
+        header = np.array([20240520, 1, 35, *[0] * 253], np.int32).tobytes()
     if form == "npy":
         np.save(path, tokens)
     else:
         path.write_bytes(
             header + tokens.astype("uint32" if form == "uint32" else "uint16").tobytes()
         )
-    dtype = ["data.dtype=uint32"] * (form == "uint32")
+    dtype = ["data.dtype=uint32"] if form == "uint32" else []
     training = build("data=tokens", f"data.path={path}", "seq_len=8", "batch_size=4", *dtype)
     ids = next(training.feed.steps()).batch.data["input_ids"]
     assert sorted(ids.tolist()) == tokens[:32].reshape(4, 8).tolist()

@@ -1,22 +1,31 @@
 """Text as people save it (a byte order mark, UTF-16, gzip), and as it is safe to show."""
 
-import codecs
 import gzip
 import io
+import json
 import re
 from pathlib import Path
 from typing import IO, Any
 
 from sweep.base.errors import BadInput
 
+_GZIP_MAGIC = b"\x1f\x8b"  # every gzip file begins with these bytes (RFC 1952)
+_ENCODING_BYTES = 4  # the longest byte order mark, and all that `json.detect_encoding` looks at
+# Control characters other than tab and newline, and surrogates, which UTF-8 cannot encode.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def open_text(path: Path | str, errors: str = "strict") -> IO[str]:
+    """Open a file of UTF-8, UTF-16 or UTF-32, gzipped or not, to be read as a stream.
+
+    The content decides how the file is read. Its name plays no part.
+    """
     with open(path, "rb") as plain:
-        zipped = plain.read(2) == b"\x1f\x8b"
+        zipped = plain.read(len(_GZIP_MAGIC)) == _GZIP_MAGIC
     raw: Any = gzip.open(path) if zipped else open(path, "rb")  # noqa: SIM115
-    return io.TextIOWrapper(raw, encoding=_encoding(raw.peek(4)[:4]), errors=errors)
+    start = raw.peek(_ENCODING_BYTES)[:_ENCODING_BYTES]  # `peek` may give more than was asked
+    # Without a byte order mark, JSON's rule needs an ASCII character first. YAML has one too.
+    return io.TextIOWrapper(raw, encoding=json.detect_encoding(start), errors=errors)
 
 
 def read_text(path: Path | str) -> str:
@@ -27,17 +36,6 @@ def read_text(path: Path | str) -> str:
         raise BadInput(f"{path} is neither UTF-8 nor UTF-16 ({error}); save it as UTF-8.") from None
     except OSError as error:
         raise BadInput(f"Cannot read {path}: {error.strerror or error}.") from None
-
-
-def _encoding(start: bytes) -> str:
-    if start in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # JSON and YAML begin with an ASCII character, which UTF-16 pairs with a zero byte.
-    if start[1:2] == b"\0":
-        return "utf-16-le"
-    return "utf-16-be" if start[:1] == b"\0" else "utf-8-sig"
 
 
 def printable(text: str) -> str:
