@@ -13,12 +13,13 @@ from sweep.launch.progress import Progress
 from sweep.launch.slurm import Cluster, ClusterLauncher
 from sweep.launch.torchrun import TorchrunLauncher, follow, membership
 
-_ADDRESS_FILE = ".team"
+_ADDRESS_FILE = ".team"  # in the run folder; rank 0 writes there how the other ranks reach it
 
 
 def cluster_for(request: Request, specs: Sequence[TrialSpec], folder: Path) -> Cluster | None:
-    may_name_one = request.config_file or any(key.startswith("hydra") for key in request.axes)
-    if request.stay_local or not may_name_one:
+    """The cluster that `hydra/launcher` names, or None if the run stays on this machine."""
+    overrides_hydra = any(key.startswith("hydra") for key in request.axes)
+    if request.stay_local or not (request.config_file or overrides_hydra):
         return None
     node = request.composer.hydra_node(request.first)["launcher"]
     if node["_target_"].endswith(".BasicLauncher"):
@@ -48,7 +49,10 @@ def choose_launcher(
 
 
 def follow_leader(request: Request, command: str) -> bool:
-    """Under torchrun or srun, serve rank 0 if this is another rank. Says whether it was."""
+    """Under torchrun or srun, any rank but 0 works for rank 0 here until the run is over.
+
+    Returns True if this process was such a rank, and so has nothing left to do.
+    """
     if (member := membership()) is None:
         return False
     out = request.composer.compose(request.first)["out"]

@@ -9,9 +9,9 @@ from sweep.catalog.spec import TrialSpec
 
 @dataclass(frozen=True)
 class Device:
-    name: str  # for torch
-    lock: str  # the same in every process, whatever CUDA_VISIBLE_DEVICES says
-    card: str
+    name: str  # as torch calls it, such as "cuda:0"
+    lock: str  # its lock's name: the same in every process, whatever CUDA_VISIBLE_DEVICES says
+    card: str  # the model of the GPU or CPU
     total_bytes: int | None = None
 
 
@@ -43,8 +43,9 @@ def claim(devices: list[Device], busy: set[Device], ranks: int) -> list[Device] 
     """A device for each rank, all of one kind, or None if they are not free now."""
     free = [device for device in devices if device not in busy]
     if free and free[0].name == "cpu":
-        return free * ranks
+        return free * ranks  # all ranks share the one CPU
     for card in dict.fromkeys(device.card for device in free):
-        if len(alike := [device for device in free if device.card == card]) >= ranks:
+        alike = [device for device in free if device.card == card]
+        if len(alike) >= ranks:
             return alike[:ranks]
     return None

@@ -19,7 +19,13 @@ from sweep.base.files import writing
 from sweep.worker.order import WorkOrder
 
 _LOG_BYTES = 2**19  # a log keeps this much of the output's start, and as much of its end
-# -P keeps the user's folder off the path until torch is imported: it may hold a `random.py`.
+_READ_BYTES = 2**16  # one read empties a full pipe of Linux's default size
+_LAST_READS = 64  # bounds the reading after a worker's end, since its children may write for ever
+_SERVER_POLL_SECONDS = 1.0  # one wait for the server's answer; any news cuts it short
+_SERVER_EXIT_SECONDS = 5  # a server that takes longer to shut down is killed
+_QUOTED_ERROR_BYTES = 2000  # an error message quotes this much of the end of the server's output
+# The server runs this under `python -P`, which keeps the user's folder off the path while torch
+# is imported. That folder may hold a file such as `random.py`, which would hide the real module.
 _BOOT = (
     "import runpy, sys; sys.path += [sys.argv.pop(1)]; "
     "runpy.run_module('sweep.launch.fork_server', run_name='__main__')"
@@ -27,6 +33,8 @@ _BOOT = (
 
 
 class _Log:
+    """A worker's output. Of a long one, the file keeps only the start and the end."""
+
     def __init__(self, path: Path | None) -> None:
         self._path, self._written, self._dropped = path, 0, 0
         self.tail = b""
@@ -51,6 +59,8 @@ class _Log:
 
 
 class Worker:
+    """The coordinator's handle on one worker process."""
+
     def __init__(self, pid: int, events: int, output: int, log: _Log) -> None:
         self.pid, self.log = pid, log
         self.fields: dict[str, Any] = {}  # what it has reported
@@ -64,8 +74,9 @@ class Worker:
             self.fields |= json.loads(line)
 
     def read(self, pipe: int) -> bool:
+        """Take what is waiting in one of the worker's pipes, and say whether there was any."""
         try:
-            data = os.read(pipe, 2**16)
+            data = os.read(pipe, _READ_BYTES)
         except BlockingIOError:
             return False
         if data:
@@ -76,10 +87,13 @@ class Worker:
         return bool(data)
 
     def finish(self, exit_code: int) -> None:
-        """Its children may still hold the pipes open, so take what is there and wait no more."""
+        """Note the worker's end, and read what is left in its pipes.
+
+        Its children may still hold the pipes open, so this does not wait for them to close.
+        """
         self.exit_code = exit_code
         for pipe in list(self.pipes):
-            for _ in range(64):
+            for _ in range(_LAST_READS):
                 if not self.read(pipe):
                     break
         while self.pipes:
@@ -131,6 +145,7 @@ class ForkServer:
         with writing(Path(tempfile.gettempdir())), tempfile.TemporaryFile() as file:
             file.write(json.dumps(vars(order)).encode())
             file.flush()
+            # Descriptors cannot be sent without data. The server ignores the byte's value.
             socket.send_fds(self._connection, [b"j"], [file.fileno(), their_events, their_output])
         for ours, theirs in ((events, their_events), (output, their_output)):
             os.close(theirs)
@@ -138,24 +153,27 @@ class ForkServer:
         self._started = None
         while self._started is None:
             self._await_server()
-        worker = self._workers[self._started] = Worker(self._started, events, output, log)
+        worker = Worker(self._started, events, output, log)
+        self._workers[worker.pid] = worker
         if worker.pid in self._early_exits:
             self._workers.pop(worker.pid).finish(self._early_exits.pop(worker.pid))
         return worker
 
     def _await_server(self) -> None:
-        self.poll(1.0)
+        self.poll(_SERVER_POLL_SECONDS)
         if self._lost:
             self._errors.seek(0)
-            output = self._errors.read()[-2000:].decode(errors="replace")
+            output = self._errors.read()[-_QUOTED_ERROR_BYTES:].decode(errors="replace")
             raise RunError(f"Workers cannot start, because importing torch failed:\n{output}")
 
     def poll(self, seconds: float) -> None:
         """Wait up to `seconds` for news, and pass it on to the workers' handles."""
         owners = {pipe: worker for worker in self._workers.values() for pipe in worker.pipes}
         poller = select.poll()
-        for descriptor in [*owners, *([] if self._lost else [self._connection.fileno()])]:
-            poller.register(descriptor, select.POLLIN)
+        for pipe in owners:
+            poller.register(pipe, select.POLLIN)
+        if not self._lost:
+            poller.register(self._connection.fileno(), select.POLLIN)
         ready = [descriptor for descriptor, _ in poller.poll(seconds * 1000)]
         for pipe in owners.keys() & ready:
             owners[pipe].read(pipe)
@@ -164,7 +182,7 @@ class ForkServer:
 
     def _hear_server(self) -> None:
         try:
-            data = self._connection.recv(2**16)
+            data = self._connection.recv(_READ_BYTES)
         except ConnectionError:
             data = b""
         if not data:
@@ -188,7 +206,7 @@ class ForkServer:
         self._connection.close()
         self._process.send_signal(signal.SIGUSR1 if self._ready else signal.SIGKILL)
         try:
-            self._process.wait(5)
+            self._process.wait(_SERVER_EXIT_SECONDS)
         except subprocess.TimeoutExpired:
             self._process.kill()
         while self._workers:

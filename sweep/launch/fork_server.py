@@ -23,7 +23,14 @@ from typing import Any, NoReturn
 
 import psutil
 
-_SET_PDEATHSIG, _SET_CHILD_SUBREAPER = 1, 36
+# Options of Linux's prctl, from <linux/prctl.h>.
+_SET_PDEATHSIG = 1  # have a signal sent to this process when its parent dies
+_SET_CHILD_SUBREAPER = 36  # adopt the orphans among this process's descendants
+_OOM_SCORE = "1000"  # the highest: when memory runs out, the kernel kills such a process first
+_ORDER_DESCRIPTORS = 3  # a work order arrives as its file, a pipe for events and one for output
+_WAKEUP_BYTES = 4096  # each signal writes one byte to the wakeup socket, so this takes many at once
+_SHUTDOWN_SECONDS = 1  # how long the server keeps killing descendants before it exits anyway
+_SHUTDOWN_PAUSE_SECONDS = 0.01  # between two rounds of that
 
 
 def _prctl(option: int, value: int) -> None:
@@ -32,7 +39,7 @@ def _prctl(option: int, value: int) -> None:
 
 
 def _preload(modules: list[str]) -> str | None:
-    """Gives the module that initialized CUDA, if one did."""
+    """Import the modules. If one of them initializes CUDA, stop there and return its name."""
     environment = dict(os.environ)
     # Lets libraries ask whether there is a GPU without initializing CUDA.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
@@ -49,7 +56,8 @@ def _preload(modules: list[str]) -> str | None:
         del sys.modules["torchao"], os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"]
         os.environ.update(environment)
     if "torch._inductor.compile_fx" in modules:
-        with contextlib.suppress(Exception):  # hashes of the installed code, a second each
+        # These hash the installed code, which takes a second each. Workers inherit the results.
+        with contextlib.suppress(Exception):
             sys.modules["torch._inductor.codecache"].torch_key()
             importlib.import_module("triton.runtime.cache").triton_key()
     gc.freeze()  # collections in a worker then leave the shared pages alone
@@ -57,6 +65,7 @@ def _preload(modules: list[str]) -> str | None:
 
 
 def _forks_are_spoilt() -> bool:
+    """Whether CUDA has been initialized here, so that a forked child could not use it."""
     if (pid := os.fork()) == 0:
         os._exit(sys.modules["torch"].cuda._is_in_bad_fork())
     return os.waitpid(pid, 0)[1] != 0
@@ -69,8 +78,8 @@ def _become_worker(order_fd: int, events_fd: int, output_fd: int) -> NoReturn:
         signal.set_wakeup_fd(-1)
         for number in (signal.SIGTERM, signal.SIGCHLD):
             signal.signal(number, signal.SIG_DFL)
-        with contextlib.suppress(OSError):  # if memory runs out, the kernel takes the worker
-            Path("/proc/self/oom_score_adj").write_text("1000")
+        with contextlib.suppress(OSError):
+            Path("/proc/self/oom_score_adj").write_text(_OOM_SCORE)
         os.dup2(output_fd, 1)
         os.dup2(output_fd, 2)
         os.set_inheritable(events_fd, False)
@@ -106,17 +115,20 @@ class _Server:
         while True:
             readable = select.select([self._connection, woken], [], [])[0]
             if woken in readable:
-                woken.recv(4096)
+                woken.recv(_WAKEUP_BYTES)
                 self._reap()
             if self._connection in readable:
-                message, descriptors, _, _ = socket.recv_fds(self._connection, 1, 3)
+                message, descriptors, _, _ = socket.recv_fds(
+                    self._connection, 1, _ORDER_DESCRIPTORS
+                )
                 if not message:
                     self.shut_down()
                 if (pid := os.fork()) == 0:
                     for ours in (self._connection, woken, wake):
                         ours.close()
                     _become_worker(*descriptors)
-                with contextlib.suppress(OSError):  # whichever of the two comes first
+                # The worker makes the same call, so its group exists whichever of us runs first.
+                with contextlib.suppress(OSError):
                     os.setpgid(pid, pid)
                 self._workers.add(pid)
                 for descriptor in descriptors:
@@ -140,15 +152,19 @@ class _Server:
                     self._say(ended=pid, code=os.waitstatus_to_exitcode(status))
 
     def shut_down(self, *_: object) -> NoReturn:
-        """Only `train` handles SIGTERM; its coordinator, while alive, gives it time to."""
+        """Kill every worker and all that they started, then exit.
+
+        There is no grace period here. Only a `train` worker has work to save, and its
+        coordinator, if still alive, has already given it the time for that.
+        """
         for pid in self._workers:
             _kill_group(pid)
-        deadline = time.monotonic() + 1
+        deadline = time.monotonic() + _SHUTDOWN_SECONDS
         while _kill_descendants() and time.monotonic() < deadline:
             with contextlib.suppress(ChildProcessError):
                 while os.waitpid(-1, os.WNOHANG)[0]:
                     pass
-            time.sleep(0.01)
+            time.sleep(_SHUTDOWN_PAUSE_SECONDS)
         os._exit(0)
 
 
@@ -173,7 +189,7 @@ def main() -> None:
     _prctl(_SET_CHILD_SUBREAPER, 1)  # orphans of workers become our children, not init's
     _prctl(_SET_PDEATHSIG, signal.SIGUSR1)
     signal.signal(signal.SIGUSR1, server.shut_down)
-    # A scheduler may signal every process of a job. The coordinator decides what follows.
+    # Slurm may signal every process of a job. The coordinator decides what follows.
     signal.signal(signal.SIGTERM, lambda *_: None)
     if select.select([connection], [], [], 0)[0]:  # the coordinator has died already
         return

@@ -1,4 +1,4 @@
-"""Run tasks on this machine: one on each device at a time."""
+"""Run attempts on this machine: one on each device at a time."""
 
 import contextlib
 import os
@@ -19,7 +19,14 @@ from sweep.launch.locks import holding_devices
 from sweep.launch.supervisor import POLL_SECONDS, Fields, Supervisor, for_ranks, merge_ranks
 from sweep.worker.order import WorkOrder
 
-_CHECK_SECONDS = 24 * 3600  # scanning a large data file is no trial, and has no limit of its own
+# The time limit for work that is not an attempt, such as scanning a large data file. A day
+# stands for no limit.
+_CHECK_SECONDS = 24 * 3600
+_KILL_WAIT_SECONDS = 1.0  # how long to wait for killed workers to be reported as ended
+# These decide how many launches may compile at once.
+_MAX_COMPILES = 8  # never more than this, however many cores there are
+_ASSUMED_CORES = 2  # where the system does not say which cores this process may use
+_ASSUMED_MEMORY_SHARE = 0.25  # of the device, for a launch that comes without a guess
 Running = dict[Supervisor, tuple[Launch, list[Device]]]
 
 
@@ -39,7 +46,8 @@ class LocalLauncher:
 
     def probe(self) -> dict[str, Any]:
         self._listener.running("Starting", "importing torch")
-        self.machine = self.machine or self._ask(WorkOrder(kind="probe"), _CHECK_SECONDS)["machine"]
+        if not self.machine:
+            self.machine = self._ask(WorkOrder(kind="probe"), _CHECK_SECONDS)["machine"]
         return self.machine
 
     def check(self, specs: Sequence[TrialSpec], configs: Sequence[Any]) -> None:
@@ -57,7 +65,8 @@ class LocalLauncher:
         self.waited_seconds = time.monotonic() - asked
         if configs:
             self.check(specs, configs)
-        self.slots = max(1, *(len(self.devices_for(s)) // s.parallel.world_size for s in choices))
+        at_once = [len(self.devices_for(spec)) // spec.parallel.world_size for spec in choices]
+        self.slots = max(1, *at_once)
         cards = sorted({device.card for device in devices})
         return {"cards": cards, **{key: machine[key] for key in ("cpu", "threads", "torch")}}
 
@@ -89,56 +98,68 @@ class LocalLauncher:
         return self._drive(launches, self.place)
 
     def place(self, launch: Launch, running: Running) -> list[Device] | None:
+        """The devices on which a launch can start now, or None if there are none."""
         busy = {device for _, devices in running.values() for device in devices}
         devices = self.devices_for(launch.spec)
-        # A CPU trial would slow the host side of any other, and be slowed by it.
+        # An attempt on the CPU would slow the host side of any other, and be slowed by it.
         if running and "cpu" in {device.name for device in (*busy, *devices)}:
             return None
         return claim(devices, busy, launch.spec.parallel.world_size)
 
     def compile_ahead(self, launches: Sequence[Launch]) -> Iterator[Finished]:
-        # On a GPU even a lone compile runs apart: tuning kernels takes memory that a warm start
-        # does not, and a trial's figures must not depend on what was cached before it.
+        # On a GPU, even a single trial is compiled in a process of its own. Tuning kernels takes
+        # memory that a warm start does not, and an attempt's figures must not depend on what was
+        # cached before it.
         if len(launches) > 1 or any(
             self.devices_for(launch.spec)[0].name != "cpu" for launch in launches
         ):
             yield from self._drive(launches, self.place_compile)
 
     def place_compile(self, launch: Launch, running: Running) -> list[Device] | None:
-        """Several at once, as far as the cores and the expected memory allow."""
-        if running and sum(self._share(each) for each, _ in [*running.values(), (launch, [])]) > 1:
-            return None
+        """Like `place`, but compiles share a device as far as cores and expected memory allow."""
+        if running:
+            launches = [other for other, _ in running.values()] + [launch]
+            if sum(self._share(each) for each in launches) > 1:
+                return None
         return claim(self.devices_for(launch.spec), set(), launch.spec.parallel.world_size)
 
     def _share(self, launch: Launch) -> float:
+        """The share of the machine that compiling this launch takes. At 1 it runs alone."""
         spec = launch.spec
         if spec.parallel.world_size > 1 or "autotune" in (spec.compile.mode or ""):
             return 1.0  # tuning kernels beside other work would pick the wrong ones
         total = self.devices_for(spec)[0].total_bytes or host_memory()[0]
-        cap = (
-            parse_size(spec.memory_cap, "memory_cap").bytes_of(total) if spec.memory_cap else total
-        )
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 2
-        share = min(launch.memory_bytes or total / 4, cap) / total
-        # By blocks, a compile job holds one layer's activations at a time.
-        lighter = spec.compile.scope == "blocks" and not spec.compile.wants_cuda_graphs
-        return max(share / (2 if lighter else 1), 1 / min(cores, 8))
+        cap = total
+        if spec.memory_cap:
+            cap = parse_size(spec.memory_cap, "memory_cap").bytes_of(total)
+        memory_share = min(launch.memory_bytes or total * _ASSUMED_MEMORY_SHARE, cap) / total
+        if spec.compile.scope == "blocks" and not spec.compile.wants_cuda_graphs:
+            memory_share /= 2  # compiling by blocks holds only one layer's activations at a time
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else _ASSUMED_CORES
+        return max(memory_share, 1 / min(cores, _MAX_COMPILES))
 
     def _drive(
         self, launches: Iterable[Launch], place: Callable[[Launch, Running], list[Device] | None]
     ) -> Iterator[Finished]:
+        """Start each launch as soon as `place` finds it devices, and yield each as it ends."""
         running: Running = {}
-        shared: set[Launch] = set()
+        shared: set[Launch] = set()  # those that have run beside another at some time
         waiting = iter(launches)
         upcoming: Launch | None = None
         try:
             while True:
-                # Tasks may be made on demand, so ask for one no sooner than it could start.
-                full = running and upcoming is None and self._is_full(running)
-                while not full and (upcoming := upcoming or next(waiting, None)):
-                    if (devices := place(upcoming, running)) is not None:
+                # Launches may be made on demand, so ask for one no sooner than it could start.
+                full = bool(running) and upcoming is None and self._is_full(running)
+                while not full:
+                    if upcoming is None:
+                        upcoming = next(waiting, None)
+                    if upcoming is None:
+                        break
+                    devices = place(upcoming, running)
+                    if devices is not None:
                         running[self.start(upcoming, devices)] = upcoming, devices
-                        shared |= {launch for launch, _ in running.values() if len(running) > 1}
+                        if len(running) > 1:
+                            shared.update(launch for launch, _ in running.values())
                     elif running:
                         break
                     else:
@@ -167,7 +188,8 @@ class LocalLauncher:
                 supervisor.stop("interrupted", "Interrupted.")
 
     def _is_full(self, running: Running) -> bool:
-        return sum(launch.order.kind != "compile" for launch, _ in running.values()) >= self.slots
+        attempts = [launch for launch, _ in running.values() if launch.order.kind != "compile"]
+        return len(attempts) >= self.slots
 
     def start(self, launch: Launch, devices: list[Device]) -> Supervisor:
         self._launches_started += 1
@@ -183,7 +205,7 @@ class LocalLauncher:
                     worker.ask_to_stop()
                 self._wait(supervisor, launch.spec.train.grace_seconds)
         supervisor.stop("interrupted", "Interrupted.")
-        self._wait(supervisor, 1.0)
+        self._wait(supervisor, _KILL_WAIT_SECONDS)
 
     def _wait(self, supervisor: Supervisor, seconds: float) -> None:
         deadline = time.monotonic() + seconds

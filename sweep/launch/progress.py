@@ -11,14 +11,17 @@ from sweep.base.sizes import format_size
 from sweep.base.text import printable
 from sweep.records.record import Record
 
-_REDRAW_SECONDS, _PLAIN_SECONDS = 0.5, 10.0
+_REDRAW_SECONDS = 0.5  # the least time between redraws of the live display
+_PLAIN_SECONDS = 10.0  # without a terminal, a new phase is printed only after this much silence
 
 
 def describe_attempt(record: Record) -> str:
     if not record.ok:
         return f"{record.status}: {record.message}"
+    if not record.blocks:
+        return "ok"
     memory = f", {format_size(record.peak_bytes)}" if record.peak_bytes else ""
-    return f"ok, {record.rate:,.0f} {record.unit}/s{memory}" if record.blocks else "ok"
+    return f"ok, {record.rate:,.0f} {record.unit}/s{memory}"
 
 
 class Progress:
@@ -52,7 +55,7 @@ class Progress:
             if changed and not is_new and now - self._said > _PLAIN_SECONDS:
                 self._said = now
                 self.note(f"{label}: {phase}")
-        # Drawn from here and not from a thread, so that it costs a timed trial next to nothing.
+        # Drawing here, and not in a thread, takes next to nothing from an attempt being timed.
         elif is_new or now - self._drawn > _REDRAW_SECONDS:
             self._drawn = now
             lines = [f"{name}: {step}" for name, step in self._phases.items()]
@@ -67,18 +70,17 @@ class Progress:
 
     def finished(self, label: str, record: Record) -> None:
         self.forget(label)
-        self._done, self._measured, self._said = (
-            self._done + 1,
-            self._measured + 1,
-            time.monotonic(),
-        )
+        self._done += 1
+        self._measured += 1
+        self._said = time.monotonic()
         outcome = describe_attempt(record)
         if record.status == "error":
             if record.message in self._errors:
                 outcome = f"error: the same as in [{self._errors[record.message]}]"
             elif record.traceback:
                 outcome = f"error in {record.phase}:\n{record.traceback.rstrip()}"
-                outcome += "" if record.message in outcome else f"\n{record.message}"
+                if record.message not in outcome:
+                    outcome += f"\n{record.message}"
             self._errors.setdefault(record.message, self._done)
         count = f"{self._done}/{self._total}" if self._total else self._done
         left = "" if self._console.is_terminal or "\n" in outcome else self._time_left()

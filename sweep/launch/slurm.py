@@ -1,4 +1,4 @@
-"""Send trials, or whole studies, to Slurm through submitit."""
+"""Send attempts, or whole studies, to Slurm through submitit."""
 
 import contextlib
 import hashlib
@@ -19,11 +19,29 @@ from sweep.launch.local import LocalLauncher
 from sweep.launch.slurm_job import STOPPED, run_launch
 from sweep.launch.supervisor import Fields
 
-_POLL_SECONDS = 0.25
+_POLL_SECONDS = 0.25  # between looks for the jobs' result files
 _QUEUE_SECONDS = 3.0  # between questions to Slurm's controller
 _CANCEL_SECONDS = 90.0  # the longest wait for cancelled jobs to save their work
-_SHARED_KEYS = {"timeout_min", "cpus_per_task", "gpus_per_node", "tasks_per_node", "mem_gb"}
-_SHARED_KEYS |= {"nodes", "name", "stderr_to_stdout"}
+_SQUEUE_TIMEOUT_SECONDS = 60  # after this, the state of the queue counts as unknown
+# A job without a result counts as ended once the queue has not listed it this often in a row.
+# Once is not enough, because a shared file system may show the result late.
+_MISSES_TO_END = 2
+_LOG_TAIL_CHARACTERS = 4000  # this much of each log's end is searched for why a job died
+_HASH_CHARACTERS = 12  # this much of the hash of a job's work goes into its files' names
+_SHOWN_JOBS = 10  # the progress display lists no more jobs than this
+# submitit takes these parameters as they are. Any other needs the prefix `slurm_` or `local_`.
+_SHARED_KEYS = {
+    "timeout_min",
+    "cpus_per_task",
+    "gpus_per_node",
+    "tasks_per_node",
+    "mem_gb",
+    "nodes",
+    "name",
+    "stderr_to_stdout",
+}
+# These keys of Hydra's launcher config are not passed on to submitit.
+_WITHHELD_KEYS = ("_target_", "submitit_folder", "array_parallelism", "max_num_timeout")
 
 
 @dataclass
@@ -35,10 +53,14 @@ class Submitted:
 
 
 class Cluster:
-    """`node` is Hydra's `hydra.launcher` config."""
+    """Submits, watches and cancels the jobs of one run folder.
+
+    `node` is Hydra's `hydra.launcher` config. `versions` identifies the contents of the user's
+    files, so that a job which was given older ones is not adopted.
+    """
 
     def __init__(self, node: dict[str, Any], folder: Path, versions: dict[str, str]) -> None:
-        self._versions = versions  # of the user's files
+        self._versions = versions
         self._is_slurm = node["_target_"].endswith("SlurmLauncher")
         self._home = folder.resolve() / "cluster"
         self._asked = 0.0
@@ -47,7 +69,7 @@ class Cluster:
         self._node = {
             key: value
             for key, value in node.items()
-            if key not in ("_target_", "submitit_folder", "array_parallelism", "max_num_timeout")
+            if key not in _WITHHELD_KEYS
             and value not in (None, {})
             and not str(value).startswith("${")
         }
@@ -61,20 +83,27 @@ class Cluster:
         node = {"name": "stepsweep", **self._node}
         if self._is_slurm:
             # Slurm may signal every process of a job, and submitit's SIGUSR2 would kill the
-            # workers. The default delay would use up the whole of a short job.
-            delay = min(node["signal_delay_s"], node["timeout_min"] * 60 // 4)
+            # workers, so ask for SIGTERM. The default warning time would use up the whole of a
+            # short job, so it is cut to a quarter of the time limit.
+            limit_seconds = node["timeout_min"] * 60
+            delay = min(node["signal_delay_s"], limit_seconds // 4)
             given = node.get("additional_parameters", {})
             node["additional_parameters"] = {"signal": f"TERM@{delay}", **given}
             if "cpus_per_task" in node:  # since Slurm 22.05, srun may not inherit it from sbatch
                 node["srun_args"] = [f"--cpus-per-task={node['cpus_per_task']}"]
-        return {k if k in _SHARED_KEYS else f"{kind}_{k}": v for k, v in node.items()}
+        parameters = {}
+        for key, value in node.items():
+            name = key if key in _SHARED_KEYS else f"{kind}_{key}"
+            parameters[name] = value
+        return parameters
 
     def submit(self, name: str, function: Callable[..., None], *arguments: Any) -> Submitted:
-        """`function(result, *arguments)` runs in each task.
+        """Submit a job that calls `function(result, *arguments)` in each of its tasks.
 
         A job that a killed run left behind is adopted, if it was given the very same work.
         """
-        work = hashlib.sha256(repr((arguments, self._versions)).encode()).hexdigest()[:12]
+        described = repr((arguments, self._versions))
+        work = hashlib.sha256(described.encode()).hexdigest()[:_HASH_CHARACTERS]
         result = self._home / f"{name}-{work}.result"
         ticket = result.with_suffix(".job")
         if ticket.exists():
@@ -99,14 +128,18 @@ class Cluster:
         self.cancel(Submitted(path.read_text(), path.with_suffix(".result")) for path in tickets)
 
     def _may_be_queued(self, job_id: str) -> bool:
-        return (queue := self._queue()) is None or job_id in queue
+        queue = self._queue()
+        return queue is None or job_id in queue
 
     def _queue(self) -> dict[str, str] | None:
-        """Not submitit's own view: that needs accounting, and waits for ever without it."""
+        """The state of each of the user's jobs, by its id, or None if Slurm does not answer.
+
+        This asks squeue. submitit's own view needs accounting, and waits for ever without it.
+        """
         command = ["squeue", "--me", "--all", "--noheader", "--format=%i %T"]
         try:
             listing = subprocess.run(
-                command, capture_output=True, text=True, timeout=60, check=True
+                command, capture_output=True, text=True, timeout=_SQUEUE_TIMEOUT_SECONDS, check=True
             )
         except (subprocess.SubprocessError, OSError):
             return None  # a busy controller is not a dead job
@@ -120,8 +153,11 @@ class Cluster:
         time.sleep(_POLL_SECONDS)
         if time.monotonic() > self._asked + _QUEUE_SECONDS:
             self._asked = time.monotonic()
-            local = {job.job_id: "running" for job in jobs if self._runs_here(job)}
-            if (states := self._queue() if self._is_slurm else local) is not None:
+            if self._is_slurm:
+                states = self._queue()
+            else:
+                states = {job.job_id: "running" for job in jobs if self._runs_here(job)}
+            if states is not None:
                 self._states = states
                 for job in jobs:
                     job.missed = 0 if job.job_id in states else job.missed + 1
@@ -130,7 +166,7 @@ class Cluster:
                 fields = json.loads(job.result.read_text())
                 if fields["status"] == "error":  # other tasks may still wait to join rank 0
                     self._stop(job)
-            elif job.missed >= 2:  # a shared file system may show the result late
+            elif job.missed >= _MISSES_TO_END:
                 fields = _last_words(job) | self._post_mortem(job)
             else:
                 continue
@@ -138,14 +174,16 @@ class Cluster:
             _forget(job.result)
 
     def _post_mortem(self, job: Submitted) -> Fields:
+        """Tell from its logs why a job ended without a result."""
         folder = self._home / job.job_id
         logs = sorted(folder.glob("*_log.*"))
-        text = "".join(path.read_text(errors="replace")[-4000:] for path in logs)
+        text = "".join(path.read_text(errors="replace")[-_LOG_TAIL_CHARACTERS:] for path in logs)
         name = f"Job {job.job_id}"
         if "oom-kill" in text or "oom_kill" in text:
             advice = "raise hydra.launcher.mem_gb, with another `out`"
             return {"status": "oom", "message": f"{name} ran out of host memory; {advice}."}
-        # Not `timeout`, which is final: with a longer limit, the same `out` must try again.
+        # A job that ran out of time is `interrupted`. The status `timeout` is final, and would
+        # keep the same `out` from trying again under a longer limit.
         advice = "raise hydra.launcher.timeout_min"
         if "TIME LIMIT" in text:
             message = f"{name} reached its time limit; {advice}."
@@ -168,7 +206,7 @@ class Cluster:
             job.handle.cancel(check=False)
 
     def cancel(self, jobs: Iterable[Submitted]) -> None:
-        """Waits for them to end, so that the same command can follow at once."""
+        """Cancel jobs and wait for them to end, so that the same command can follow at once."""
         ending = list(jobs)
         for job in ending:
             job.result.with_suffix(".job").unlink(missing_ok=True)
@@ -178,14 +216,18 @@ class Cluster:
             while ending and time.monotonic() < deadline:
                 time.sleep(pause)
                 pause = min(2 * pause, _QUEUE_SECONDS)
-                queue = (self._queue() or {}) if self._is_slurm else {}
-                ending = [j for j in ending if j.job_id in queue or self._runs_here(j)]
+                if self._is_slurm:
+                    queue = self._queue() or {}
+                    ending = [job for job in ending if job.job_id in queue]
+                else:
+                    ending = [job for job in ending if self._runs_here(job)]
 
     def _runs_here(self, job: Submitted) -> bool:
         return not self._is_slurm and job.handle is not None and not job.handle.done()
 
 
 def _last_words(job: Submitted) -> Fields:
+    """The fields that a job saved when it was told to stop, if it saved any."""
     path = job.result.with_suffix(STOPPED)
     return json.loads(path.read_text()) if path.exists() else {}
 
@@ -196,7 +238,7 @@ def _forget(result: Path) -> None:
 
 
 class ClusterLauncher:
-    """One job for each attempt."""
+    """Runs each attempt as a Slurm job of its own."""
 
     def __init__(self, cluster: Cluster, listener: Listener) -> None:
         self._cluster, self._listener = cluster, listener
@@ -222,7 +264,7 @@ class ClusterLauncher:
                     return
                 for job, fields in self._cluster.poll([job for _, job in running.values()]):
                     yield running.pop(job.job_id)[0], fields
-                for launch, job in list(running.values())[:10]:
+                for launch, job in list(running.values())[:_SHOWN_JOBS]:
                     state = f"job {job.job_id} is {self._cluster.state(job)}"
                     self._listener.running(launch.label, state)
         except KeyboardInterrupt:
@@ -239,7 +281,7 @@ class ClusterLauncher:
             self._cluster.cancel(job for _, job in running.values())
 
     def compile_ahead(self, launches: Sequence[Launch]) -> Iterator[Finished]:
-        return iter(())  # each job does that on its own node
+        return iter(())  # each job compiles on its own node
 
     def longest_example(self, config: dict[str, Any]) -> int:
         raise RunError("A study runs inside one job, and does not submit trials.")

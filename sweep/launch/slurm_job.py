@@ -1,4 +1,4 @@
-"""What runs inside a cluster job, in each of its tasks."""
+"""What runs inside a Slurm job, in each of its tasks."""
 
 import contextlib
 import dataclasses
@@ -15,22 +15,23 @@ from sweep.launch.progress import Progress
 from sweep.launch.supervisor import Fields
 from sweep.launch.torchrun import TorchrunLauncher, follow, membership
 
-# What a signalled job writes. It is no result, since Slurm may yet requeue the job.
+# A job that is told to stop saves its fields under this suffix. They are not its result, since
+# Slurm may yet requeue the job.
 STOPPED = ".stopped"
 
 
 @contextlib.contextmanager
 def reporting(result: Path) -> Iterator[Fields]:
-    """Rank 0 saves these fields for the submitter."""
+    """Give a dict to fill in, which rank 0 then saves for the process that submitted the job."""
     signalled = False
 
     def interrupt(*_: object) -> None:
         nonlocal signalled
-        if not signalled:  # Slurm repeats itself, which must not cut a checkpoint short
+        if not signalled:  # Slurm may signal again, which must not cut a checkpoint short
             signalled = True
             raise KeyboardInterrupt
 
-    # submitit would ignore the first, and on the second give up without saving anything.
+    # submitit would ignore SIGTERM, and on SIGUSR2 give up without saving anything.
     for number in (signal.SIGTERM, signal.SIGUSR2):
         signal.signal(number, interrupt)
     fields: Fields = {}
@@ -50,7 +51,9 @@ def reporting(result: Path) -> Iterator[Fields]:
 
 
 def run_launch(result: Path, launch: Launch) -> None:
-    member, progress, preload = membership(), Progress(), modules_to_preload([launch.spec])
+    member = membership()
+    progress = Progress()
+    preload = modules_to_preload([launch.spec])
     address_file = result.with_suffix(".team")
     with reporting(result) as fields:
         if member and member.rank:
@@ -65,7 +68,8 @@ def run_launch(result: Path, launch: Launch) -> None:
             ahead = dataclasses.replace(
                 launch, order=dataclasses.replace(launch.order, kind="compile")
             )
-            compiled = dict(launcher.compile_ahead([ahead] * launch.spec.compile.enabled))
+            to_compile = [ahead] if launch.spec.compile.enabled else []
+            compiled = dict(launcher.compile_ahead(to_compile))
             fields["compile_seconds"] = compiled.get(ahead, {}).get("compile_seconds")
             for _, outcome in launcher.run([launch]):
                 fields |= outcome

@@ -10,14 +10,18 @@ from typing import Any
 import psutil
 
 from sweep.base.host_memory import host_memory
-from sweep.base.sizes import format_size
+from sweep.base.sizes import GIB, format_size
 from sweep.launch.fork_client import ForkServer, Worker
 from sweep.worker.order import WorkOrder
 
-POLL_SECONDS = 0.05
-_LINGER_SECONDS = 0.5  # for the other ranks' own causes to arrive
-_HOST_RESERVE = 0.05  # of the host's memory; below it, the worker is stopped
-# What a rank says when it is only another rank that failed.
+POLL_SECONDS = 0.05  # the longest wait for news before the limits are checked again
+# After one rank fails, the others get this long to report a cause of their own.
+_LINGER_SECONDS = 0.5
+# Workers are stopped before they use the host's last memory: this share of it, up to this size.
+_HOST_RESERVE = 0.05
+_MAX_HOST_RESERVE_BYTES = 4 * GIB
+_OUTPUT_TAIL_BYTES = 4000  # this much of a dead worker's last output serves as its traceback
+# A rank whose error holds one of these phrases failed only because another rank had.
 _ECHOES = (
     "Connection closed",
     "Connection reset",
@@ -29,13 +33,17 @@ Fields = dict[str, Any]
 
 
 class Supervisor:
+    """Starts one attempt's workers, and stops them on a failure or at a limit."""
+
     def __init__(
         self, server: ForkServer, orders: Sequence[WorkOrder], log: Path | None, seconds: float
     ):
         self._orders, self._seconds = orders, seconds
         self.workers: list[Worker] = []
         for order in orders:
-            path = log and (log.with_suffix(f".rank{order.rank}.log") if order.rank else log)
+            path = log
+            if log is not None and order.rank > 0:
+                path = log.with_suffix(f".rank{order.rank}.log")
             self.workers.append(server.start(order, path))
         self.started = time.monotonic()
         self._failed_at: float | None = None
@@ -62,13 +70,16 @@ class Supervisor:
         return not alive
 
     def note_failure(self) -> None:
-        self._failed_at = self._failed_at or time.monotonic()
+        if self._failed_at is None:
+            self._failed_at = time.monotonic()
 
     def _protect_host(self, alive: list[Worker]) -> None:
         total, available = host_memory()
-        if available < (reserve := min(_HOST_RESERVE * total, 2**32)) and (
-            used := sum(map(_private_bytes, alive))
-        ) > min(reserve, available):
+        reserve = min(_HOST_RESERVE * total, _MAX_HOST_RESERVE_BYTES)
+        if available >= reserve:
+            return
+        used = sum(map(_private_bytes, alive))
+        if used > available:  # workers that hold less than is left are not the cause
             self.stop(
                 "oom",
                 f"Out of memory in {self.phase}: stopped at {format_size(used)} of host memory, "
@@ -76,7 +87,8 @@ class Supervisor:
             )
 
     def stop(self, status: str, message: str) -> None:
-        self._stopped = self._stopped or {"status": status, "message": message}
+        if self._stopped is None:  # the first reason stands
+            self._stopped = {"status": status, "message": message}
         self.kill()
 
     def kill(self) -> None:
@@ -86,19 +98,24 @@ class Supervisor:
                 worker.kill()
 
     def outcomes(self) -> list[Fields]:
-        """Each rank's fields. One that was ended on another's account has no status."""
+        """What each rank reported. A rank that was killed because another failed has no status."""
         outcomes = []
         for order, worker in zip(self._orders, self.workers, strict=True):
             fields = {**worker.fields, "rank": order.rank}
             if "status" not in fields:
-                fields |= (self._stopped or {}) if worker.pid in self._killed else _death(worker)
+                if worker.pid not in self._killed:
+                    fields |= _death(worker)
+                elif self._stopped is not None:
+                    fields |= self._stopped
             outcomes.append(fields)
         return outcomes
 
 
 def _has_failed(worker: Worker) -> bool:
     status = worker.fields.get("status")
-    return status != "ok" and (status is not None or worker.exit_code is not None)
+    if status is None:  # it is still at work, or it ended without reporting
+        return worker.exit_code is not None
+    return status != "ok"
 
 
 def _private_bytes(worker: Worker) -> int:
@@ -110,11 +127,12 @@ def _private_bytes(worker: Worker) -> int:
 
 
 def _death(worker: Worker) -> Fields:
+    """The status and message for a worker that ended without reporting any."""
     code, phase = worker.exit_code or 0, worker.fields.get("phase", "start")
     if code == -signal.SIGKILL:
         message = f"Killed in {phase} by SIGKILL, which is how the kernel ends a process "
         return {"status": "oom", "message": message + "when memory runs out."}
-    output = worker.log.tail[-4000:].decode(errors="replace")
+    output = worker.log.tail[-_OUTPUT_TAIL_BYTES:].decode(errors="replace")
     if "std::bad_alloc" in output:
         return {"status": "oom", "message": f"Out of memory in {phase}: std::bad_alloc"}
     if code == -signal.SIGTERM:
@@ -130,16 +148,22 @@ def merge_ranks(outcomes: list[Fields]) -> Fields:
     failures = [fields for fields in outcomes if fields.get("status") not in ("ok", None)]
     merged = dict(outcomes[0])
     if failures:
-        cause = min(failures, key=lambda f: any(echo in f["message"] for echo in _ECHOES))
+        causes = [fields for fields in failures if not _is_echo(fields["message"])]
+        cause = causes[0] if causes else failures[0]
         merged |= {"traceback": "", **cause}
-        # The ranks of a hung trial all wait, so none can be blamed.
+        # The ranks of a hung attempt all wait, so none can be blamed.
         if len(outcomes) > 1 and cause["status"] not in ("timeout", "interrupted"):
             merged["message"] = f"Rank {cause['rank']}: {cause['message']}"
-    merged["warnings"] = {
-        name: text for fields in outcomes[::-1] for name, text in fields.get("warnings", {}).items()
-    }
+    warnings: dict[str, str] = {}
+    for fields in reversed(outcomes):  # so that the lowest rank's wording wins
+        warnings |= fields.get("warnings", {})
+    merged["warnings"] = warnings
     del merged["rank"]
     return merged
+
+
+def _is_echo(message: str) -> bool:
+    return any(echo in message for echo in _ECHOES)
 
 
 def for_ranks(order: WorkOrder, devices: Sequence[str], rendezvous: str) -> list[WorkOrder]:

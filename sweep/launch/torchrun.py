@@ -1,4 +1,4 @@
-"""Trials that span processes which torchrun or srun started, on one node or many.
+"""Attempts that span processes which torchrun or srun started, on one node or many.
 
 Every process runs the same command. Rank 0 coordinates. Each other rank starts one worker for it
 at a time. They find it through a file in the run folder, which all nodes must see.
@@ -27,11 +27,16 @@ from sweep.launch.local import LocalLauncher, Running
 from sweep.launch.supervisor import POLL_SECONDS, Fields, Supervisor
 from sweep.worker.order import WorkOrder
 
-_JOIN_SECONDS = 300
+_JOIN_SECONDS = 300  # how long rank 0 and the other ranks wait for each other at the start
+_JOIN_RETRY_SECONDS = 0.2  # between another rank's tries to reach rank 0
+_KEY_BYTES = 16  # the length of the random key with which ranks prove that they belong to the run
+_ADDRESS_FILE_MODE = 0o600  # the file holds that key, so only its owner may read it
 
 
 @dataclass(frozen=True)
 class Member:
+    """A process's rank and the number of ranks: over all nodes, and on its own node."""
+
     rank: int
     size: int
     local_rank: int
@@ -47,6 +52,7 @@ def membership() -> Member | None:
         rank = get("SUBMITIT_LOCAL_GLOBALID", "0")
         numbers = [rank, size, rank, size]
     else:
+        # Slurm writes a list such as "4(x2),3". Its first number is the first node's tasks.
         on_node = get("SLURM_STEP_TASKS_PER_NODE", "1").replace("(", ",").split(",")[0]
         numbers = [get("SLURM_PROCID", "0"), get("SLURM_STEP_NUM_TASKS", "1")]
         numbers += [get("SLURM_LOCALID", "0"), on_node]
@@ -63,15 +69,17 @@ def _own_device(member: Member, spec: TrialSpec, machine: dict[str, Any]) -> Dev
 
 
 def _send(connection: Connection, **message: Any) -> None:
-    with contextlib.suppress(OSError):  # the loss shows when the answer is due
+    # A lost connection is noticed later, when its answer is read.
+    with contextlib.suppress(OSError):
         connection.send_bytes(json.dumps(message).encode())
 
 
 class _TorchrunSupervisor(Supervisor):
-    """Rank 0's worker here, and the other ranks' behind their connections."""
+    """Watches rank 0's worker on this machine, and the other ranks' through their connections."""
 
     def add(self, others: dict[int, Connection]) -> None:
-        self._waiting, self._theirs = dict(others), list[Fields]()
+        self._waiting = dict(others)  # the ranks that have not reported yet
+        self._theirs: list[Fields] = []
 
     def is_over(self) -> bool:
         for rank, connection in list(self._waiting.items()):
@@ -113,15 +121,19 @@ class TorchrunLauncher(LocalLauncher):
         return super().prepare(specs, configs)
 
     def _gather(self) -> None:
-        key = secrets.token_hex(16)
-        # A host's own name may resolve to loopback, which other nodes cannot reach.
-        on_one_node = self._member.local_size == self._member.size
-        self._host = "127.0.0.1" if on_one_node else self._host
-        with socket.create_server((self._host if on_one_node else "", 0)) as server:
+        """Publish this process's address, and wait until every other rank has connected."""
+        key = secrets.token_hex(_KEY_BYTES)
+        if self._member.local_size == self._member.size:
+            self._host = interface = "127.0.0.1"
+        else:
+            # Listen on every interface, because a host's own name may resolve to loopback, which
+            # other nodes cannot reach.
+            interface = ""
+        with socket.create_server((interface, 0)) as server:
             address = {"host": self._host, "port": server.getsockname()[1], "key": key}
             with writing(self._address_file):
                 self._address_file.unlink(missing_ok=True)
-                self._address_file.touch(0o600)
+                self._address_file.touch(_ADDRESS_FILE_MODE)
                 self._address_file.write_text(json.dumps(address))
             server.settimeout(_JOIN_SECONDS)
             try:
@@ -157,8 +169,9 @@ class TorchrunLauncher(LocalLauncher):
             local_ranks=min(ranks, self._member.local_size),
         )
         others = {rank: other for rank, other in self._others.items() if rank < ranks}
+        log = None if launch.log is None else str(launch.log)
         for connection in others.values():
-            _send(connection, order=vars(order), log=launch.log and str(launch.log))
+            _send(connection, order=vars(order), log=log)
         supervisor = _TorchrunSupervisor(self.server, [order], launch.log, launch.seconds)
         supervisor.add(others)
         return supervisor
@@ -177,15 +190,16 @@ def follow(member: Member, address_file: Path, preload: Sequence[str], listener:
         held: set[Device] = set()
         with contextlib.suppress(EOFError, ConnectionError):
             while True:
-                if "order" not in (message := json.loads(leader.recv_bytes())):
-                    continue  # a late order to stop
+                message = json.loads(leader.recv_bytes())
+                if "order" not in message:
+                    continue  # a request to stop, which came after its worker had ended
                 spec = parse_spec(message["order"]["configs"][0])
                 device = _own_device(member, spec, launcher.probe())
                 if device.name != "cpu" and device not in held:
                     launcher.hold([device])
                     held.add(device)
                 order = WorkOrder(**message["order"] | {"device": device.name, "rank": member.rank})
-                log = message["log"] and Path(message["log"])
+                log = None if message["log"] is None else Path(message["log"])
                 _send(leader, **_work_for(leader, launcher, order, log))
 
 
@@ -211,5 +225,5 @@ def _join(address_file: Path) -> Connection:
         with contextlib.suppress(OSError, ValueError, EOFError, AuthenticationError):
             address = json.loads(address_file.read_text())
             return Client((address["host"], address["port"]), authkey=address["key"].encode())
-        time.sleep(0.2)
+        time.sleep(_JOIN_RETRY_SECONDS)
     raise RunError(f"Rank 0 never wrote {address_file}; `out` must be a folder that all nodes see.")
