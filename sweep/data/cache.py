@@ -13,6 +13,9 @@ from filelock import FileLock
 from sweep.base.files import write_atomically, writing
 from sweep.base.fingerprint import fingerprint
 
+_FORMAT = 1  # part of every entry's name, so that raising it sets all older entries aside
+_NAME_CHARACTERS = 24  # how much of the hash names an entry
+
 
 def cached_folder(path: Path, purpose: list[Any], fill: Callable[[Path], Any]) -> tuple[Path, Any]:
     """A folder that `fill` wrote for this version of the file, and what `fill` returned.
@@ -20,7 +23,8 @@ def cached_folder(path: Path, purpose: list[Any], fill: Callable[[Path], Any]) -
     There is one folder for each path and purpose, so a changed file replaces its old entry.
     """
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "stepsweep"
-    name = hashlib.sha256(json.dumps([1, str(path.resolve()), purpose]).encode()).hexdigest()[:24]
+    key = json.dumps([_FORMAT, str(path.resolve()), purpose])
+    name = hashlib.sha256(key.encode()).hexdigest()[:_NAME_CHARACTERS]
     folder, version = home / name, fingerprint(path)
     summary = folder / "summary.json"
     with writing(folder):

@@ -6,12 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-IGNORED = -100
+IGNORED = -100  # the label that torch's `cross_entropy` and transformers leave out of the loss
 Example = dict[str, Tensor]
 
 
 def padded_length(length: Any, multiple: int, limit: int) -> Any:
-    return np.minimum(-(-length // multiple) * multiple, np.maximum(limit, length))
+    """Round a length, or an array of them, up to `multiple`. Padding stops at `limit`."""
+    rounded_up = (length + multiple - 1) // multiple * multiple
+    return np.minimum(rounded_up, np.maximum(limit, length))
 
 
 def collate_padded(
@@ -56,7 +58,8 @@ def collate_packed(
             positions[offsets[-1] : number * length] = np.arange(rest)
             offsets.append(number * length)
     # Empty documents at the end give every batch one shape.
-    offsets += offsets[-1:] * (len(rows) * (most_documents + 1) + 1 - len(offsets))
+    segments = len(rows) * (most_documents + 1)  # each row's documents, and its padding
+    offsets += [offsets[-1]] * (segments + 1 - len(offsets))
     cuts = torch.tensor(offsets, dtype=torch.int32)
     return {
         "input_ids": torch.from_numpy(inputs).view(-1, length),

@@ -10,9 +10,12 @@ from sweep.base.errors import BadInput
 from sweep.data.cache import cached_json
 from sweep.data.examples import SYNTHETIC_EXAMPLES
 
+# A token file from llm.c begins with a header, whose first number tells the type of its ids.
 _LLM_C_MAGIC = {20240520: "uint16", 20240801: "uint32"}
 _LLM_C_HEADER_BYTES = 1024
-_SPECIAL_IDS = 4  # padding, start and end tokens usually come first
+# Random tokens avoid this many of the lowest ids, which are usually padding, start and end.
+_SPECIAL_IDS = 4
+_PIECE_TOKENS = 2**25  # a file is scanned in pieces of this size, to keep memory bounded
 
 
 class Column(Protocol):
@@ -72,8 +75,9 @@ def flat_file(path: Path, dtype: str | None, seq_len: int) -> tuple[Ragged, int]
 
 def _extremes(path: Path, dtype: str | None) -> list[int]:
     lowest = highest = 0
-    for start in range(0, len(_map(path, dtype)), 2**25):
-        piece = _map(path, dtype)[start : start + 2**25]  # mapped anew, so read pages are let go
+    for start in range(0, len(_map(path, dtype)), _PIECE_TOKENS):
+        # The file is mapped anew for each piece, so that the pages already read are let go.
+        piece = _map(path, dtype)[start : start + _PIECE_TOKENS]
         lowest, highest = min(lowest, int(piece.min())), max(highest, int(piece.max()))
     return [lowest, highest]
 

@@ -1,4 +1,4 @@
-"""Sequences of ids as the examples of a task."""
+"""Sequences of ids as the examples of a Hugging Face task, such as causal-lm."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,8 @@ import torch
 from sweep.data.collate import IGNORED, Example
 from sweep.data.columns import Column
 
-_MASKED_SHARE = 0.15
+_MASKED_SHARE = 0.15  # a masked language model predicts this share of the tokens, as in BERT
+_MASK_STREAM = 1  # a third part of the seed, so that masks are drawn apart from random tokens
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,7 +17,7 @@ class Documents:
     task: str
     inputs: Column
     labels: Column | None
-    kept: np.ndarray  # the sequences that count as examples
+    kept: np.ndarray  # the indices of the sequences that count as examples
     seq_len: int
     seed: int
     classes: int
@@ -36,10 +37,13 @@ class Documents:
             labels = self.labels[source][: self.seq_len].astype(np.int64)
         if self.task == "masked-lm":
             count = max(1, round(_MASKED_SHARE * len(ids)))
-            hidden = np.random.default_rng([self.seed, source, 1]).choice(len(ids), count, False)
+            generator = np.random.default_rng([self.seed, source, _MASK_STREAM])
+            hidden = generator.choice(len(ids), count, replace=False)
             labels = np.full_like(ids, IGNORED)
             labels[hidden], ids[hidden] = ids[hidden], self.mask_id
         elif self.task == "sequence-classification":
             labels = np.array(source % self.classes if labels is None else labels[0])
         example = {"input_ids": torch.from_numpy(ids)}
-        return example if labels is None else example | {"labels": torch.from_numpy(labels)}
+        if labels is not None:
+            example["labels"] = torch.from_numpy(labels)
+        return example

@@ -8,21 +8,38 @@ import numpy as np
 
 from sweep.catalog.spec import TrialSpec
 
-SYNTHETIC_EXAMPLES = 2**14
+SYNTHETIC_EXAMPLES = 2**14  # the size of a made-up dataset, whose examples are drawn on demand
+_HELD_OUT_ONE_IN = 20  # without evaluation data, one example in this many is set aside
 
 
 @dataclass(frozen=True, kw_only=True)
 class Examples:
+    """A dataset, how to make batches of it, and what is known of its examples.
+
+    Attributes:
+        dataset: Anything with `len` and indexing.
+        collate: Makes a batch from a list of examples.
+        lengths: How wide each example makes its batch, padding included.
+        tokens: The real tokens in each example. If None, `lengths` counts them.
+        slots: Counts a batch's tokens with padding. If None, the batch's shape gives the count.
+        widest: Turns a batch's examples into their worst case for memory. It is needed where
+            `lengths` cannot show that case, as when sources and targets are padded apart.
+        static: Whether every example has the same shape.
+        synthetic: Whether the examples are made up.
+        truncated: How many examples were cut to `seq_len`.
+        attended_length: The length of the document that a token is in, averaged over tokens.
+    """
+
     dataset: Any
     collate: Callable[[list[Any]], Any]
-    lengths: np.ndarray | None = None  # how wide each example makes its batch, padding included
-    tokens: np.ndarray | None = None  # real tokens in each example; None: its length
-    slots: Callable[[Any], int] | None = None  # a batch's tokens with padding; None: by its shape
-    widest: Callable[[list[Any]], list[Any]] | None = None  # the worst that lengths cannot show
-    static: bool = False  # every example has the same shape
+    lengths: np.ndarray | None = None
+    tokens: np.ndarray | None = None
+    slots: Callable[[Any], int] | None = None
+    widest: Callable[[list[Any]], list[Any]] | None = None
+    static: bool = False
     synthetic: bool = False
     truncated: int = 0
-    attended_length: float = 0.0  # the length of the average token's document
+    attended_length: float = 0.0
 
     def real_tokens(self) -> np.ndarray | None:
         return self.lengths if self.tokens is None else self.tokens
@@ -30,4 +47,6 @@ class Examples:
 
 def held_out_count(examples: int, spec: TrialSpec) -> int:
     """How many examples to set aside from the end: a twentieth, up to train.eval_examples."""
-    return min(spec.train.eval_examples, max(examples // 20, 1)) if examples > 1 else 0
+    if examples <= 1:
+        return 0
+    return min(spec.train.eval_examples, max(examples // _HELD_OUT_ONE_IN, 1))

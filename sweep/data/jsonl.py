@@ -17,9 +17,12 @@ from sweep.data.collate import IGNORED
 from sweep.data.columns import Ragged
 from sweep.data.tokenizer import Tokenizer
 
-MAX_LINE_CHARACTERS = 2**24
+MAX_LINE_CHARACTERS = 2**24  # so that a file without line breaks is never read whole
 _PENDING_CHARACTERS = 2**19  # text is tokenized in batches of about this size
-_FIELDS = ("input_ids", "text")
+_FIELDS = ("input_ids", "text")  # tried in this order where data.field is not set
+# An error message quotes at most this much of a bad line.
+_QUOTED_KEYS = 10
+_QUOTED_CHARACTERS = 40
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,8 @@ def _write_columns(
         for writer, field in zip(writers, fields, strict=True):
             is_label = writer is not writers[0]
             writer.pending.append((line, _value(example, field, is_label, f"{path}, line {line}")))
-        if (pending := pending + size) > _PENDING_CHARACTERS:
+        pending += size
+        if pending > _PENDING_CHARACTERS:
             pending = 0
             for writer in writers:
                 writer.flush()
@@ -69,6 +73,7 @@ def _write_columns(
 
 
 def _objects(path: Path) -> Iterator[tuple[int, int, dict[str, Any]]]:
+    """For each line that is not blank: its number, its length in characters, and its object."""
     number = 0
     try:
         with open_text(path, errors="surrogateescape") as file:
@@ -83,7 +88,9 @@ def _objects(path: Path) -> Iterator[tuple[int, int, dict[str, Any]]]:
     except UnicodeError:
         raise BadInput(f"{path}, line {max(number, 1)}: not UTF-8; save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
-        reason = f"{error.msg} at column {error.colno}" if hasattr(error, "colno") else error  # type: ignore[union-attr]
+        reason = str(error)
+        if isinstance(error, json.JSONDecodeError):
+            reason = f"{error.msg} at column {error.colno}"
         raise BadInput(
             f"{path}, line {number}: {reason}. Each line must be one JSON object."
         ) from None
@@ -93,7 +100,9 @@ def _objects(path: Path) -> Iterator[tuple[int, int, dict[str, Any]]]:
 
 def _parse(text: str) -> dict[str, Any]:
     if not text.isascii():
-        text.encode()  # raises on the bytes that did not decode, now that their line is known
+        # Bytes that did not decode were let through as surrogates. Encoding raises on them here,
+        # where the number of their line is known.
+        text.encode()
     example = json.loads(text)
     if not isinstance(example, dict):
         raise ValueError(f"it holds a {type(example).__name__}")
@@ -106,7 +115,7 @@ def _value(example: dict[str, Any], field: str | None, is_label: bool, where: st
         key = "data.label_field" if is_label else "data.field"
         raise BadInput(
             f"{where}: there is no {field or 'input_ids or text'}; "
-            f"set {key} to one of {', '.join(list(example)[:10]) or 'its keys'}."
+            f"set {key} to one of {', '.join(list(example)[:_QUOTED_KEYS]) or 'its keys'}."
         )
     value = example[name]
     if isinstance(value, str) and name != "input_ids":
@@ -118,15 +127,21 @@ def _value(example: dict[str, Any], field: str | None, is_label: bool, where: st
             ids = np.frombuffer(array.array("i", value), dtype=np.int32)
         except OverflowError:
             raise BadInput(f"{where}: {name} holds an id that is too large.") from None
-        if not ((ids < 0) & ((ids != IGNORED) | (not is_label))).any():
+        negative = ids < 0
+        if is_label:
+            negative &= ids != IGNORED
+        if not negative.any():
             return ids
+    or_text = "" if name == "input_ids" else ", or text"
     raise BadInput(
-        f"{where}: {name} must be a list of whole numbers from 0 up"
-        f"{'' if name == 'input_ids' else ', or text'}, not {json.dumps(value)[:40]}."
+        f"{where}: {name} must be a list of whole numbers from 0 up{or_text}, "
+        f"not {json.dumps(value)[:_QUOTED_CHARACTERS]}."
     )
 
 
 class _Writer:
+    """Appends one field's ids and lengths to two files, a batch of lines at a time."""
+
     def __init__(self, stem: Path, tokenizer: Tokenizer) -> None:
         self._stem, self._tokenizer = stem, tokenizer
         self.pending: list[tuple[int, Any]] = []

@@ -1,4 +1,4 @@
-"""Batches in any nesting."""
+"""Find, change and move the tensors of a batch, however its containers are nested."""
 
 import copy
 import dataclasses
@@ -25,7 +25,9 @@ def map_tensors(batch: Any, change: Callable[[Any], Any]) -> Any:
         return change(batch)
     if isinstance(batch, list | tuple):
         items = [map_tensors(item, change) for item in batch]
-        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
+        if hasattr(batch, "_fields"):  # a named tuple takes its items as separate arguments
+            return type(batch)(*items)
+        return type(batch)(items)
     if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
         clone = copy.copy(batch)
         for field in dataclasses.fields(batch):

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+# Beyond this many open rows the fullest is closed, so that each document's search stays short.
 _OPEN_ROWS = 256
 
 
@@ -21,7 +22,8 @@ def pack(lengths: np.ndarray, row_length: int) -> np.ndarray:
         if place < len(open_rows):
             room, row = open_rows.pop(place)
         else:
-            room, row, count = row_length, count, count + 1
+            room, row = row_length, count
+            count += 1
         rows.append(row)
         bisect.insort(open_rows, (room - length, row))
         if len(open_rows) > _OPEN_ROWS:
@@ -32,7 +34,7 @@ def pack(lengths: np.ndarray, row_length: int) -> np.ndarray:
 @dataclass(frozen=True)
 class PackedRows:
     documents: Any
-    order: np.ndarray  # documents, by row
+    order: np.ndarray  # the documents' indices, sorted by their row
     bounds: np.ndarray  # where each row begins in `order`, and the last ends
 
     @classmethod

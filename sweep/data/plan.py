@@ -1,6 +1,7 @@
 """Which examples go into which micro-batch. Every rank works out the same plan."""
 
 import functools
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,13 +10,26 @@ from sweep.base.errors import BadInput
 
 MicroPlan = list[int]
 StepPlan = list[list[MicroPlan]]  # by rank, then by micro-batch
-_SURVEYED_EXAMPLES, _TYPICAL_EXAMPLES = 2**15, 2**10
+
+# `Planner.typical` surveys the steps that hold about this many examples, within these bounds.
+_SURVEYED_EXAMPLES = 2**15
+_MIN_SURVEYED_STEPS, _MAX_SURVEYED_STEPS = 8, 512
+# Of those it chooses the steps for about this many examples, within these bounds.
+_TYPICAL_EXAMPLES = 2**10
+_MIN_TYPICAL_STEPS, _MAX_TYPICAL_STEPS = 2, 8
+_DRAWS = 2000  # it compares this many random choices of steps, and keeps the closest
+# How much it counts against a choice to miss the average in: real tokens, tokens with padding,
+# attention's work, and the number of micro-batches.
+_MISS_WEIGHTS = (4, 2, 1, 1)
 
 
 def fill_budget(
     indices: list[int], lengths: np.ndarray, budget: int, max_items: int
 ) -> list[MicroPlan]:
-    """Longest first, so that neighbours need little padding. Padding counts against the budget."""
+    """Cut examples into micro-batches of at most `budget` tokens, padding included.
+
+    The longest come first, so that the examples of one micro-batch need little padding.
+    """
     ordered = sorted(indices, key=lambda index: -lengths[index])
     batches, start = [], 0
     while start < len(ordered):
@@ -91,18 +105,19 @@ class Planner:
     def worst(self) -> list[MicroPlan]:
         """The micro-batches that could need the most memory, whatever the shuffle."""
         assert self.lengths is not None
-        copies = -(-self.samples_per_step // self.examples)  # a step may hold several epochs
+        # A step may hold several epochs, and so several copies of the longest example.
+        copies = math.ceil(self.samples_per_step / self.examples)
         order = np.argsort(-self.lengths, kind="stable").repeat(copies)
         if self.token_budget is None:
             return [order[: self.batch_size].tolist()]
         widths, firsts = np.unique(self.lengths[order], return_index=True)
         most = min(self.max_items, self.samples_per_step // self.world_size)
         rows = np.minimum(np.minimum(self.token_budget // widths, most), len(order) - firsts)
-        # Memory may follow the length, the tokens, attention's square or the items.
-        picks = {
-            len(widths) - 1 - int(cost[::-1].argmax())
-            for cost in (widths, rows * widths, rows * widths**2, rows)
-        }
+        # Depending on the model, memory grows with a batch's width, its tokens, attention's
+        # square or its rows. Take the worst batch by each measure, and the widest of any tie.
+        picks = set()
+        for cost in (widths, rows * widths, rows * widths**2, rows):
+            picks.add(int(np.flatnonzero(cost == cost.max())[-1]))
         return [order[firsts[pick] : firsts[pick] + rows[pick]].tolist() for pick in sorted(picks)]
 
     def can_accumulate(self) -> bool:
@@ -115,16 +130,21 @@ class Planner:
     def typical(self, tokens: np.ndarray) -> list[int]:
         """A few steps whose tokens, padding and attention add up like the average step's.
 
-        A trial lasts seconds. The first few steps alone would misstate the padding by chance.
+        An attempt lasts seconds. The first few steps alone would misstate the padding by chance.
         """
         assert self.lengths is not None
-        surveyed = int(np.clip(_SURVEYED_EXAMPLES // self.samples_per_step, 8, 512))
-        wanted = int(np.clip(_TYPICAL_EXAMPLES // self.samples_per_step, 2, 8))
-        costs = np.zeros((surveyed, 4))
+        surveyed = _SURVEYED_EXAMPLES // self.samples_per_step
+        surveyed = int(np.clip(surveyed, _MIN_SURVEYED_STEPS, _MAX_SURVEYED_STEPS))
+        wanted = _TYPICAL_EXAMPLES // self.samples_per_step
+        wanted = int(np.clip(wanted, _MIN_TYPICAL_STEPS, _MAX_TYPICAL_STEPS))
+        costs = np.zeros((surveyed, len(_MISS_WEIGHTS)))
         for number in range(surveyed):
-            for batch in (batch for batches in self.step(number) for batch in batches):
-                width = int(self.lengths[batch].max())
-                costs[number] += tokens[batch].sum(), len(batch) * width, len(batch) * width**2, 1
-        draws = np.random.default_rng(self.seed).random((2000, surveyed)).argsort()[:, :wanted]
-        misses = np.abs(costs[draws].mean(axis=1) / costs.mean(axis=0) - 1) @ [4, 2, 1, 1]
+            for batches in self.step(number):
+                for batch in batches:
+                    width = int(self.lengths[batch].max())
+                    padded = len(batch) * width
+                    costs[number] += (tokens[batch].sum(), padded, padded * width, 1)
+        # Sorting random numbers shuffles the steps. Each draw is the start of one such shuffle.
+        draws = np.random.default_rng(self.seed).random((_DRAWS, surveyed)).argsort()[:, :wanted]
+        misses = np.abs(costs[draws].mean(axis=1) / costs.mean(axis=0) - 1) @ _MISS_WEIGHTS
         return sorted(draws[misses.argmin()].tolist())

@@ -21,12 +21,12 @@ from sweep.data.examples import Examples, held_out_count
 from sweep.data.packing import PackedRows, pack
 from sweep.data.tokenizer import BYTES, Tokenizer
 
-_UNBOUNDED = 2**31 - 1
+_UNBOUNDED = 2**31 - 1  # stands for no limit on length: the most that 32 bits can count
 
 
 @dataclass(frozen=True, kw_only=True)
 class Vocabulary:
-    """What a model asks of its data. None is unknown, as for the user's own model."""
+    """What a model asks of its data. A field is None where unknown, as for the user's own model."""
 
     size: int | None = None
     context: int | None = None
@@ -56,12 +56,15 @@ def text_data(
     collate: Callable[[list[Any]], Any] | None = None,
 ) -> TextData:
     reader = _Reader(spec, task, vocabulary)
-    paths = [] if isinstance(spec.data, SyntheticData) else [spec.data.path, spec.data.eval_path]
-    files = [Path(path).expanduser().resolve() for path in paths if path]
-    sets = [reader.read(file) for file in files] or [reader.synthesize()]
-    if hold_out and len(sets) == 1 and files and (count := held_out_count(len(sets[0]), spec)):
-        kept = sets[0].kept
-        sets = [dataclasses.replace(sets[0], kept=part) for part in (kept[:-count], kept[-count:])]
+    if isinstance(spec.data, SyntheticData):
+        files = []
+    else:
+        paths = (spec.data.path, spec.data.eval_path)
+        files = [Path(path).expanduser().resolve() for path in paths if path]
+    # The first set is for training. The second, if there is one, is for evaluation.
+    sets = [reader.read(file) for file in files] if files else [reader.synthesize()]
+    if hold_out and len(files) == 1:
+        sets = _hold_out(sets[0], spec)
     batching = _packed if spec.data.batching == "pack" else _padded
     examples = [batching(spec, documents, vocabulary, collate) for documents in sets]
     if examples[0].truncated:
@@ -80,6 +83,17 @@ def text_data(
     )
 
 
+def _hold_out(documents: Documents, spec: TrialSpec) -> list[Documents]:
+    """The documents to train on and, if there are enough, the last few to evaluate on."""
+    count = held_out_count(len(documents), spec)
+    if not count:
+        return [documents]
+    return [
+        dataclasses.replace(documents, kept=documents.kept[:-count]),
+        dataclasses.replace(documents, kept=documents.kept[-count:]),
+    ]
+
+
 def _seq_len(spec: TrialSpec, task: str, vocabulary: Vocabulary) -> int:
     context = vocabulary.context or _UNBOUNDED
     if (spec.seq_len or 0) > context:
@@ -90,8 +104,10 @@ def _seq_len(spec: TrialSpec, task: str, vocabulary: Vocabulary) -> int:
         raise BadInput("seq_len=1 leaves no next token to predict; use at least 2.")
     if spec.data.batching == "pack" and task != "causal-lm":
         raise BadInput(f"data.batching=pack is for causal language models, not for {task}.")
-    if spec.seq_len or (isinstance(spec.data, JsonlData) and spec.data.batching == "pad"):
-        return spec.seq_len or context
+    if spec.seq_len:
+        return spec.seq_len
+    if isinstance(spec.data, JsonlData) and spec.data.batching == "pad":
+        return context
     if vocabulary.seq_len is None:
         raise BadInput("seq_len needs a value: the length of each row.")
     return min(vocabulary.seq_len, context)
@@ -108,8 +124,9 @@ class _Reader:
         self.warnings: dict[str, str] = {}
 
     def decode(self, ids: list[int]) -> str:
-        known = self._had_text or getattr(self._spec.data, "tokenizer", None)
-        return self._tokenizer.decode(ids) if known else " ".join(map(str, ids))
+        if self._had_text or getattr(self._spec.data, "tokenizer", None):
+            return self._tokenizer.decode(ids)
+        return " ".join(map(str, ids))
 
     def synthesize(self) -> Documents:
         min_len = getattr(self._spec.data, "min_len", None) or self.seq_len
@@ -149,7 +166,8 @@ class _Reader:
             where = f"{path}, line {scanned.largest_id_line}"
             remedy = "check the tokenizer and the model's config"
             self._check_ids(scanned.largest_id, limit or self._vocabulary.size, where, remedy)
-        inputs, labels = columns[0].column, columns[1].column if data.label_field else None
+        inputs = columns[0].column
+        labels = columns[1].column if data.label_field else None
         if labels is not None and self._task != "seq2seq-lm":
             wrong = labels.lengths != (1 if classifies else inputs.lengths)
             if wrong.any() or columns[1].had_text:
@@ -184,6 +202,8 @@ class _Reader:
             )
         masks_text = self._task == "masked-lm" and self._had_text
         mask_id = self._tokenizer.mask_id() if masks_text else None
+        if mask_id is None:  # the vocabulary's last id stands in for a mask token
+            mask_id = (self._vocabulary.size or 1) - 1
         return Documents(
             task=self._task,
             inputs=inputs,
@@ -192,11 +212,12 @@ class _Reader:
             seq_len=self.seq_len,
             seed=self._spec.seed,
             classes=self._vocabulary.classes,
-            mask_id=(self._vocabulary.size or 1) - 1 if mask_id is None else mask_id,
+            mask_id=mask_id,
         )
 
 
 def _described(spec: TrialSpec, documents: Documents) -> dict[str, Any]:
+    """The fields of `Examples` that are the same whether documents are padded or packed."""
     lengths = documents.lengths(documents.inputs)
     cut = documents.inputs.lengths > documents.seq_len
     if documents.labels is not None:
@@ -228,16 +249,20 @@ def _padded(
         }
     multiple = 1 if static or collate else spec.data.pad_multiple
     limit = min(documents.seq_len, spec.token_budget or _UNBOUNDED)
-    return Examples(
-        dataset=documents,
-        collate=collate
-        or functools.partial(
+    if collate is None:
+        pad_id_is_valid = 0 <= vocabulary.pad_id < (vocabulary.size or 1)
+        is_users_model = vocabulary.size is None
+        sees_padding = not static and documents.task != "causal-lm"
+        collate = functools.partial(
             collate_padded,
             multiple=multiple,
             limit=limit,
-            pad_id=vocabulary.pad_id if 0 <= vocabulary.pad_id < (vocabulary.size or 1) else 0,
-            with_mask=vocabulary.size is None or not (static or documents.task == "causal-lm"),
-        ),
+            pad_id=vocabulary.pad_id if pad_id_is_valid else 0,
+            with_mask=is_users_model or sees_padding,
+        )
+    return Examples(
+        dataset=documents,
+        collate=collate,
         lengths=padded_length(lengths, multiple, limit),
         tokens=tokens,
         static=bool(static),
@@ -247,7 +272,10 @@ def _padded(
 
 
 def _widest_on_both_sides(examples: list[Example], longest: dict[str, int]) -> list[Example]:
-    """A batch may pair one example's long source with another's long target."""
+    """Lengthen the first example's source and target to the most that this batch could have.
+
+    A batch may pair one example's long source with another's long target.
+    """
     width = max(len(ids) for example in examples for ids in example.values())
     first = {"labels": examples[0]["input_ids"], **examples[0]}
     widened = {

@@ -8,7 +8,8 @@ from typing import Any
 from sweep.base.errors import BadInput, optional_import
 from sweep.base.fingerprint import fingerprint
 
-BYTES = "bytes"
+BYTES = "bytes"  # the built-in tokenizer, for which each UTF-8 byte is one token
+_LARGEST_BYTE = 255
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Tokenizer:
             ) from None
 
     def identity(self) -> list[str]:
+        """A key for the cache, which changes when a local tokenizer's files do."""
         path = Path(self.name).expanduser()
         if self.name == BYTES or not path.exists():
             return [self.name]
@@ -46,7 +48,7 @@ class Tokenizer:
 
     def decode(self, ids: list[int]) -> str:
         if self.name == BYTES:
-            return bytes(min(token, 255) for token in ids).decode(errors="replace")
+            return bytes(min(token, _LARGEST_BYTE) for token in ids).decode(errors="replace")
         return str(self._loaded.decode(ids))
 
     def mask_id(self) -> int | None:
