@@ -13,11 +13,13 @@ from sweep.models.workload import Workload
 @dataclass(frozen=True, kw_only=True)
 class Built:
     workload: Workload
-    examples: Examples | None = None  # None: the workload's `batch` makes them
+    # This is None where the workload makes its own batches, with `Workload.batch`.
+    examples: Examples | None = None
     held_out: Examples | None = None
     seq_len: int | None = None
-    flops_per_token: float | None = None  # None: count them by running the model
-    files: tuple[str, ...] = ()  # the user's code and data
+    # This is None where no formula applies. FLOPs are then counted by running the model.
+    flops_per_token: float | None = None
+    files: tuple[str, ...] = ()  # the paths of the user's code and data
     warnings: dict[str, str] = field(default_factory=dict)
     save_pretrained: Callable[[str, dict[str, Any]], None] | None = None
 
@@ -25,7 +27,11 @@ class Built:
 def decoder_flops_per_token(
     model: nn.Module, *, layers: int, attention_width: int, examples: Examples
 ) -> float:
-    """Forward and backward FLOPs as the PaLM paper counts them: 6 N + 12 L d T."""
+    """Forward and backward FLOPs as the PaLM paper counts them: 6 N + 12 L d T.
+
+    N is the number of weights in matrices, L the layers, d the attention's width, and T the
+    length that a token attends over.
+    """
     matrices = sum(
         module.get_parameter("weight").numel()
         for module in model.modules()

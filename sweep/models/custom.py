@@ -30,9 +30,10 @@ def bind_factory(spec: TrialSpec, named: CustomModel) -> functools.partial[Any]:
     """The factory with its arguments. One that takes `seq_len` gets the config's."""
     factory = _find(named.factory)
     signature, arguments = inspect.signature(factory), dict(named.args)
-    takes_seq_len = spec.seq_len and "seq_len" in signature.parameters
-    if takes_seq_len and arguments.setdefault("seq_len", spec.seq_len) != spec.seq_len:
-        raise BadInput("seq_len and model.args.seq_len differ; give only one of them.")
+    if spec.seq_len and "seq_len" in signature.parameters:
+        arguments.setdefault("seq_len", spec.seq_len)
+        if arguments["seq_len"] != spec.seq_len:
+            raise BadInput("seq_len and model.args.seq_len differ; give only one of them.")
     try:
         signature.bind(**arguments)
     except TypeError as error:
@@ -73,23 +74,25 @@ def _import_file(path: Path) -> Any:
     found = importlib.util.spec_from_file_location(name, path.resolve())
     assert found is not None
     module = sys.modules[name] = importlib.util.module_from_spec(found)
-    # From the source, since cached bytecode misses an edit made within the same second.
+    # Run the source itself, since cached bytecode misses an edit made within the same second.
     exec(compile(path.read_bytes(), str(path.resolve()), "exec"), vars(module))
     return module
 
 
 def _user_files(already_loaded: set[str]) -> tuple[str, ...]:
+    """The files of the modules imported since `already_loaded`, without libraries or our own."""
     libraries = (
         *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
         str(Path(__file__).parents[1]) + "/",
     )
-    modules = [module for name, module in list(sys.modules.items()) if name not in already_loaded]
-    files = (getattr(module, "__dict__", {}).get("__file__") for module in modules)
-    return tuple(
-        file
-        for file in files
-        if isinstance(file, str) and not file.startswith(libraries) and "-packages/" not in file
-    )
+    files = []
+    for name, module in list(sys.modules.items()):
+        if name in already_loaded:
+            continue
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if isinstance(file, str) and not file.startswith(libraries) and "-packages/" not in file:
+            files.append(file)
+    return tuple(files)
 
 
 def build(spec: TrialSpec, named: CustomModel, device: torch.device, hold_out: bool) -> Built:
@@ -149,16 +152,18 @@ def _own_examples(
     if workload.dataset is None:
         return None, held_out
     examples = examples_of(workload.dataset, None if measure else workload.lengths)
-    if hold_out and held_out is None and (count := held_out_count(len(workload.dataset), spec)):
-        indices = range(len(workload.dataset))
-        examples, held_out = (
-            examples_of(
-                Subset(workload.dataset, indices[part]),
-                None if examples.lengths is None else examples.lengths[part],
-            )
-            for part in (slice(-count), slice(-count, None))
-        )
-    return examples, held_out
+    if not hold_out or held_out is not None:
+        return examples, held_out
+    count = held_out_count(len(workload.dataset), spec)
+    if not count:
+        return examples, None
+
+    def subset(part: slice) -> Examples:
+        indices = range(len(workload.dataset))[part]
+        lengths = None if examples.lengths is None else examples.lengths[part]
+        return examples_of(Subset(workload.dataset, indices), lengths)
+
+    return subset(slice(None, -count)), subset(slice(-count, None))
 
 
 def _on_our_data(

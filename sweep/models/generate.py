@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from sweep.data.text import TextData
 
-_PROMPT_TOKENS, _SAMPLE_TOKENS = 8, 40
+_PROMPT_TOKENS = 8  # taken from the start of the first example
+_SAMPLE_TOKENS = 40  # with the prompt; few, because each new token costs a whole forward pass
 
 
 def sampler(
@@ -15,8 +16,11 @@ def sampler(
 ) -> Callable[[nn.Module], str]:
     def sample(model: nn.Module) -> str:
         first = (data.held_out or data.examples).dataset[0]
-        prompt = (first[0] if isinstance(first, list) else first)["input_ids"][:_PROMPT_TOKENS]
-        # One shape for every pass: the model is causal, so what follows a position is harmless.
+        if isinstance(first, list):  # a packed row is a list of documents
+            first = first[0]
+        prompt = first["input_ids"][:_PROMPT_TOKENS]
+        # Every pass gets the full length, so that the shape never changes. The model is causal,
+        # so the zeros after a position do not affect its prediction.
         length = max(len(prompt), min(_SAMPLE_TOKENS, data.seq_len))
         ids = torch.zeros(1, length, dtype=torch.long, device=next(model.parameters()).device)
         ids[0, : len(prompt)] = prompt

@@ -15,6 +15,10 @@ from sweep.models.generate import sampler
 from sweep.models.packed_attention import packed_attention
 from sweep.models.workload import Workload
 
+# Both are GPT-2's own figures.
+_MLP_EXPANSION = 4  # how many times wider the MLP is than the residual stream
+_INITIAL_STD = 0.02  # the standard deviation of new weights
+
 
 class Block(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
@@ -24,8 +28,8 @@ class Block(nn.Module):
         self.qkv = nn.Linear(width, 3 * width)
         self.attention_out = nn.Linear(width, width)
         self.mlp_norm = nn.LayerNorm(width)
-        self.mlp_in = nn.Linear(width, 4 * width)
-        self.mlp_out = nn.Linear(4 * width, width)
+        self.mlp_in = nn.Linear(width, _MLP_EXPANSION * width)
+        self.mlp_out = nn.Linear(_MLP_EXPANSION * width, width)
 
     def forward(self, x: Tensor, offsets: Tensor | None) -> Tensor:
         qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1))
@@ -67,7 +71,7 @@ class GPT(nn.Module):
             if parameter.ndim == 2:
                 # Layers that write to the residual stream start smaller, as in GPT-2.
                 shrink = (2 * shape.layers) ** 0.5 if "_out." in name else 1
-                nn.init.normal_(parameter, std=0.02 / shrink)
+                nn.init.normal_(parameter, std=_INITIAL_STD / shrink)
             elif name.endswith("bias"):
                 nn.init.zeros_(parameter)
 

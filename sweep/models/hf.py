@@ -1,7 +1,6 @@
 """Hugging Face models as workloads."""
 
 import dataclasses
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,6 +19,10 @@ from sweep.models.images import image_examples
 from sweep.models.workload import Workload
 from sweep.speed.structure import find_head, find_layers
 
+# The images of a model whose config does not describe them are ImageNet's usual: 224 x 224, RGB.
+_DEFAULT_IMAGE_SIZE = 224
+_DEFAULT_CHANNELS = 3
+# For each task that predicts tokens, the function that counts what its loss is a mean over.
 _WEIGHTS = {
     "causal-lm": predicted_tokens,
     "masked-lm": labelled_tokens,
@@ -48,13 +51,15 @@ def build(spec: TrialSpec, named: HfModel, device: torch.device, hold_out: bool)
         layers=find_layers(model),
         head=find_head(base) if task in _WEIGHTS else None,
     )
-    files = (str(path),) if (path := config_file(named)) else ()
+    path = config_file(named)
+    files = (str(path),) if path else ()
 
     def save(folder: str, state: dict[str, Any]) -> None:
         model.save_pretrained(folder, state_dict=state)
 
     if task == "image-classification":
-        size, channels = getattr(config, "image_size", 224), getattr(config, "num_channels", 3)
+        size = getattr(config, "image_size", _DEFAULT_IMAGE_SIZE)
+        channels = getattr(config, "num_channels", _DEFAULT_CHANNELS)
         examples = image_examples(spec, channels, size, config.num_labels)
         return Built(workload=workload, examples=examples, files=files, save_pretrained=save)
     data = text_data(spec, task, _vocabulary(named, base, text, task), hold_out)
@@ -125,9 +130,6 @@ def _vocabulary(named: HfModel, model: Any, text: Any, task: str) -> Vocabulary:
         skipped = getattr(module, "padding_idx", None)
         if context and name.endswith("position_embeddings") and skipped is not None:
             context -= skipped + 1
-    path = config_file(named)
-    home = path.parent if path else None
-    has_tokenizer = home and any(Path(home).glob("tokenizer*"))
     end = getattr(text, "eos_token_id", None)
     return Vocabulary(
         size=text.vocab_size,
@@ -136,9 +138,19 @@ def _vocabulary(named: HfModel, model: Any, text: Any, task: str) -> Vocabulary:
         pad_id=getattr(text, "pad_token_id", None) or 0,
         end_id=end if isinstance(end, int) and task == "sequence-classification" else None,
         classes=text.num_labels,
-        tokenizer=str(home) if has_tokenizer else None if path else named.name,
+        tokenizer=_own_tokenizer(named),
         trust_remote_code=named.trust_remote_code,
     )
+
+
+def _own_tokenizer(named: HfModel) -> str | None:
+    """Where the model's tokenizer is: under its Hub name, or beside its local config, if at all."""
+    path = config_file(named)
+    if path is None:
+        return named.name
+    if any(path.parent.glob("tokenizer*")):
+        return str(path.parent)
+    return None
 
 
 def _is_plain_decoder(model: nn.Module, text: Any) -> bool:

@@ -23,14 +23,19 @@ TASKS = {
 
 
 def config_file(model: HfModel) -> Path | None:
-    path = Path(model.name or "").expanduser()
-    path = path / "config.json" if path.is_dir() else path
-    return path if model.name and path.is_file() else None
+    """The model's config on this machine, or None if `model.name` is not a local path."""
+    if not model.name:
+        return None
+    path = Path(model.name).expanduser()
+    if path.is_dir():
+        path = path / "config.json"
+    return path if path.is_file() else None
 
 
 def load_config(model: HfModel) -> Any:
     transformers = optional_import("transformers", "hf")
-    for package in (model.imports,) if isinstance(model.imports, str) else model.imports:
+    packages = (model.imports,) if isinstance(model.imports, str) else model.imports
+    for package in packages:
         try:
             import_module(package)
         except ModuleNotFoundError as error:
@@ -81,8 +86,10 @@ def _changed(config: Any, values: dict[str, Any], changes: dict[str, Any]) -> An
             raise BadInput(f"model.config.{key} is not in a {config.model_type} config. {advice}")
         name = config.attribute_map.get(key, key)
         old = values.get(name)
-        both = isinstance(old, dict) and isinstance(value, dict)
-        values[name] = old | value if both else value
+        if isinstance(old, dict) and isinstance(value, dict):
+            values[name] = old | value
+        else:
+            values[name] = value
     if "num_labels" in changes:
         values = {
             key: value for key, value in values.items() if key not in ("id2label", "label2id")
@@ -106,15 +113,17 @@ def find_task(model: HfModel, config: Any) -> str:
         if auto_class in remote or type(config) in getattr(transformers, auto_class)._model_mapping
     ]
     if not possible or model.task not in ("auto", *possible):
+        advice = f"use {' or '.join(possible)}." if possible else "describe it with model=custom."
         raise BadInput(
-            f"model.task={model.task} does not fit a {config.model_type} model; "
-            + (f"use {' or '.join(possible)}." if possible else "describe it with model=custom.")
+            f"model.task={model.task} does not fit a {config.model_type} model; {advice}"
         )
     if model.task != "auto":
         return model.task
-    architecture = (config.architectures or [""])[0]
+    architecture = config.architectures[0] if config.architectures else ""
     named = [task for task in possible if architecture.endswith(TASKS[task][1])]
-    preferred = ["seq2seq-lm"] * bool(getattr(config, "is_encoder_decoder", False))
-    preferred += ["masked-lm"] * (not getattr(config, "is_decoder", False))
     choices = named or possible
-    return next((task for task in preferred if task in choices), choices[0])
+    if "seq2seq-lm" in choices and getattr(config, "is_encoder_decoder", False):
+        return "seq2seq-lm"
+    if "masked-lm" in choices and not getattr(config, "is_decoder", False):
+        return "masked-lm"
+    return choices[0]

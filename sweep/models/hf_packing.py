@@ -9,7 +9,11 @@ from sweep.base.errors import Unsupported, optional_import
 from sweep.data.collate import collate_packed
 from sweep.models.packed_attention import packed_attention
 
-_NAME = "stepsweep_packed"
+_NAME = "stepsweep_packed"  # under which our attention is registered with transformers
+# How far a document's logits may move, as a share of the largest logit. Another neighbour leaves
+# its arithmetic as it was. Another place in the row may change the rounding, so that gets more.
+_NEIGHBOUR_TOLERANCE = 1e-5
+_PLACE_TOLERANCE = 1e-2
 
 
 def allow_packing(model: Any) -> None:
@@ -57,7 +61,7 @@ def _attend(
 
 @torch.no_grad()
 def _keeps_documents_apart(model: Any) -> bool:
-    """The second of two documents must not depend on the first, nor on its own place."""
+    """Whether a packed document's logits ignore both its neighbour and its place in the row."""
 
     def logits(*documents: list[int]) -> Tensor:
         row = [{"input_ids": torch.tensor(ids)} for ids in documents]
@@ -71,12 +75,15 @@ def _keeps_documents_apart(model: Any) -> bool:
         second = [4, 2, 7, 5]
         after_one, after_another = logits([1, 2, 3, 4], second), logits([7, 6, 5, 3], second)
         alone = logits(second)
-    except TypeError:  # it takes neither positions nor offsets
+    except TypeError:  # the model's `forward` does not accept a packed batch's keys
         return False
     finally:
         model.train()
     scale = alone.abs().max()
+    start = len(second)  # all three documents have this length
+    moved_by_neighbour = (after_one[start:] - after_another[start:]).abs().max()
+    moved_by_place = (after_one[start:] - alone[:start]).abs().max()
     return bool(
-        (after_one[4:] - after_another[4:]).abs().max() <= 1e-5 * scale
-        and (after_one[4:] - alone[:4]).abs().max() <= 1e-2 * scale
+        moved_by_neighbour <= _NEIGHBOUR_TOLERANCE * scale
+        and moved_by_place <= _PLACE_TOLERANCE * scale
     )

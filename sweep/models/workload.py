@@ -58,7 +58,9 @@ class Workload:
             raise BadInput(f"Workload.model must be a torch module, not {type(self.model)}.")
         for name in ("loss", "batch", "collate", "tokens", "weight", "evaluate", "sample"):
             value = getattr(self, name)
-            if not callable(value) and (value is not None or name == "loss"):
+            if value is None and name != "loss":  # only the loss is required
+                continue
+            if not callable(value):
                 raise BadInput(f"Workload.{name} must be a function, not {type(value)}.")
         if self.batch is not None:
             for name in ("dataset", "lengths"):
@@ -73,6 +75,8 @@ class Workload:
         if self.layers is not None:
             object.__setattr__(self, "layers", list(self.layers))
         parts = set(self.model.modules())
-        named = [*(self.layers or []), *([] if self.head is None else [self.head])]
+        named = list(self.layers or [])
+        if self.head is not None:
+            named.append(self.head)
         if any(part not in parts for part in named):
             raise BadInput("Workload.layers and Workload.head must be modules inside the model.")

@@ -13,10 +13,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+# The most memory that one chunk of logits may take, by the type of device.
 _CHUNK_BYTES = {"cuda": 2**30, "cpu": 2**23}
-_ALIGNMENT = 64  # matrix units are several times slower on an odd vocabulary
-_FP16_GAIN = 1024.0  # lifts small probabilities above fp16's underflow
-_NARROW = 1024  # in a wider head the products dominate, and cuBLAS's are faster than ours
+_TILE_ROWS = 128  # a chunk holds whole tiles of the projection kernel, which are this high
+# On a GPU the vocabulary is padded to a multiple of this, since matrix units are several times
+# slower on an odd size.
+_ALIGNMENT = 64
+# In fp16, gradients are stored times this, so that small probabilities do not underflow.
+_FP16_GAIN = 1024.0
+# The widest head that gets our own projection. In a wider one the products dominate, and
+# cuBLAS's are faster than ours.
+_NARROW = 1024
+_HOPPER = (9, 0)  # the compute capability of the H100 and its kin
+# Hopper's copy engine needs every row to begin at a multiple of 16 bytes, or 8 values of bf16.
+_COPY_ALIGNMENT_BYTES = 16
+_COPY_ALIGNMENT_VALUES = 8
 
 
 def linear_cross_entropy(
@@ -62,7 +73,8 @@ class _Fused(torch.autograd.Function):
         size = _chunk_rows(rows, len(matrix) * dtype.itemsize, hidden.device.type)
         buffer = inputs.new_empty(size, len(matrix))
         project = _exponentiating_projection(inputs, matrix) if bias is None else None
-        scales = hidden.new_ones(rows, dtype=wide)  # what each row's gradient still lacks
+        # Our own projection leaves out one factor of each row's gradient. `backward` applies it.
+        scales = hidden.new_ones(rows, dtype=wide)
         for start in range(0, rows, size):
             part = slice(start, start + size)
             logits, scaled = buffer[: min(size, rows - start)], inputs[part]
@@ -105,14 +117,14 @@ class _Fused(torch.autograd.Function):
             None if to_hidden is None else (to_hidden * by_row).to(ctx.hidden_type),
             None if to_weight is None else to_weight[: ctx.classes].mul_(factor),
             None if to_bias is None else to_bias[: ctx.classes] * factor,
-            *[None] * 4,
+            *[None] * 4,  # target, ignore_index, dtype and training have no gradient
         )
 
 
 def _chunk_rows(rows: int, row_bytes: int, device_type: str) -> int:
-    """Even chunks under the limit, in whole tiles of 128 rows."""
+    """The rows in one chunk, so that chunks are even, near the byte limit, and whole tiles."""
     chunks = max(1, -(-rows * row_bytes // _CHUNK_BYTES.get(device_type, _CHUNK_BYTES["cpu"])))
-    return max(1, min(rows, -(-rows // (chunks * 128)) * 128))
+    return max(1, min(rows, -(-rows // (chunks * _TILE_ROWS)) * _TILE_ROWS))
 
 
 def _add_product(total: Tensor | None, left: Tensor, right: Tensor, wide: torch.dtype) -> Tensor:
@@ -126,16 +138,22 @@ def _add_product(total: Tensor | None, left: Tensor, right: Tensor, wide: torch.
 
 
 def _exponentiating_projection(inputs: Tensor, matrix: Tensor) -> Callable[..., Tensor] | None:
-    """It needs bf16's range, and is shaped for the copy engine and shared memory of Hopper."""
+    """The kernel that projects and exponentiates in one pass, or None where it does not apply.
+
+    It needs bf16's range, and is shaped for the copy engine and shared memory of Hopper.
+    """
     depth = inputs.shape[1]
     if not (
         inputs.is_cuda
         and inputs.dtype is torch.bfloat16
         and depth <= _NARROW
-        and depth % 8 == 0
-        and all(each.is_contiguous() and each.data_ptr() % 16 == 0 for each in (inputs, matrix))
+        and depth % _COPY_ALIGNMENT_VALUES == 0
+        and all(
+            each.is_contiguous() and each.data_ptr() % _COPY_ALIGNMENT_BYTES == 0
+            for each in (inputs, matrix)
+        )
         and torch.version.cuda
-        and torch.cuda.get_device_capability(inputs.device) == (9, 0)
+        and torch.cuda.get_device_capability(inputs.device) == _HOPPER
         and importlib.util.find_spec("triton")
     ):
         return None
