@@ -46,7 +46,8 @@ def run(
     Overrides are written as on the command line. A list for a keyword is swept.
     """
     progress = Progress(quiet)
-    return _result(run_grid(_request(overrides, settings, config_dir, True, progress), progress))
+    request = _request(overrides, settings, config_dir, progress, multirun=True)
+    return _result(run_grid(request, progress))
 
 
 def tune(
@@ -59,7 +60,7 @@ def tune(
     if isinstance(settings.get("global_batch_size"), list):
         settings["global_batch_size"] = tuple(settings["global_batch_size"])
     progress = Progress(quiet)
-    request = _request(overrides, settings, config_dir, False, progress)
+    request = _request(overrides, settings, config_dir, progress, multirun=False)
     return _result(run_studies(request, progress))
 
 
@@ -76,12 +77,15 @@ def _request(
     overrides: Sequence[str],
     settings: Mapping[str, Any],
     config_dir: Folder | None,
-    multirun: bool,
     progress: Progress,
+    *,
+    multirun: bool,
 ) -> Request:
     if other := [each for each in overrides if not isinstance(each, str)]:
         raise BadInput(f"{other[0]!r} is not an override; give each as a string of its own.")
-    lines = [*overrides, *(f"{key}={_spelt(value, True)}" for key, value in settings.items())]
+    lines = list(overrides)
+    for key, value in settings.items():
+        lines.append(f"{key}={_spelt(value, sweeps=True)}")
     folders = [os.fspath(config_dir)] if config_dir else []
     request = Request(lines, multirun=multirun, config_dirs=folders)
     for warning in request.warnings:
@@ -89,7 +93,11 @@ def _request(
     return request
 
 
-def _spelt(value: Any, sweeps: bool = False) -> str:
+def _spelt(value: Any, *, sweeps: bool = False) -> str:
+    """A Python value in Hydra's override grammar.
+
+    With `sweeps`, a list or a range becomes several values to sweep. A tuple stays one value.
+    """
     from hydra.core.override_parser.types import Quote, QuotedString
 
     if hasattr(value, "tolist"):  # NumPy's arrays and numbers, as a DataFrame gives them

@@ -15,6 +15,10 @@ if TYPE_CHECKING:
     from sweep.config.request import Request
 
 _COMMANDS = ("tune", "train", "report", "compare")
+_EXIT_FAILED = 1
+_EXIT_BAD_INPUT = 2
+_EXIT_REGRESSED = 3
+_EXIT_INTERRUPTED = 130  # as shells report Ctrl-C: 128 plus the number of SIGINT
 _ABOUT = """\
 Measure which settings train a model fastest without running out of memory.
 
@@ -31,28 +35,43 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         word = message.removeprefix("unrecognized arguments: ").split()[0]
         advice = nearest(word, self._option_string_actions) if word.startswith("-") else ""
-        fallback = "Write settings as key=value; --help lists them."
-        raise BadInput(f"{message}. {advice if advice.startswith('Did') else fallback}")
+        if not advice.startswith("Did"):
+            advice = "Write settings as key=value; --help lists them."
+        raise BadInput(f"{message}. {advice}")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
-    place = next((i for i, word in enumerate(words[:2]) if word in _COMMANDS), None)
-    is_command = place == 0 or (place == 1 and words[0] in ("-m", "--multirun"))
-    command = words.pop(place or 0) if is_command else "grid"
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-            signal.signal(number, signal.default_int_handler)
+    command, words = _split_command(list(sys.argv[1:] if argv is None else argv))
+    _treat_signals_as_ctrl_c()
     try:
-        if command in ("report", "compare"):
-            return _report(words) if command == "report" else _compare(words)
+        if command == "report":
+            return _report(words)
+        if command == "compare":
+            return _compare(words)
         return _measure(command, words)
     except (BadInput, RunError) as error:
         print(f"Error: {printable(str(error))}", file=sys.stderr)
-        return 2 if isinstance(error, BadInput) else 1
+        return _EXIT_BAD_INPUT if isinstance(error, BadInput) else _EXIT_FAILED
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
-        return 130
+        return _EXIT_INTERRUPTED
+
+
+def _split_command(words: list[str]) -> tuple[str, list[str]]:
+    """The command and the other words. Only -m may stand before a command."""
+    if words and words[0] in _COMMANDS:
+        return words[0], words[1:]
+    if len(words) > 1 and words[0] in ("-m", "--multirun") and words[1] in _COMMANDS:
+        return words[1], [words[0], *words[2:]]
+    return "grid", words
+
+
+def _treat_signals_as_ctrl_c() -> None:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Under nohup a hang-up is ignored, and must stay so.
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
 
 
 def _measure(command: str, words: list[str]) -> int:
@@ -92,24 +111,24 @@ def _measure(command: str, words: list[str]) -> int:
 def _request(options: argparse.Namespace) -> "Request":
     from sweep.config.request import Request
 
-    files = [
-        word
-        for word in options.overrides
-        if word.lower().endswith((".yaml", ".yml")) and ("=" not in word or Path(word).is_file())
-    ]
+    files = [word for word in options.overrides if _is_config_file(word)]
     overrides = [word for word in options.overrides if word not in files]
     for word in overrides:
         if "=" not in word and not word.startswith("~"):
             if Path(word).exists():
                 raise BadInput(f"{word} is not a config file; name one, such as RUN/best.yaml.")
             advice = nearest(word, _COMMANDS)
-            advice = advice if advice.startswith("Did") else "Write overrides as key=value."
+            if not advice.startswith("Did"):
+                advice = "Write overrides as key=value."
             raise BadInput(f"{word} is neither a command nor an override. {advice}")
     if options.config_name:
         name = options.config_name.removesuffix(".yaml") + ".yaml"
         paths = [Path(folder, name) for folder in options.config_dir or ["."]]
         found = [path for path in paths if path.is_file()]
-        files += [str((found or paths)[0])] if found or name != "config.yaml" else []
+        if found:
+            files.append(str(found[0]))
+        elif name != "config.yaml":  # that name also stands for the built-in config
+            files.append(str(paths[0]))  # reading it will report that it is missing
     if len(files) > 1:
         raise BadInput(f"{' and '.join(files)} are both config files; give one.")
     return Request(
@@ -118,6 +137,13 @@ def _request(options: argparse.Namespace) -> "Request":
         config_dirs=options.config_dir,
         config_file=files[0] if files else None,
     )
+
+
+def _is_config_file(word: str) -> bool:
+    """Whether a word names a YAML file, and is not an override whose value ends in .yaml."""
+    if not word.lower().endswith((".yaml", ".yml")):
+        return False
+    return "=" not in word or Path(word).is_file()
 
 
 def _settings_help(request: "Request") -> str:
@@ -137,14 +163,18 @@ def _print_config(command: str, request: "Request", part: str, package: str | No
     if command == "tune":
         from sweep.search.plan import StudyPlan
 
-        job = StudyPlan(request, request.first, searched=()).start.config
+        settings = StudyPlan(request, request.first, searched=()).start.config
     else:
-        job = request.config(request.first)
-    config: Any = job if part != "hydra" else {}
+        settings = request.config(request.first)
+    # As in Hydra, `part` is "job" for the settings, "hydra" for Hydra's own node, or "all".
+    config: Any = {} if part == "hydra" else settings
     if part != "job":
         config = {"hydra": request.composer.hydra_node(request.first), **config}
-    if package and (config := lookup(config, package, KeyError)) is KeyError:
-        raise BadInput(f"--package {package} is not in the config.")
+    if package:
+        missing = object()
+        config = lookup(config, package, missing)
+        if config is missing:
+            raise BadInput(f"--package {package} is not in the config.")
     print(yaml.safe_dump(config, sort_keys=False), end="")
     return 0
 
@@ -172,7 +202,7 @@ def _run(command: str, request: "Request") -> int:
     runs = show_folder(folder) if holds_runs(folder) else []
     if interrupted:
         print(f"Interrupted. The same command with out={folder} goes on.", file=sys.stderr)
-        return 130
+        return _EXIT_INTERRUPTED
     return exit_status(runs)
 
 
@@ -180,7 +210,8 @@ def _report(words: list[str]) -> int:
     parser = _Parser(prog="sweep report", description="Rebuild a report, or set runs side by side.")
     parser.add_argument("runs", nargs="+", metavar="RUN")
     parser.add_argument("-o", "--out", help="the folder for a report on several runs")
-    given = [word.replace("out=", "--out=", 1) if word[:4] == "out=" else word for word in words]
+    # The other commands take out=FOLDER, so this one reads it as --out=FOLDER.
+    given = [f"--{word}" if word.startswith("out=") else word for word in words]
     options = parser.parse_intermixed_args(given)
     from sweep.commands.report import report
 
@@ -198,4 +229,4 @@ def _compare(words: list[str]) -> int:
     options = parser.parse_intermixed_args(words)
     from sweep.commands.compare import has_regressed
 
-    return 3 if has_regressed(options.old, options.new, options.threshold) else 0
+    return _EXIT_REGRESSED if has_regressed(options.old, options.new, options.threshold) else 0

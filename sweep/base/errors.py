@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from importlib import import_module
 from types import ModuleType
 
+_MAX_LISTED_OPTIONS = 40  # a longer list of choices would bury the error itself
+
 
 class BadInput(ValueError):
     """A setting or a file is wrong. The command exits with 2."""
@@ -23,7 +25,9 @@ def nearest(word: str, known: Iterable[str]) -> str:
     options = sorted(known)
     if close := difflib.get_close_matches(word, options, n=1):
         return f"Did you mean {close[0]}?"
-    return f"Choose from {', '.join(options)}." if len(options) <= 40 else ""
+    if len(options) > _MAX_LISTED_OPTIONS:
+        return ""
+    return f"Choose from {', '.join(options)}."
 
 
 def install_hint(package: str, extra: str) -> str:

@@ -7,12 +7,21 @@ from decimal import Decimal
 
 from sweep.base.errors import BadInput
 
+KIB = 2**10
+MIB = 2**20
 GIB = 2**30
-_UNITS = {"b": 1} | {
-    f"{prefix}{suffix}": base ** (power + 1)
-    for power, prefix in enumerate("kmgt")
-    for suffix, base in (("b", 1000), ("ib", 1024))
+_UNITS = {
+    "b": 1,
+    "kb": 10**3,
+    "mb": 10**6,
+    "gb": 10**9,
+    "tb": 10**12,
+    "kib": KIB,
+    "mib": MIB,
+    "gib": GIB,
+    "tib": 2**40,
 }
+# A number and its unit, such as "16GiB", "1.5 GB" or "80%".
 _AMOUNT = re.compile(r"\s*([0-9]+\.?[0-9]*|\.[0-9]+)\s*([a-zA-Z]+|%)\s*")
 
 
@@ -46,10 +55,10 @@ def parse_size(text: object, key: str, *, allow_zero: bool = False) -> Size:
 def format_size(size_bytes: float, *, round_up: bool = False) -> str:
     if size_bytes >= GIB:
         unit, name, digits = GIB, "GiB", 2
-    elif size_bytes >= 2**20:
-        unit, name, digits = 2**20, "MiB", 1
+    elif size_bytes >= MIB:
+        unit, name, digits = MIB, "MiB", 1
     else:
-        unit, name, digits = 2**10, "KiB", 1
+        unit, name, digits = KIB, "KiB", 1
     amount = size_bytes / unit
     if round_up:
         amount = math.ceil(amount * 10**digits) / 10**digits
@@ -58,4 +67,6 @@ def format_size(size_bytes: float, *, round_up: bool = False) -> str:
 
 def describe_need(need_bytes: float, cap_bytes: float) -> str:
     need, cap = format_size(need_bytes), format_size(cap_bytes)
-    return f"needs {'just over ' * (need == cap)}{need}, and the cap is {cap}."
+    if need == cap:  # rounding hides the difference
+        need = f"just over {need}"
+    return f"needs {need}, and the cap is {cap}."

@@ -5,6 +5,10 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+# With this many degrees of freedom, Student's distribution is as good as the normal one.
+_MAX_FREEDOM = 1e6
+_MAX_LOG_HALF_WIDTH = 50  # keeps `math.exp` from overflowing on a very wide interval
+
 
 @dataclass(frozen=True)
 class Estimate:
@@ -13,7 +17,9 @@ class Estimate:
     high: float | None = None
 
     def excludes(self, value: float) -> bool:
-        return self.low is not None and self.high is not None and not self.low <= value <= self.high
+        if self.low is None or self.high is None:
+            return False
+        return not self.low <= value <= self.high
 
 
 def _t_quantile(freedom: float, alpha: float) -> float:
@@ -47,7 +53,8 @@ def ratio_interval(
     without it, a single sample gives no interval.
     """
     ratio = statistics.fmean(new) / statistics.fmean(old)
-    variance, doubt = 2 * drift**2, 0.0
+    variance = 2 * drift**2  # each of the two sides drifts
+    doubt = 0.0  # the denominator of the Welch-Satterthwaite formula for the degrees of freedom
     for side in (new, old):
         if len(side) >= 2:
             part = statistics.variance([math.log(value) for value in side]) / len(side)
@@ -57,6 +64,6 @@ def ratio_interval(
             return Estimate(ratio)
         else:
             variance += assumed_noise**2
-    freedom = min(variance**2 / doubt, 1e6) if doubt else 1e6
-    half = math.exp(min(_t_quantile(freedom, alpha) * math.sqrt(variance), 50))
+    freedom = min(variance**2 / doubt, _MAX_FREEDOM) if doubt else _MAX_FREEDOM
+    half = math.exp(min(_t_quantile(freedom, alpha) * math.sqrt(variance), _MAX_LOG_HALF_WIDTH))
     return Estimate(ratio, ratio / half, ratio * half)

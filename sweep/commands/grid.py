@@ -11,6 +11,8 @@ from sweep.launch.progress import Progress
 from sweep.records.record import Record
 from sweep.runs.coordinator import Attempt, folder_for, open_run
 
+# Once one error has ended a workload's first attempts this often, its last trial runs next. If
+# that ends in the same way, the workload's other trials are not run.
 _SAME_ERRORS = 3
 
 
@@ -39,23 +41,27 @@ def run_grid(request: Request, progress: Progress) -> Path:
 
 
 class _Queue:
-    """Repeats are interleaved, so that a drifting machine treats all configurations alike."""
+    """The attempts that a grid still needs, by the numbers of their trials.
+
+    Repeats are interleaved, so that a drifting machine treats all trials alike.
+    """
 
     def __init__(self, trials: Sequence[Trial], repeats: int) -> None:
         self._trials, self._repeats = trials, repeats
         self._done: Counter[int] = Counter()
         self._failed: set[int] = set()
-        self._errors: dict[str, list[str] | None] = {}  # None once a workload did anything else
+        # Each workload's error messages, as long as all its attempts have ended in the same
+        # error. After any other outcome, its entry is None.
+        self._errors: dict[str, list[str] | None] = {}
         self.pending: deque[int] = deque()
         self.given_up = 0
 
     def fill(self) -> None:
-        self.pending = deque(
-            number
-            for repeat in range(self._repeats)
-            for number in range(len(self._trials))
-            if self._done[number] <= repeat and number not in self._failed
-        )
+        self.pending = deque()
+        for repeat in range(self._repeats):
+            for number in range(len(self._trials)):
+                if self._done[number] <= repeat and number not in self._failed:
+                    self.pending.append(number)
 
     def __iter__(self) -> Iterator[Attempt]:
         while self.pending:
@@ -63,10 +69,12 @@ class _Queue:
                 yield Attempt(number=number, trial=self._trials[number], role="grid")
 
     def _workload(self, number: int) -> str:
+        """A key that is the same for trials whose models differ only in `model.args`."""
         model = self._trials[number].config["model"]
         return json.dumps({**model, "args": None}, default=str)
 
     def hear(self, record: Record, earlier: bool = False) -> None:
+        """Count an attempt's record. `earlier` marks one from a run that is being resumed."""
         if not record.finished:
             return
         has_more_time = record.config["timeout"] < self._trials[record.trial].spec.timeout
@@ -75,10 +83,15 @@ class _Queue:
         self._done[record.trial] += 1
         if not record.ok:  # another process would fail in the same way
             self._failed.add(record.trial)
+        self._watch_for_one_error(record, earlier)
+
+    def _watch_for_one_error(self, record: Record, earlier: bool) -> None:
         workload = self._workload(record.trial)
         errors = self._errors.setdefault(workload, [])
-        is_users = record.status == "error" and record.phase != "compile" and record.traceback
-        if errors is None or not is_users or set(errors) - {record.message}:
+        raised_by_workload = (
+            record.status == "error" and record.phase != "compile" and bool(record.traceback)
+        )
+        if errors is None or not raised_by_workload or set(errors) - {record.message}:
             self._errors[workload] = None
             return
         errors.append(record.message)
@@ -88,6 +101,7 @@ class _Queue:
         if len(errors) > _SAME_ERRORS:
             self._failed.update(alike)
             self.given_up += len(set(alike))
-        elif alike:  # the grid's far corner differs most, so it gets the last word
+        elif alike:
+            # The last trial differs most from the first ones, so try it before giving up.
             self.pending.remove(max(alike))
             self.pending.appendleft(max(alike))

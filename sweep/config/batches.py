@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from sweep.base.errors import BadInput
 
+# The most samples in one step. It also bounds `tune`'s search where the user gives no range.
 MAX_GLOBAL_BATCH = 2**24
 
 
@@ -17,7 +18,11 @@ class BatchPlan:
 def plan_batch(
     asked: BatchPlan, *, token_budget: int | None, world_size: int, size_is_given: bool
 ) -> BatchPlan:
-    """Fill in what follows. A batch_size that is only the default yields to the other keys."""
+    """Work out the batch settings that were left out from those that were given.
+
+    `size_is_given` says that the user set batch_size. If it is only the default, then
+    global_batch_size and accumulation together replace it.
+    """
     size, accumulation, total = asked.batch_size, asked.accumulation, asked.global_batch_size
     if token_budget is not None:
         return _plan_budget(asked, world_size, size_is_given)
@@ -61,6 +66,7 @@ def _plan_budget(asked: BatchPlan, world_size: int, size_is_given: bool) -> Batc
 
 
 def _divide(total: int, part: int, key: str, world_size: int) -> int:
+    """`total / (part * world_size)`, which must be whole. `key` names `part` in the error."""
     unit = part * world_size
     if total % unit == 0:
         return total // unit

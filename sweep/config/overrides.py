@@ -13,7 +13,7 @@ from hydra.errors import HydraException
 from sweep.base.checking import spell
 from sweep.base.errors import BadInput
 
-MAX_GRID = 10_000
+MAX_GRID = 10_000  # trials; a larger grid is refused before it is spelt out in memory
 # Values that are always text, even where they look like a number or trip Hydra's lexer.
 TEXT_KEYS = {
     "out",
@@ -25,7 +25,10 @@ TEXT_KEYS = {
     "data.field",
     "data.label_field",
 }
+# Hydra's own keys for the output folder mean the same as `out`.
 _ALIASES = {"hydra.run.dir": "out", "hydra.sweep.dir": "out"}
+# A quoted string, an escaped character, or any other single character.
+_TOKEN = re.compile(r"""'(?:\\.|[^'])*'|"(?:\\.|[^"])*"|\\.|.""")
 
 
 @dataclass(frozen=True)
@@ -75,10 +78,9 @@ def parse_override(line: str, loader: ConfigLoader) -> list[Setting]:
         raise BadInput(f"Cannot read {line}: {error}") from None
     if not pairs:
         raise BadInput(f"{line} has no values; give at least one.")
-    return [
-        Setting(key, _as_text(value, text) if key in TEXT_KEYS else value, text, prefix)
-        for value, text in pairs
-    ]
+    if key in TEXT_KEYS:
+        pairs = [(_as_text(value, spelling), spelling) for value, spelling in pairs]
+    return [Setting(key, value, spelling, prefix) for value, spelling in pairs]
 
 
 def _as_text(value: Any, text: str) -> Any:
@@ -86,11 +88,13 @@ def _as_text(value: Any, text: str) -> Any:
 
 
 def _values(override: Override, text: str, parser: OverridesParser) -> list[tuple[Any, str]]:
+    """Each value of an override, together with its spelling."""
     if override.is_interval_sweep():
         raise BadInput(f"{override.input_line} is not a list; use a,b,c or range(start,stop).")
     if not override.is_sweep_override():
         return [(override.value(), text)]
-    override.config_loader = parser.config_loader  # for glob(), which Hydra's parser forgets
+    # glob() needs the loader, and Hydra's parser does not pass it on to the override.
+    override.config_loader = parser.config_loader
     sweep = override.value()
     if isinstance(sweep, RangeSweep):
         if not sweep.step:
@@ -109,8 +113,11 @@ def _values(override: Override, text: str, parser: OverridesParser) -> list[tupl
 def _split(text: str) -> list[str]:
     """Split at the commas that are outside quotes and brackets."""
     parts, depth = [""], 0
-    for token in re.findall(r"""'(?:\\.|[^'])*'|"(?:\\.|[^"])*"|\\.|.""", text):
-        depth += (token in ("[", "{", "(")) - (token in ("]", "}", ")"))
+    for token in _TOKEN.findall(text):
+        if token in ("[", "{", "("):
+            depth += 1
+        elif token in ("]", "}", ")"):
+            depth -= 1
         if token == "," and depth == 0:
             parts.append("")
         else:

@@ -21,6 +21,8 @@ from sweep.base.errors import BadInput
 from sweep.base.text import read_text
 
 BUILT_IN = Path(str(resources.files("sweep.conf")))
+# Hydra's own file source looks this far into a file for a header such as `# @package`.
+_HEADER_CHARACTERS = 512
 
 
 def parse_yaml(text: str, path: Path | str) -> Any:
@@ -39,7 +41,7 @@ def read_yaml(path: Path | str) -> dict[str, Any]:
 
 
 class _AnyEncodingSource(FileConfigSource):
-    """Hydra's own file source reads UTF-8 without a byte order mark, and nothing else."""
+    """Reads configs in any encoding, where Hydra's own source reads only plain UTF-8."""
 
     @staticmethod
     def scheme() -> str:
@@ -52,7 +54,7 @@ class _AnyEncodingSource(FileConfigSource):
             config=parse_yaml(text, path),
             path=f"{self.scheme()}://{self.path}",
             provider=self.provider,
-            header=self._get_header_dict(text[:512]),
+            header=self._get_header_dict(text[:_HEADER_CHARACTERS]),
         )
 
 
@@ -73,10 +75,12 @@ def make_loader(config_dirs: tuple[str, ...]) -> ConfigLoaderImpl:
 
 def shadowed_files(config_dirs: tuple[str, ...]) -> list[str]:
     """A warning for each of the user's group files that a built-in one hides."""
-    return [
-        f"{theirs} is ignored, because a built-in option has the same name; rename it."
-        for ours in sorted(BUILT_IN.glob("*/*.yaml"))
-        for folder in config_dirs
-        if (theirs := Path(folder) / ours.relative_to(BUILT_IN)).exists()
-        and not theirs.samefile(ours)
-    ]
+    warnings = []
+    for ours in sorted(BUILT_IN.glob("*/*.yaml")):
+        for folder in config_dirs:
+            theirs = Path(folder) / ours.relative_to(BUILT_IN)
+            if theirs.exists() and not theirs.samefile(ours):
+                warnings.append(
+                    f"{theirs} is ignored, because a built-in option has the same name; rename it."
+                )
+    return warnings
