@@ -148,7 +148,7 @@ def _is_config_file(word: str) -> bool:
 
 def _settings_help(request: "Request") -> str:
     from sweep.catalog.groups import GROUPS
-    from sweep.config.sources import BUILT_IN
+    from sweep.records.defaults import BUILT_IN
 
     groups = [f"  {group}: {', '.join(request.composer.options(group))}" for group in GROUPS]
     settings = (BUILT_IN / "config.yaml").read_text().partition("\n\n")[2]

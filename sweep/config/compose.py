@@ -20,8 +20,8 @@ from sweep.base.tree import flatten, lookup
 from sweep.catalog.groups import GROUPS
 from sweep.catalog.spec import KEYS
 from sweep.config.overrides import Setting
-from sweep.config.sources import BUILT_IN, make_loader, read_yaml
-from sweep.records.defaults import filled_group
+from sweep.config.sources import make_loader, read_yaml
+from sweep.records.defaults import BUILT_IN, filled_group
 
 # Keys below these are passed on to other libraries, so they need no `+`.
 _OPEN = ("model.config.", "model.args.", "model.lora.", "compile.options.", "tune.start.")

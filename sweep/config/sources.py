@@ -1,7 +1,6 @@
 """Where config files come from: the built-in groups and the user's own folder."""
 
 import io
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +18,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from sweep.base.errors import BadInput
 from sweep.base.text import read_text
+from sweep.records.defaults import BUILT_IN
 
-BUILT_IN = Path(str(resources.files("sweep.conf")))
 # Hydra's own file source looks this far into a file for a header such as `# @package`.
 _HEADER_CHARACTERS = 512
 
