@@ -1,0 +1,1 @@
+"""The user's own training script as the driver: start it, watch its steps, and change it."""
