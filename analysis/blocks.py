@@ -18,6 +18,9 @@ class Table:
     header: list[str]
     rows: list[list[Cell]]
 
+    def is_numeric(self, column: int) -> bool:
+        return any(row[column].order is not None for row in self.rows)
+
 
 @dataclass(frozen=True)
 class Plot:
@@ -55,6 +58,17 @@ class Headline:
     sentences: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     command: str = ""
+
+    @property
+    def heading(self) -> str:
+        return f"{self.title}: {self.settings}" if self.settings else self.title
+
+    @property
+    def figure_lines(self) -> list[str]:
+        return [
+            f"{name}: {value} ({remark})" if remark else f"{name}: {value}"
+            for name, value, remark in self.figures
+        ]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,9 +1,8 @@
-"""A page as one offline HTML file, and as its Markdown twin."""
+"""Fill the templates that turn a page into one offline HTML file and into Markdown."""
 
 import base64
 import functools
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
 import jinja2
@@ -11,75 +10,62 @@ from markupsafe import Markup
 
 from sweep.base.text import printable
 
-from .blocks import Bullets, Code, Page, Part, Plot, Section, Table
+from .blocks import Page
 
-_MARKDOWN_SPECIALS = re.compile(r"[\\`*\[\]|$~#!]|(?<![^\W_])_|_(?![^\W_])|^[-+=](?=[-+= ]|$)")
+_MARKDOWN_SPECIALS = re.compile(
+    r"""
+    [\\`*\[\]|$~\#!]               # These marks have a meaning anywhere.
+    | (?<![^\W_])_ | _(?![^\W_])   # An underscore has one at the edge of a word.
+    | ^[-+=](?=[-+= ]|$)           # These can begin a list or underline a heading.
+    """,
+    re.VERBOSE,
+)
+# Markdown lets HTML through, links e-mail addresses, and ends a table's row at a line break.
 _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "@": "&#64;", "\n": " "})
+# Backslashes escape nothing inside HTML, and some renderers still look for these marks there.
 _MARKS = {ord(mark): f"&#{ord(mark)};" for mark in "$`*[]|"}
 
 
+def _prose(text: str) -> str:
+    """Escape text so that Markdown shows it as it is."""
+    return _MARKDOWN_SPECIALS.sub(r"\\\g<0>", printable(text)).translate(_ENTITIES)
+
+
+def _inside_html(text: str) -> str:
+    """Escape text for an HTML element within Markdown."""
+    return printable(text).translate(_ENTITIES).translate(_MARKS)
+
+
+def _fenced(text: str) -> str:
+    """Make a block of code, with a fence that no backticks in the text can close."""
+    fence = "```"
+    while fence in text:
+        fence += "`"
+    return f"{fence}\n{printable(text).rstrip()}\n{fence}"
+
+
 @functools.cache
-def _template() -> jinja2.Template:
+def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
-        autoescape=True,
+        autoescape=jinja2.select_autoescape(["html"]),
         trim_blocks=True,
         lstrip_blocks=True,
-        finalize=lambda x: printable(x) if type(x) is str else x,
+        finalize=lambda value: printable(value) if type(value) is str else value,
     )
-    environment.filters["base64"] = lambda data: Markup(base64.b64encode(data).decode())
-    environment.filters["kind"] = lambda part: type(part).__name__
-    return environment.get_template("report.html")
+    environment.filters.update(
+        base64=lambda data: Markup(base64.b64encode(data).decode()),
+        kind=lambda part: type(part).__name__,
+        prose=_prose,
+        inside_html=_inside_html,
+        fenced=_fenced,
+    )
+    return environment
 
 
 def to_html(page: Page) -> str:
-    return _template().render(page=page)
-
-
-def _text(text: str) -> str:
-    return _MARKDOWN_SPECIALS.sub(lambda match: f"\\{match[0]}", printable(text)).translate(
-        _ENTITIES
-    )
-
-
-def _markdown(part: Part) -> Iterator[str]:
-    """Paragraphs."""
-    if isinstance(part, str):
-        yield _text(part)
-    elif isinstance(part, Bullets):
-        yield "\n".join(f"- {_text(item)}" for item in part.items)
-    elif isinstance(part, Plot):
-        yield f"![{_text(part.title)}](plots/{part.name}.png)"
-    elif isinstance(part, Code):
-        fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", part.text))])
-        yield f"{fence}\n{printable(part.text).rstrip()}\n{fence}"
-    elif isinstance(part, Table):
-        columns = range(len(part.header))
-        rule = ["--:" if any(r[c].order is not None for r in part.rows) else "---" for c in columns]
-        cells = ([_text(cell.text) for cell in row] for row in part.rows)
-        lines = [[_text(name) for name in part.header], rule, *cells]
-        yield "\n".join(f"| {' | '.join(line)} |" for line in lines)
-    else:
-        # Backslashes mean nothing inside HTML, and some renderers still look for marks there.
-        title = printable(part.title).translate(_ENTITIES).translate(_MARKS)
-        summary = f"<details><summary>{title}</summary>"
-        yield summary if part.folded else f"## {_text(part.title)}"
-        yield from (paragraph for inner in part.parts for paragraph in _markdown(inner))
-        yield "</details>" * part.folded
+    return _environment().get_template("report.html").render(page=page)
 
 
 def to_markdown(page: Page) -> str:
-    headline = page.headline
-    figures = [
-        f"{name}: {value}" + f" ({note})" * bool(note) for name, value, note in headline.figures
-    ]
-    top: list[Part] = [Bullets(figures), *headline.sentences]
-    top += [f"Warning: {warning}" for warning in headline.warnings]
-    top += [Code(headline.command)] * bool(headline.command) + ([page.plot] if page.plot else [])
-    title = f"{headline.title}: {headline.settings}".removesuffix(": ")
-    parts: list[Part] = [page.subtitle, Section(title, top), *page.sections]
-    paragraphs = [
-        f"# stepsweep: {_text(page.name)}",
-        *(p for part in parts for p in _markdown(part)),
-    ]
-    return "\n\n".join(filter(None, paragraphs)) + "\n"
+    return _environment().get_template("report.md").render(page=page)

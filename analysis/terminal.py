@@ -33,7 +33,7 @@ def print_table(table: Table) -> None:
     console = Console(width=None if sys.stdout.isatty() else _PIPED_WIDTH)
     drawn = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=0)
     for column, name in enumerate(table.header):
-        is_number = any(row[column].order is not None for row in table.rows)
+        is_number = table.is_numeric(column)
         drawn.add_column(
             Text(f" {printable(name)}"),
             justify="right" if is_number else "left",
@@ -48,9 +48,9 @@ def print_table(table: Table) -> None:
 
 
 def _print_headline(headline: Headline) -> None:
-    say(f"{headline.title}: {headline.settings}".removesuffix(": "), "bold")
-    for name, value, remark in headline.figures:
-        say(f"  {name}: {value}" + f" ({remark})" * bool(remark))
+    say(headline.heading, "bold")
+    for line in headline.figure_lines:
+        say(f"  {line}")
     for sentence in headline.sentences:
         say(f"  {sentence}")
     for warning in headline.warnings:
