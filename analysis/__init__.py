@@ -1,1 +1,4 @@
-"""From records to tables, plots and reports. Installed as `sweep.analysis`; imports no torch."""
+"""Turn records into tables, plots and reports.
+
+The package is installed as `sweep.analysis`, and never imports torch.
+"""

@@ -1,16 +1,17 @@
-"""The pieces that a report is made of. They hold plain text; each output escapes it its own way."""
+"""A report is made of these pieces. They hold plain text, which each output escapes for itself."""
 
 from dataclasses import dataclass, field
 
 from sweep.base.sizes import format_size
 from sweep.base.stats import Estimate
+from sweep.catalog.spec import spec_of
 from sweep.records.verdict import Entry
 
 
 @dataclass(frozen=True)
 class Cell:
     text: str
-    order: float | None = None  # makes it a number, for sorting and alignment
+    order: float | None = None  # A cell that has an order is sorted and aligned as a number.
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,8 @@ Part = str | Table | Plot | Code | Bullets | Section
 class Headline:
     title: str
     settings: str = ""
-    figures: list[tuple[str, str, str]] = field(default_factory=list)  # name, value, remark
+    # Each figure has a name, a value and a remark.
+    figures: list[tuple[str, str, str]] = field(default_factory=list)
     sentences: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     command: str = ""
@@ -78,7 +80,8 @@ class Page:
     headline: Headline
     plot: Plot | None
     sections: list[Section]
-    unshown: list[Plot] = field(default_factory=list)  # still written, since scripts expect them
+    # These plots are left off the page, but written to files because scripts expect them.
+    unshown: list[Plot] = field(default_factory=list)
 
     def plots(self) -> list[Plot]:
         parts = [self.plot, *(part for section in self.sections for part in section.parts)]
@@ -105,8 +108,15 @@ def interval(estimate: Estimate, template: str = "") -> str:
     return f"{figure(estimate.low, template).text} to {figure(estimate.high, template).text}"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def settings_of(entry: Entry) -> str:
-    record = entry.record
-    size_key = "batch_size" if record.config["batch_size"] else "token_budget"
-    default = {"model": record.config["model"]["preset"], size_key: record.config[size_key]}
-    return " ".join(f"{key}={value}" for key, value in (record.varied or default).items())
+    """Name an entry by the settings that were varied, or else by its model and batch."""
+    if varied := entry.record.varied:
+        return " ".join(f"{key}={value}" for key, value in varied.items())
+    spec = spec_of(entry.record)
+    if spec.batch_size:
+        return f"model={spec.model.preset} batch_size={spec.batch_size}"
+    return f"model={spec.model.preset} token_budget={spec.token_budget}"

@@ -1,7 +1,8 @@
-"""One look for every plot."""
+"""Give every plot the same look."""
 
 import contextlib
 import io
+import math
 import textwrap
 import threading
 import warnings
@@ -12,17 +13,23 @@ import matplotlib as mpl
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
+from sweep.base.sizes import GIB, MIB
 from sweep.base.text import printable
 
 from .blocks import Plot
 
-# Okabe and Ito's palette, which people with any common colour blindness can tell apart.
+# People with any common colour blindness can tell these colours of Okabe and Ito's apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 MARKERS = ("o", "s", "^", "D", "v", "P", "h")
 GREY = "#B0B0B0"
-_DRAWING = threading.RLock()  # the style belongs to the whole process
+DARK_GREY = "#555555"
+# A legend gets as many columns as fit a plot's width, and the plot grows by the legend's height.
+_LEGEND_WIDTH_CHARACTERS = 95
+_LEGEND_MARKER_CHARACTERS = 10
+_LEGEND_ROW_INCHES = 0.16
+_DRAWING = threading.RLock()  # Matplotlib's style is global, so one thread draws at a time.
 _STYLE = {
-    "text.parse_math": False,  # a model may be called $x$
+    "text.parse_math": False,  # A model called $x$ must not be typeset as a formula.
     "text.usetex": False,
     "font.size": 9,
     "axes.spines.top": False,
@@ -61,7 +68,7 @@ def thousands(axis: Any) -> None:
 
 
 def memory_unit(sizes: Sequence[float]) -> tuple[str, float]:
-    return ("GiB", 2**30) if max(sizes, default=0) >= 2**30 else ("MiB", 2**20)
+    return ("GiB", GIB) if max(sizes, default=0) >= GIB else ("MiB", MIB)
 
 
 def finish(axes: Any, name: str, title: str) -> Plot:
@@ -70,12 +77,13 @@ def finish(axes: Any, name: str, title: str) -> Plot:
     handles, names = axes.get_legend_handles_labels()
     if handles:
         longest = max(len(line) for text in names for line in text.splitlines())
-        columns = max(1, min(len(names), 95 // (longest + 10)))
-        rows = -(-len(names) // columns) + sum(text.count("\n") for text in names)
-        figure.set_figheight(figure.get_figheight() + 0.16 * rows)
+        fitting = _LEGEND_WIDTH_CHARACTERS // (longest + _LEGEND_MARKER_CHARACTERS)
+        columns = max(1, min(len(names), fitting))
+        rows = math.ceil(len(names) / columns) + sum(text.count("\n") for text in names)
+        figure.set_figheight(figure.get_figheight() + _LEGEND_ROW_INCHES * rows)
         figure.legend(handles, names, loc="outside lower center", ncols=columns)
     png, svg = io.BytesIO(), io.BytesIO()
     figure.savefig(png, format="png", dpi=150)
-    figure.set_layout_engine("none")  # it is laid out now
+    figure.set_layout_engine("none")  # The SVG reuses the layout that was made for the PNG.
     figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
     return Plot(name, title, png.getvalue(), svg.getvalue())

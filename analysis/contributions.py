@@ -1,8 +1,9 @@
-"""What each of a winner's changes gave, from trials that differ in that setting alone."""
+"""Say what each of a winner's changes gave, from trials that differ in that setting alone."""
 
 from collections import defaultdict
 
 from sweep.catalog.settings import SETTINGS
+from sweep.catalog.spec import spec_of
 from sweep.records.record import Record
 from sweep.records.verdict import Entry
 
@@ -39,17 +40,25 @@ def contributions(run: Run) -> list[str]:
         elif settings[key] == won[key]:
             old = measured.get(tuple((settings | {key: began[key]}).values()), {})
             text, sizes = _compare(new, old, began[key], int(won[size_key]))
-            where = [f"{size_key}={sizes}"] * bool(sizes) + where
+            if sizes:
+                where.insert(0, f"{size_key}={sizes}")
         else:
             return None
-        return text and text + f" ({', '.join(where)})" * bool(where)
+        if text and where:
+            return f"{text} ({', '.join(where)})"
+        return text
 
+    # The evidence comes from the settings that are nearest to the winner's.
     variants = [dict(zip(keys, values, strict=True)) for values in measured]
     variants.sort(key=lambda settings: len(departures(settings)))
     found = []
-    for key in (key for key in won if won[key] != began[key]):
-        if text := next(filter(None, (effect(key, settings) for settings in variants)), None):
-            found.append(f"{key}={won[key]} {text}")
+    for key in won:
+        if won[key] == began[key]:
+            continue
+        for settings in variants:
+            if text := effect(key, settings):
+                found.append(f"{key}={won[key]} {text}")
+                break
     return found + _accumulation(best.record, start.record)
 
 
@@ -73,27 +82,34 @@ def _ratio(new: Entry | None, old: Entry | None, old_value: str) -> str | None:
     return f"{_rate(new) / _rate(old):.2f}x" if _rate(old) else None
 
 
+def _fastest_size(entries: BySize) -> int:
+    return max(entries, key=lambda size: _rate(entries[size]), default=0)
+
+
 def _compare(new: BySize, old: BySize, old_value: str, won_size: int) -> tuple[str | None, str]:
-    """The effect, and the sizes that it was seen at, unless that is the winner's.
+    """Return a setting's effect, and the batch sizes that show it if they are not the winner's.
 
     A setting may pay by letting more fit, but only if the very next size fails without it.
     """
-    ours, theirs = (max(each, key=lambda size: _rate(each[size]), default=0) for each in (new, old))
+    ours, theirs = _fastest_size(new), _fastest_size(old)
     ran = [size for size in old if _rate(old[size])]
     if ran and max(ran) < ours:
         note = old[max(ran)].record.study
         if note and note.next_size and _is_too_large(old.get(note.next_size)):
             return _ratio(new[ours], old[theirs], old_value), f"{ours} fits, against {theirs}"
-    shared = [size for size in ran or old if _rate(new.get(size))]
+    tried = ran or list(old)
+    shared = [size for size in tried if _rate(new.get(size))]
     if not shared:
         return None, ""
-    size = won_size if won_size in shared else max(shared, key=lambda size: _rate(new[size]))
-    return _ratio(new[size], old[size], old_value), str(size) * (size != won_size)
+    if won_size in shared:
+        return _ratio(new[won_size], old[won_size], old_value), ""
+    size = max(shared, key=lambda size: _rate(new[size]))
+    return _ratio(new[size], old[size], old_value), str(size)
 
 
 def _accumulation(best: Record, start: Record) -> list[str]:
-    """Only where the global batch was open is it a change of its own."""
-    ours, theirs = best.config["accumulation"], start.config["accumulation"]
+    """Accumulation counts as a change of its own only if the user left the global batch open."""
+    ours, theirs = spec_of(best).accumulation, spec_of(start).accumulation
     if not (best.study and best.study.prefer_small_batch and best.phase_seconds) or ours == theirs:
         return []
     return [f"accumulation={ours} {best.rate / best.rate_at(theirs):.2f}x (projected)"]

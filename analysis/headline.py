@@ -1,9 +1,11 @@
-"""The answer: what stands at the top of a report and at the end of the terminal's output."""
+"""Word the answer that stands at the top of a report and at the end of the terminal's output."""
 
+import statistics
 from collections import Counter
 
 from sweep.base.sizes import format_size
-from sweep.records.verdict import Entry
+from sweep.catalog.spec import spec_of
+from sweep.records.verdict import SMALL_BATCH_TOLERANCE, Entry
 
 from .blocks import Headline, interval, number, settings_of
 from .contributions import contributions
@@ -16,17 +18,37 @@ def headline_of(run: Run) -> Headline:
     best = run.best
     if best is None:
         return _without_best(run)
+    if run.kind == "tune":
+        title, sentences = "Recommended", _study_sentences(run, best)
+    else:
+        title, sentences = _title(run), _against_slowest(run, best.card)
+    return Headline(
+        title=title,
+        settings=settings_of(best),
+        figures=_figures(run, best),
+        sentences=[*_rivals(run, best), *sentences],
+        warnings=[*run.damage, *best.warnings.values(), *_creep(best)],
+        command=best.record.command,
+    )
+
+
+def _title(run: Run) -> str:
+    if run.kind == "train":
+        return "Trained"
+    return "Fastest" if len(run.entries) > 1 else "Measured"
+
+
+def _certainty(entry: Entry) -> str:
+    if len(entry.attempts) > 1:
+        return f"95%: {interval(entry.rate)}, {len(entry.attempts)} processes"
+    if entry.record.spread is None:
+        return "one process"
+    return f"one process, blocks ±{entry.record.spread:.1%}"
+
+
+def _figures(run: Run, best: Entry) -> list[tuple[str, str, str]]:
     record, memory = best.record, best.record.memory
-    processes = len(best.attempts)
-    spread = "" if record.spread is None else f", blocks ±{record.spread:.1%}"
-    certainty = f"95%: {interval(best.rate)}, {processes} processes" if processes > 1 else ""
-    figures = [
-        (
-            "Throughput",
-            f"{number(best.rate.value)} {record.unit}/s",
-            certainty or f"one process{spread}",
-        )
-    ]
+    figures = [("Throughput", f"{number(best.rate.value)} {record.unit}/s", _certainty(best))]
     if memory and best.peak_bytes:
         cap = f"of a {format_size(memory.cap_bytes)} cap"
         kind = "" if memory.kind == "process" else ", tensors only"
@@ -38,18 +60,7 @@ def headline_of(run: Run) -> Headline:
         bounds = f"95%: {interval(gain, '{:.2f}')}; " if gain.low else ""
         start = f"{bounds}from {number(run.baseline.rate.value)} {record.unit}/s"
         figures.append(("Gain over the start", f"{gain.value:.2f}x", start))
-    titles = {"tune": "Recommended", "grid": "Fastest" if len(run.entries) > 1 else "Measured"}
-    return Headline(
-        title=titles.get(run.kind, "Trained"),
-        settings=settings_of(best),
-        figures=figures,
-        sentences=[
-            *_rivals(run, best),
-            *(_study_sentences(run, best) if run.kind == "tune" else _ratio(run, best.card)),
-        ],
-        warnings=[*run.damage, *best.warnings.values(), *_creep(best)],
-        command=record.command,
-    )
+    return figures
 
 
 def _creep(best: Entry) -> list[str]:
@@ -63,7 +74,7 @@ def _creep(best: Entry) -> list[str]:
 
 
 def _rivals(run: Run, best: Entry) -> list[str]:
-    """Why the table's first row is not the answer, or not the only one."""
+    """Say why the table's first row is not the answer, or not the only one."""
     others = [
         e for e in run.entries if e.ok and e.record.role == best.record.role and e is not best
     ]
@@ -79,18 +90,19 @@ def _rivals(run: Run, best: Entry) -> list[str]:
     return []
 
 
-def _ratio(run: Run, card: str) -> list[str]:
+def _against_slowest(run: Run, card: str) -> list[str]:
     group = [entry for entry in run.entries if entry.is_sound and entry.card == card]
     if len(group) < 2 or len({entry.record.unit for entry in group}) > 1:
         return []
     slowest, *_, fastest = sorted(group, key=lambda entry: entry.rate.value)
     ratio = fastest.over(slowest)
     bounds = f"95%: {interval(ratio, '{:.2f}')}" if ratio.low else "add repeats=3 for an interval"
-    other = " That is another model." * (
-        slowest.record.config["model"] != fastest.record.config["model"]
+    sentence = (
+        f"{ratio.value:.2f}x the throughput of the slowest, {settings_of(slowest)} ({bounds})."
     )
-    slower = f"the slowest, {settings_of(slowest)}"
-    return [f"{ratio.value:.2f}x the throughput of {slower} ({bounds}).{other}"]
+    if spec_of(slowest.record).model != spec_of(fastest.record).model:
+        sentence += " That is another model."
+    return [sentence]
 
 
 def _study_sentences(run: Run, best: Entry) -> list[str]:
@@ -114,19 +126,22 @@ def _study_sentences(run: Run, best: Entry) -> list[str]:
         sentences.append("It measured no faster than the starting settings.")
     elif note and note.prefer_small_batch:
         sentences.append(
-            f"Its global batch is {best.record.config['global_batch_size']:,}, the smallest that "
-            "is projected to come within 2% of the best. Set global_batch_size to hold your own."
+            f"Its global batch is {spec_of(best.record).global_batch_size:,}, the smallest that "
+            f"is projected to come within {SMALL_BATCH_TOLERANCE:.0%} of the best. "
+            "Set global_batch_size to hold your own."
         )
     if shares := contributions(run):
-        overlap = " They overlap, so they do not multiply to the whole." * (len(shares) > 1)
-        sentences.append(f"What each change gave in screening: {'; '.join(shares)}.{overlap}")
+        sentence = f"What each change gave in screening: {'; '.join(shares)}."
+        if len(shares) > 1:
+            sentence += " They overlap, so they do not multiply to the whole."
+        sentences.append(sentence)
     if note and (larger := note.larger_cap):
         key = next(iter(note.point))
-        change = f"{larger['gain'] - 1:+z.0%} to {larger['gain_high'] - 1:+z.0%} in"
+        change = f"{larger['gain'] - 1:+z.0%} to {larger['gain_high'] - 1:+z.0%}"
         cap = format_size(larger["bytes"], round_up=True)
         sentences.append(
             f"A cap of about {cap} would fit {key}={larger['size']:.0f}, "
-            f"for {change} throughput (predicted, not measured)."
+            f"for {change} in throughput (predicted, not measured)."
         )
     return sentences
 
@@ -148,7 +163,8 @@ def why_no_best(run: Run) -> str:
     judged = [e for e in entries if e.ok and e.record.role in ("confirm", "grid")]
     if any(entry.creeps for entry in judged):
         judged += [entry for entry in entries if entry.record.role == "baseline" and entry.leaks]
-    if doubtful := max((e for e in judged if e.doubts), key=lambda e: e.rate.value, default=None):
+    if doubted := [entry for entry in judged if entry.doubts]:
+        doubtful = max(doubted, key=lambda entry: entry.rate.value)
         reason = f"{settings_of(doubtful)} ran, but {' and '.join(doubtful.doubts)}."
         return " ".join([reason, *doubtful.warnings.values()])
     if failed := next((e for e in entries if e.record.role == "confirm" and not e.ok), None):
@@ -161,21 +177,28 @@ def why_no_best(run: Run) -> str:
         )
     too_large = [e for e in entries if e.record.status == "oom" or e.ok]
     if too_large and (run.kind == "tune" or len(too_large) == len(entries)):
-        known = [entry for entry in too_large if entry.peak_bytes]
-        if not known:
-            return f"Nothing fits. {settings_of(too_large[-1])}: {too_large[-1].record.message}"
-        least = min(known, key=lambda entry: entry.peak_bytes or 0)
-        assert least.record.memory is not None
-        cap = least.record.memory.cap_bytes
-        bound = "needs" if least.record.memory.optimizer_bytes is not None else "needs at least"
-        # A screening trial's accumulation is not the user's.
-        words = (f"{k}={v}" for k, v in least.record.varied.items() if k != "accumulation")
-        name = " ".join(words) if least.record.role == "screen" else settings_of(least)
-        return (
-            f"Nothing fits under the cap of {format_size(cap)}. The smallest setting, "
-            f"{name}, {bound} {format_size(least.peak_bytes or 0)}."
-        )
+        return _nothing_fits(too_large)
     counts = Counter(entry.record.status for entry in entries)
-    ((message, _),) = Counter(entry.record.message for entry in entries).most_common(1)
     tally = ", ".join(f"{count} {status}" for status, count in counts.most_common())
-    return f"{tally}. {'Most often: ' * (len(entries) > 1)}{message}"
+    message = statistics.mode(entry.record.message for entry in entries)
+    if len(entries) > 1:
+        return f"{tally}. Most often: {message}"
+    return f"{tally}. {message}"
+
+
+def _nothing_fits(too_large: list[Entry]) -> str:
+    known = [entry for entry in too_large if entry.peak_bytes]
+    if not known:
+        return f"Nothing fits. {settings_of(too_large[-1])}: {too_large[-1].record.message}"
+    least = min(known, key=lambda entry: entry.peak_bytes or 0)
+    record, memory = least.record, least.record.memory
+    assert memory is not None
+    bound = "needs" if memory.optimizer_bytes is not None else "needs at least"
+    name = settings_of(least)
+    if record.role == "screen":
+        # A screening trial's accumulation is shorter than the user's, so it is not named.
+        name = " ".join(f"{k}={v}" for k, v in record.varied.items() if k != "accumulation")
+    return (
+        f"Nothing fits under the cap of {format_size(memory.cap_bytes)}. The smallest setting, "
+        f"{name}, {bound} {format_size(least.peak_bytes or 0)}."
+    )

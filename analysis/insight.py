@@ -1,18 +1,31 @@
-"""What follows from the figures: the diagnosis, projections, compile payoff and scaling."""
+"""Work out a run's diagnosis, its projections, the payoff of compiling, and its scaling."""
 
 import math
+from typing import NamedTuple
 
-from sweep.base.checking import spell
+from sweep.base.checking import build, spell
 from sweep.base.tree import flatten
 from sweep.catalog.settings import SETTINGS
-from sweep.catalog.spec import situation_of, spec_of
+from sweep.catalog.spec import Report, situation_of, spec_of
 from sweep.records.record import HOST_BOUND, Record
 from sweep.records.verdict import Entry
 
-from .blocks import Cell, Part, Table, figure, number, settings_of
+from .blocks import Cell, Part, Table, counted, figure, number, settings_of
 from .load import Run
 from .ranking import screened_rate
 from .table import padding_share, setting_of
+
+# A diagnosis names a cost only above these shares, since removing less would gain little.
+_DATA_BOUND = 0.1
+_PADDING_BOUND = 0.15
+_OPTIMIZER_BOUND = 0.2
+_SECONDS_PER_HOUR = 3600
+
+
+class ScalingPoint(NamedTuple):
+    devices: int
+    rate: float
+    efficiency: float
 
 
 def is_host_bound(record: Record) -> bool:
@@ -21,42 +34,46 @@ def is_host_bound(record: Record) -> bool:
 
 def _shares(record: Record) -> dict[str, float]:
     total = sum(record.phase_seconds.values())
-    return {phase: seconds / total for phase, seconds in record.phase_seconds.items() if total}
+    if not total:
+        return {}
+    return {phase: seconds / total for phase, seconds in record.phase_seconds.items()}
 
 
 def is_data_bound(record: Record) -> bool:
-    return _shares(record).get("data", 0) > 0.1
+    return _shares(record).get("data", 0) > _DATA_BOUND
 
 
 def diagnose(record: Record) -> list[str]:
     if not (share := _shares(record)):
         return []
-    config, found = record.config, []
+    spec = spec_of(record)
+    found = []
     if is_data_bound(record):
         found.append(
             f"Bound by data: the step waits for batches {share['data']:.0%} of its time. Try "
-            f"data.workers={max(2, 2 * config['data']['workers'])}, or prepare examples ahead."
+            f"data.workers={max(2, 2 * spec.data.workers)}, or prepare examples ahead."
         )
-    if (padding := padding_share(record) or 0) > 0.15:
-        remedy = "a smaller token_budget" if config["token_budget"] else "token_budget"
-        remedy += ", or data.batching=pack for a causal model"
-        if config["data"]["batching"] == "pack":
+    if (padding := padding_share(record) or 0) > _PADDING_BOUND:
+        if spec.data.batching == "pack":
             remedy = "a longer seq_len, whose rows fill more evenly"
+        elif spec.token_budget:
+            remedy = "a smaller token_budget, or data.batching=pack for a causal model"
+        else:
+            remedy = "token_budget, or data.batching=pack for a causal model"
         found.append(
             f"Bound by padding: {padding:.0%} of the tokens in a batch are padding. Try {remedy}."
         )
-    if share.get("optimizer", 0) > 0.2:
-        fused = "" if config["optimizer"].get("fused") else ", or the fused optimizer=adamw"
+    if share.get("optimizer", 0) > _OPTIMIZER_BOUND:
+        fused = "" if spec.optimizer.get("fused") else ", or the fused optimizer=adamw"
         found.append(
             f"Bound by the optimizer: the update takes {share['optimizer']:.0%} of the step. "
             f"Try a larger global_batch_size{fused}."
         )
     if is_host_bound(record):
-        graphs = spec_of(record).compile.wants_cuda_graphs
+        graphs = "" if spec.compile.wants_cuda_graphs else ", or compile=reduce-overhead"
         found.append(
             "Bound by the host: the GPU finishes kernels as fast as Python launches them, or the "
-            "code waits for it, as `.item()` does. Try a larger batch_size"
-            + ("." if graphs else ", or compile=reduce-overhead.")
+            f"code waits for it, as `.item()` does. Try a larger batch_size{graphs}."
         )
     if found:
         return found
@@ -67,12 +84,14 @@ def diagnose(record: Record) -> list[str]:
 
 
 def _advised(record: Record) -> list[str]:
-    """The settings that usually pay, that apply here, and that this trial left at their default."""
-    spec, found = spec_of(record), []
+    """List the settings that usually pay, that apply here, and that the trial left at default."""
+    spec = spec_of(record)
+    found = []
     situation = situation_of(spec, record.facts, record.on_gpu)
     for key, setting in SETTINGS.items():
-        candidates = setting.candidates(situation) if setting.candidates else []
-        if spell(setting.advised) in map(spell, candidates) and setting.is_default(spec.speed[key]):
+        if setting.candidates is None or not setting.is_default(spec.speed[key]):
+            continue
+        if spell(setting.advised) in map(spell, setting.candidates(situation)):
             found.append(f"{key}={spell(setting.advised)}")
     return found
 
@@ -85,61 +104,77 @@ def _short(count: float) -> str:
 
 
 def projection(run: Run, best: Entry) -> list[Part]:
-    record = best.record
-    wanted = run.manifest.get("report") or record.config["report"]
-    targets, price = wanted["target_tokens"], wanted["price_per_hour"]
-    devices, watts = record.config["parallel"]["world_size"], best.mean("watts")
-    header = [record.unit.capitalize(), "Hours"]
-    header += ["Energy (kWh)"] * bool(watts) + ["Cost"] * bool(price)
-    rows = []
-    for target in targets if isinstance(targets, list) else [targets]:
-        hours = target / best.rate.value / 3600
-        rows.append([Cell(_short(target), target), figure(hours)])
-        rows[-1] += [figure(float(f"{hours * watts / 1000:.2g}"))] if watts else []
-        rows[-1] += [figure(hours * price * devices, "{:,.2f}")] if price else []
-    return [
-        Table(header, rows),
+    spec = spec_of(best.record)
+    wanted = spec.report
+    if latest := run.manifest.get("report"):  # A resumed run may ask for other targets or prices.
+        wanted = build(Report, vars(wanted) | latest, "report")
+    targets, price = wanted.target_tokens, wanted.price_per_hour
+    if not isinstance(targets, tuple):
+        targets = (targets,)
+    devices, watts = spec.parallel.world_size, best.mean("watts")
+    header = [best.record.unit.capitalize(), "Hours"]
+    note = (
         "These are training steps only. They leave out start-up, compiling, evaluation, "
         "checkpoints and restarts, and on synthetic data the loading too. They say nothing of "
         "how well the model learns."
-        + " Energy is the GPUs' own, within about 10%, without the host or cooling." * bool(watts)
-        + (f" Cost is {price:g} an hour for each device, on {devices}." if price else ""),
-    ]
+    )
+    if watts:
+        header.append("Energy (kWh)")
+        note += " Energy is the GPUs' own, within about 10%, without the host or cooling."
+    if price:
+        header.append("Cost")
+        note += f" Cost is {price:g} an hour for each device, on {devices}."
+    rows = []
+    for target in targets:
+        hours = target / best.rate.value / _SECONDS_PER_HOUR
+        row = [Cell(_short(target), float(target)), figure(hours)]
+        if watts:
+            kilowatt_hours = hours * watts / 1000
+            row.append(figure(float(f"{kilowatt_hours:.2g}")))  # Only two digits are certain.
+        if price:
+            row.append(figure(hours * price * devices, "{:,.2f}"))
+        rows.append(row)
+    return [Table(header, rows), note]
 
 
 def _workload(entry: Entry) -> tuple[object, ...]:
-    config = entry.record.config
-    keys = ("model", "data", "seq_len", "precision", "optimizer", "parallel")
-    return (entry.card, *(config[key] for key in keys))
+    """Entries for which this is equal train the same thing on the same kind of card."""
+    spec = spec_of(entry.record)
+    state = [spec.speed[key] for key, setting in SETTINGS.items() if setting.changes_state]
+    return (entry.card, spec.model, spec.data, spec.seq_len, *state)
+
+
+def _graph(record: Record) -> tuple[object, ...]:
+    """Attempts at one workload for which this is equal compile the same kernels."""
+    spec = spec_of(record)
+    settings = [spec.speed[key] for key, setting in SETTINGS.items() if setting.changes_graph]
+    return (spec.batch_size, spec.token_budget, *settings)
+
+
+def _is_eager(entry: Entry) -> bool:
+    return spec_of(entry.record).compile.scope is None
 
 
 def compile_payoff(run: Run, best: Entry) -> list[Part]:
-    alike = [entry for entry in run.entries if entry.ok and _workload(entry) == _workload(best)]
-    eager = [e for e in alike if e.record.config["compile"]["scope"] is None and e.is_sound]
-    if best.record.config["compile"]["scope"] is None:
-        tried = any(entry.record.config["compile"]["scope"] for entry in alike)
-        return ["The best setting is eager, so compiling does not pay off here."] if tried else []
-    same = ["batch_size", "token_budget", *(key for key in SETTINGS if SETTINGS[key].changes_graph)]
-    cold = [
-        record
-        for entry in alike
-        for record in entry.attempts
-        if record.compile_seconds and all(record.config[k] == best.record.config[k] for k in same)
-    ]
-    if not cold:
+    workload = _workload(best)
+    alike = [entry for entry in run.entries if entry.ok and _workload(entry) == workload]
+    if _is_eager(best):
+        if all(_is_eager(entry) for entry in alike):
+            return []
+        return ["The best setting is eager, so compiling does not pay off here."]
+    cold = [record for entry in alike for record in entry.attempts if record.compile_seconds]
+    own = [record for record in cold if _graph(record) == _graph(best.record)]
+    if not own:
         return ["The compile cache was warm, so this run cannot say what compiling costs."]
-    seconds, mode = cold[0].compile_seconds or 0, best.record.config["compile"]
+    seconds, mode = own[0].compile_seconds or 0, spec_of(best.record).compile
     # Trials of one mode share kernels, so one that came later had less to compile.
-    longest = max(
-        record.compile_seconds or 0
-        for entry in alike
-        for record in entry.attempts
-        if record.config["compile"] == mode
-    )
+    longest = max(record.compile_seconds or 0 for record in cold if spec_of(record).compile == mode)
     cost = f"With compiling, the first step took {number(seconds)} s"
-    cost += " beside other compiles" * cold[0].compile_contended
+    if own[0].compile_contended:
+        cost += " beside other compiles"
     if number(longest) != number(seconds):
         cost += f", and up to {number(longest)} s in trials with which it shares kernels"
+    eager = [entry for entry in alike if _is_eager(entry) and entry.is_sound]
     if not eager:
         return [f"{cost}. No eager setting ran, so this run cannot say when that pays off."]
     rival = max(eager, key=screened_rate)
@@ -148,50 +183,54 @@ def compile_payoff(run: Run, best: Entry) -> list[Part]:
     saved = work / screened_rate(rival) - work / best.rate.value
     when = "does not pay off"
     if saved > 0:
-        counts = dict.fromkeys(f"{math.ceil(each / saved):,}" for each in (seconds, longest))
-        steps = " to ".join(counts)
-        when = f"pays off after about {steps} step{'s' * (steps != '1')}"
+        fewest, most = math.ceil(seconds / saved), math.ceil(longest / saved)
+        steps = counted(most, "step") if fewest == most else f"{fewest:,} to {most:,} steps"
+        when = f"pays off after about {steps}"
     return [f"{cost}. Against the best eager setting, {settings_of(rival)}, that {when}."]
 
 
-def scaling(run: Run) -> dict[str, list[tuple[int, float, float]]]:
-    """Devices, throughput and efficiency, for each setting that ran on several numbers of them."""
+def scaling(run: Run) -> dict[str, list[ScalingPoint]]:
+    """Return a curve for each configuration that ran on several numbers of devices."""
+    others = [key for key in run.varied if key != "parallel.world_size"]
     groups: dict[str, dict[int, float]] = {}
     for entry in run.entries:
         if entry.ok and entry.record.role == "grid":
-            others = [key for key in run.varied if key != "parallel.world_size"]
+            parallel = spec_of(entry.record).parallel
             label = " ".join(f"{key}={setting_of(entry.record, key)}" for key in others)
-            label += f" on {entry.card}" * (len(run.cards) > 1)
-            devices = entry.record.config["parallel"]["world_size"]
-            groups.setdefault(label or setting_of(entry.record, "parallel"), {})[devices] = (
-                entry.rate_in(run.unit)
-            )
-    if "parallel.world_size" not in run.varied:  # as in parallel=none,ddp
-        for label, rates in list(groups.items()):
+            if len(run.cards) > 1:
+                label += f" on {entry.card}"
+            rates = groups.setdefault(label or parallel.preset, {})
+            rates[parallel.world_size] = entry.rate_in(run.unit)
+    if "parallel.world_size" not in run.varied:
+        # In a grid such as parallel=none,ddp, the trial on one device begins the other's curve.
+        for label, rates in groups.items():
             for kind in ("ddp", "fsdp"):
                 alone = label.replace(f"parallel={kind}", "parallel=none")
-                rates |= groups.get(alone, {}) if alone != label else {}
-    return {
-        label: [
-            (n, rate, rate / n / (rates[min(rates)] / min(rates)))
-            for n, rate in sorted(rates.items())
-        ]
-        for label, rates in groups.items()
-        if len(rates) > 1
-    }
+                if alone != label:
+                    rates.update(groups.get(alone, {}))
+    return {label: _curve(rates) for label, rates in groups.items() if len(rates) > 1}
+
+
+def _curve(rates: dict[int, float]) -> list[ScalingPoint]:
+    fewest = min(rates)
+    rate_per_device = rates[fewest] / fewest
+    return [
+        ScalingPoint(devices, rate, rate / devices / rate_per_device)
+        for devices, rate in sorted(rates.items())
+    ]
 
 
 def environment_table(runs: list[Run], *, differing_only: bool) -> Table:
     columns = []
     for run in runs:
-        values: dict[str, dict[str, None]] = {}
+        values: dict[str, list[str]] = {}
         for record in run.records:
             for key, value in flatten(record.environment).items():
-                values.setdefault(key, {})[str(value)] = None
-        columns.append({key: ", ".join(seen) for key, seen in values.items()})
-    rows = [
-        [Cell(key), *(Cell(column.get(key, "")) for column in columns)]
-        for key in dict.fromkeys(key for column in columns for key in column)
-        if not differing_only or len({column.get(key) for column in columns}) > 1
-    ]
+                values.setdefault(key, []).append(str(value))
+        columns.append({key: ", ".join(dict.fromkeys(seen)) for key, seen in values.items()})
+    rows = []
+    for key in dict.fromkeys(key for column in columns for key in column):
+        differs = len({column.get(key) for column in columns}) > 1
+        if differs or not differing_only:
+            rows.append([Cell(key), *(Cell(column.get(key, "")) for column in columns)])
     return Table(["Environment", *(run.name for run in runs)], rows)

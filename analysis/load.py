@@ -22,8 +22,8 @@ class Run:
 
     @property
     def kind(self) -> str:
-        kinds = {"grid": "grid", "train": "train"}
-        return kinds.get(self.records[0].role, "tune")
+        role = self.records[0].role
+        return role if role in ("grid", "train") else "tune"
 
     @functools.cached_property
     def entries(self) -> list[Entry]:
@@ -39,18 +39,18 @@ class Run:
 
     @functools.cached_property
     def unit(self) -> str:
-        """Samples, unless every trial counts tokens."""
+        """Throughput is in samples, unless every trial counts tokens."""
         units = {record.unit for record in self.records if record.ok}
         return "tokens" if units == {"tokens"} else "samples"
 
     @functools.cached_property
     def comparable(self) -> bool:
-        """Whether one ranking can hold all trials."""
+        """One ranking can hold all entries only if they share a kind of card and a unit."""
         return len({(entry.card, entry.record.unit) for entry in self.entries if entry.ok}) <= 1
 
     @functools.cached_property
     def best(self) -> Entry | None:
-        """A study's confirmed winner, or a grid's fastest sound configuration."""
+        """The best entry is a study's confirmed winner, or a grid's fastest sound configuration."""
         if self.kind == "tune":
             return choose_winner(self.entries)
         sound = [entry for entry in self.entries if entry.is_sound and entry.rate.value]
@@ -67,7 +67,7 @@ class Run:
 
 
 def _run_folders(folder: Path) -> list[Path]:
-    """The folder itself, or the studies that `tune -m` put inside it."""
+    """Return the folder itself, or the studies that `tune -m` put inside it."""
     return [folder] if record_paths(folder) else runs_inside(folder)
 
 

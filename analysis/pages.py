@@ -1,4 +1,4 @@
-"""What a report says, and in which order."""
+"""Decide what a report says, and in which order."""
 
 import itertools
 
@@ -6,6 +6,7 @@ from sweep.catalog.declaration import label_of
 from sweep.catalog.settings import SETTINGS
 from sweep.catalog.spec import spec_of
 from sweep.records.record import Record
+from sweep.records.verdict import Entry
 
 from . import insight
 from .blocks import (
@@ -18,6 +19,7 @@ from .blocks import (
     Plot,
     Section,
     Table,
+    counted,
     figure,
     interval,
     number,
@@ -56,18 +58,22 @@ _STUDY_METHOD = (
 
 def subtitle(run: Run) -> str:
     record = run.records[0]
-    models = dict.fromkeys(r.config["model"]["preset"] for r in run.records)
+    models = dict.fromkeys(spec_of(each).model.preset for each in run.records)
     cards = " and ".join(run.cards) or record.environment.get("device", "")
-    count = f"{len(run.records):,} attempt{'s' * (len(run.records) != 1)}"
-    return " · ".join(filter(None, [", ".join(models), cards, count, record.ended[:10]]))
+    count = counted(len(run.records), "attempt")
+    date = record.ended.partition("T")[0]
+    return " · ".join(filter(None, [", ".join(models), cards, count, date]))
 
 
 def run_page(run: Run) -> Page:
     best, plotter = run.best, Plotter(run)
     sections = [Section("Ranking", [ranking_table(run)])]
-    by_size = [plotter.against_size(False), plotter.against_size(True)]
-    if worth_showing := bool(run.cards) and len(run.entries) > 1:  # more than one point, or none
-        lines: list[Part] = [*by_size, *([plotter.progress()] if run.kind == "tune" else [])]
+    by_size = [plotter.against_size(memory=False), plotter.against_size(memory=True)]
+    worth_showing = bool(run.cards) and len(run.entries) > 1  # A single point makes no line.
+    if worth_showing:
+        lines: list[Part] = list(by_size)
+        if run.kind == "tune":
+            lines.append(plotter.progress())
         sections.append(Section(f"Against {plotter.x_key}", lines))
     if curves := insight.scaling(run):
         rows = [
@@ -78,19 +84,16 @@ def run_page(run: Run) -> Page:
         table = Table(["Settings", "Devices", f"{run.unit.capitalize()}/s", "Efficiency"], rows)
         note = "Efficiency is throughput for each device, against the fewest devices measured."
         sections.append(Section("Scaling", [scaling_plot(curves), table, note]))
-    if bars := [plot for memory in (False, True) if (plot := plotter.breakdown(memory))]:
+    if bars := plotter.breakdowns():
         sections.append(Section("Where time and memory go", [*bars, *_unlike_steps(run)]))
     if best:
         costs = [*insight.compile_payoff(run, best), *insight.projection(run, best)]
         sections.append(Section("What a long run takes", costs))
         if findings := insight.diagnose(best.record):
             sections.append(Section("Diagnosis", [Bullets(findings)]))
-        files: list[Part] = [
-            part
-            for name, text in exports(best.record).items()
-            for part in (f"export/{name}", Code(text))
-        ]
-        files.insert(0, _speed_settings(best.record))
+        files: list[Part] = [_speed_settings(best.record)]
+        for name, text in exports(best.record).items():
+            files += [f"export/{name}", Code(text)]
         sections.append(Section("Take the settings to your own trainer", files, folded=True))
     sections += [trial_details(run), method_section(run)]
     return Page(
@@ -123,7 +126,8 @@ def trial_details(run: Run) -> Section:
     for _, entry in ranked(run):
         inner: list[Part] = [Code(entry.record.command)]
         inner += [part for record in entry.attempts for part in _attempt_details(record)]
-        inner += [Bullets(list(entry.warnings.values()))] if entry.warnings else []
+        if entry.warnings:
+            inner.append(Bullets(list(entry.warnings.values())))
         title = f"Trial {entry.record.trial}, {entry.record.status}: {settings_of(entry)}"
         parts.append(Section(title, inner, folded=True))
     return Section("Each trial", parts, folded=True)
@@ -144,56 +148,44 @@ def _attempt_details(record: Record) -> list[Part]:
     if record.kernels:
         rows = [[Cell(k.name), figure(k.calls), figure(1000 * k.seconds)] for k in record.kernels]
         parts.append(Table(["Kernel", "Calls", "ms"], rows))
-    return parts + ([Code(record.traceback)] if record.traceback else [])
+    if record.traceback:
+        parts.append(Code(record.traceback))
+    return parts
 
 
 def method_section(run: Run) -> Section:
-    method = _TRAINING_METHOD if run.kind == "train" else _METHOD
-    parts: list[Part] = [Bullets(method + [_STUDY_METHOD] * (run.kind == "tune"))]
-    parts += [Code(str(run.manifest["command"]))] if "command" in run.manifest else []
+    methods = {"grid": _METHOD, "tune": [*_METHOD, _STUDY_METHOD], "train": _TRAINING_METHOD}
+    parts: list[Part] = [Bullets(methods[run.kind])]
+    if "command" in run.manifest:
+        parts.append(Code(str(run.manifest["command"])))
     parts.append(insight.environment_table([run], differing_only=False))
     return Section("Method and environment", parts, folded=True)
 
 
 def overview_page(runs: list[Run]) -> Page:
-    """Several runs side by side. They are listed, not ranked: their hardware may differ."""
+    """Set several runs side by side. They are not ranked, since their hardware may differ."""
     summary, sentences = [], []
     for run in runs:
         best, headline = run.best, headline_of(run)
-        rate = f"{number(best.rate.value)} {best.record.unit}/s" if best else ""
-        summary.append(
-            [
-                Cell(run.name),
-                Cell(", ".join(run.cards)),
-                Cell(headline.settings or " ".join(headline.sentences)),
-                Cell(rate, best.rate.value if best else None),
-                Cell(interval(best.rate) if best else ""),
-                size_cell(best.peak_bytes if best else None),
+        row = [Cell(run.name), Cell(", ".join(run.cards))]
+        row.append(Cell(headline.settings or " ".join(headline.sentences)))
+        if best:
+            rate = f"{number(best.rate.value)} {best.record.unit}/s"
+            row += [
+                Cell(rate, best.rate.value),
+                Cell(interval(best.rate)),
+                size_cell(best.peak_bytes),
             ]
-        )
-        sentences.append(
-            f"{run.name}: {f'{rate} with {headline.settings}' if best else headline.title}."
-        )
+            sentences.append(f"{run.name}: {rate} with {headline.settings}.")
+        else:
+            row += [Cell(""), Cell(""), Cell("")]
+            sentences.append(f"{run.name}: {headline.title}.")
+        summary.append(row)
     header = ["Run", "Device", "Best settings", "Throughput", "95% interval", "Peak memory"]
     sections = [Section("The best of each run", [Table(header, summary)])]
-    by_run = [configurations(run) for run in runs]
-    rows = []
-    for key in dict.fromkeys(key for found in by_run for key in found):
-        entries = [found.get(key) for found in by_run]
-        if len(present := [entry for entry in entries if entry]) > 1:
-            rows.append([Cell(settings_of(present[0]))])
-            for run, entry in zip(runs, entries, strict=True):
-                rate_cell = (
-                    figure(entry.rate_in(run.unit))
-                    if entry and entry.ok
-                    else Cell(entry.record.status if entry else "")
-                )
-                rows[-1] += [rate_cell, size_cell(entry.peak_bytes if entry else None)]
-    names = [f"{run.name}: {what}" for run in runs for what in (f"{run.unit}/s", "memory")]
-    shared: Part = Table(["Settings", *names], rows) if rows else "These runs share none."
     differences = insight.environment_table(runs, differing_only=True)
     sections += [
-        Section("Equal configurations", [shared]),
+        Section("Equal configurations", [_equal_configurations(runs)]),
         Section(
             "How the environments differ", [differences if differences.rows else "They do not."]
         ),
@@ -208,6 +200,29 @@ def overview_page(runs: list[Run]) -> Page:
         plot=_overview_plot(runs),
         sections=sections,
     )
+
+
+def _equal_configurations(runs: list[Run]) -> Part:
+    by_run = [configurations(run) for run in runs]
+    rows = []
+    for key in dict.fromkeys(key for found in by_run for key in found):
+        present = [found[key] for found in by_run if key in found]
+        if len(present) > 1:
+            row = [Cell(settings_of(present[0]))]
+            for run, found in zip(runs, by_run, strict=True):
+                row += _rate_and_memory(found.get(key), run.unit)
+            rows.append(row)
+    if not rows:
+        return "These runs share none."
+    names = [f"{run.name}: {what}" for run in runs for what in (f"{run.unit}/s", "memory")]
+    return Table(["Settings", *names], rows)
+
+
+def _rate_and_memory(entry: Entry | None, unit: str) -> list[Cell]:
+    if entry is None:
+        return [Cell(""), Cell("")]
+    rate = figure(entry.rate_in(unit)) if entry.ok else Cell(entry.record.status)
+    return [rate, size_cell(entry.peak_bytes)]
 
 
 def _overview_plot(runs: list[Run]) -> Plot:

@@ -1,4 +1,4 @@
-"""Plots of a grid or a study. Their axes and lines follow from what the run varied."""
+"""Plot a grid or a study. The axes and lines follow from what the run varied."""
 
 import itertools
 import math
@@ -6,21 +6,41 @@ from collections.abc import Callable
 from typing import Any
 
 from sweep.catalog.settings import SETTINGS
+from sweep.catalog.spec import spec_of
 from sweep.records.verdict import Entry
 
 from .blocks import Plot, settings_of
-from .canvas import COLOURS, GREY, MARKERS, finish, label, memory_unit, new_axes, thousands
+from .canvas import (
+    COLOURS,
+    DARK_GREY,
+    GREY,
+    MARKERS,
+    finish,
+    label,
+    memory_unit,
+    new_axes,
+    thousands,
+)
+from .insight import ScalingPoint
 from .load import Run
 from .ranking import screened_rate
 from .table import MEMORY_KINDS, PHASES, setting_of
 
-_MOST_BARS = 8
+_MOST_BARS = 8  # More bars than this make a plot too tall to take in at once.
+_MOST_TICKS = 13  # About this many labels fit side by side under a plot.
+_FAR_CAP = 5  # A cap this many times the highest peak is not drawn, as it would squeeze the points.
+_LOGARITHMIC_SPAN = 4  # Sizes that span this factor usually double, so their axis is logarithmic.
+_ROUNDING = 1e-6  # Less memory than this, in a plot's unit, is left over from rounding alone.
+# Each colour of failed trials has a row above the scale. These are multiples of the scale's height.
+_EMPTY_BAND_TOP, _FIRST_ROW, _ROW_HEIGHT = 1.03, 1.04, 0.05
+# A bar's parts have other colours than the lines, so that they are not taken for settings.
+_BAR_COLOURS = ("#332288", "#88CCEE", "#DDCC77", "#117733", "#AA4499")
 _DEFAULTS = {(key, setting.default_label) for key, setting in SETTINGS.items()}
 
 
 def _is_number(text: str) -> bool:
     try:
-        return abs(float(text)) < float("inf")
+        return math.isfinite(float(text))
     except ValueError:
         return False
 
@@ -35,8 +55,11 @@ class Plotter:
         if run.kind == "tune":
             keys = [key for key in keys if key not in ("accumulation", "memory_cap")]
         numeric = [key for key in keys if all(map(_is_number, values[key]))]
-        size_key = "batch_size" if run.records[0].config["batch_size"] else "token_budget"
-        self.x_key = size_key if size_key in numeric or not keys else (numeric or keys)[0]
+        size_key = "batch_size" if spec_of(run.records[0]).batch_size else "token_budget"
+        if size_key in numeric or not keys:
+            self.x_key = size_key
+        else:
+            self.x_key = numeric[0] if numeric else keys[0]
         self._x_is_number = self.x_key in numeric or not keys
         self._line_keys = [key for key in keys if key != self.x_key]
         self._lines: dict[str, list[Entry]] = {}
@@ -51,7 +74,7 @@ class Plotter:
         caps = {
             e.record.memory.cap_bytes
             for e in run.entries
-            if e.record.config["memory_cap"] and e.record.memory
+            if spec_of(e.record).memory_cap and e.record.memory
         }
         self._cap = caps.pop() if len(caps) == 1 else None
         self._rate_label = f"Throughput ({run.unit}/s)"
@@ -67,7 +90,7 @@ class Plotter:
         return " ".join(f"{key}={value}" for key, value in pairs) + card
 
     def _rate(self, entry: Entry) -> float:
-        """In the run's unit, which is samples if some of its models have no tokens."""
+        """Return the rate in the run's unit, which is samples if any model has no tokens."""
         record = entry.record
         scale = (record.per_second(self._run.unit) or 0) / record.rate if record.rate else 0
         return screened_rate(entry) * scale
@@ -78,34 +101,41 @@ class Plotter:
     def _draw_lines(
         self, axes: Any, point: Callable[[Entry], tuple[float, float]], joined: bool
     ) -> None:
-        others: list[float] = []
-        for name in dict.fromkeys([*self._styles, *self._lines]):  # the legend, fastest first
+        linestyle = "-" if joined else "none"
+        others: list[tuple[float, float]] = []
+        # The lines that have a style come first, so that the legend begins with the fastest.
+        for name in dict.fromkeys([*self._styles, *self._lines]):
             points = sorted(point(entry) for entry in self._lines[name] if entry.ok)
             if name not in self._styles:
-                others += [value for xy in (*points, (float("nan"),) * 2) for value in xy]
+                others += [*points, (math.nan, math.nan)]  # Matplotlib breaks a line at NaN.
             elif points:
-                options = {"label": label(name) or None, "linestyle": "-" if joined else "none"}
+                options = {"label": label(name) or None, "linestyle": linestyle}
                 axes.plot(*zip(*points, strict=True), markersize=5, **options, **self._styles[name])
         if others:
-            line = {"linestyle": "-" if joined else "none", "linewidth": 0.6, "zorder": 1}
-            axes.plot(
-                others[::2], others[1::2], marker=".", color=GREY, label="other settings", **line
-            )
+            xs, ys = zip(*others, strict=True)
+            line = {"linestyle": linestyle, "linewidth": 0.6, "zorder": 1}
+            axes.plot(xs, ys, marker=".", color=GREY, label="other settings", **line)
 
     def _draw_cap(self, line: Callable[..., Any]) -> None:
         highest = max(entry.peak_bytes or 0 for entry in self._run.entries)
-        if self._cap and self._cap < 5 * highest:  # a far cap would squeeze the points together
-            line(self._cap / self._bytes, color="#555555", linestyle="--", linewidth=1, label="cap")
+        if self._cap and self._cap < _FAR_CAP * highest:
+            line(self._cap / self._bytes, color=DARK_GREY, linestyle="--", linewidth=1, label="cap")
+
+    def _pareto_front(self) -> list[tuple[float, float]]:
+        """List the memory and rate of each entry that is faster than all that need less memory."""
+        points = [(self._memory(entry), self._rate(entry)) for entry in self._entries if entry.ok]
+        front: list[tuple[float, float]] = []
+        fastest = -math.inf
+        for memory, rate in sorted(points, key=lambda point: (point[0], -point[1])):
+            if rate > fastest:
+                front.append((memory, rate))
+                fastest = rate
+        return front
 
     def tradeoff(self) -> Plot:
         axes = new_axes(self._memory_label, self._rate_label, height=3.4)
         self._draw_lines(axes, lambda entry: (self._memory(entry), self._rate(entry)), joined=False)
-        front: list[tuple[float, float]] = []
-        for memory, loss in sorted(
-            (self._memory(e), -self._rate(e)) for e in self._entries if e.ok
-        ):
-            if not front or -loss > front[-1][1]:
-                front.append((memory, -loss))
+        front = self._pareto_front()
         if len(front) > 1 and self._run.comparable:
             xs, ys = zip(*front, strict=True)
             axes.step(xs, ys, where="post", color=GREY, linewidth=1, zorder=0, label="Pareto front")
@@ -113,7 +143,8 @@ class Plotter:
             ring = {"s": 170, "facecolors": "none", "edgecolors": "black", "zorder": 5}
             name = "recommended" if self._run.kind == "tune" else "fastest"
             axes.scatter(self._memory(best), self._rate(best), label=name, **ring)
-            if self._run.kind == "tune":  # its confirmed figures, which no screened point has
+            if self._run.kind == "tune":
+                # The lines show only screening trials, so the confirmed winner needs its own dot.
                 axes.scatter(self._memory(best), self._rate(best), s=8, color="black", zorder=5)
         self._draw_cap(axes.axvline)
         axes.update_datalim([(0, 0)])
@@ -122,7 +153,7 @@ class Plotter:
         thousands(axes.yaxis)
         return finish(axes, "tradeoff", "Throughput against memory")
 
-    def against_size(self, memory: bool) -> Plot:
+    def against_size(self, *, memory: bool) -> Plot:
         axes = new_axes(self.x_key, self._memory_label if memory else self._rate_label)
         texts = list(dict.fromkeys(setting_of(entry.record, self.x_key) for entry in self._entries))
         places = {text: float(text) if self._x_is_number else n for n, text in enumerate(texts)}
@@ -135,7 +166,7 @@ class Plotter:
         if memory:
             self._draw_cap(axes.axhline)
         low, high = min(places.values()), max(places.values())
-        if self._x_is_number and 0 < low * 4 <= high:
+        if self._x_is_number and low > 0 and high >= low * _LOGARITHMIC_SPAN:
             axes.set_xscale("log", base=2)
             axes.minorticks_off()
         ticks = _spaced(places, logarithmic=axes.get_xscale() == "log")
@@ -150,7 +181,7 @@ class Plotter:
         return finish(axes, name, f"{name.capitalize()} against {self.x_key}")
 
     def _mark_failures(self, axes: Any, x_of: Callable[[Entry], float]) -> None:
-        """In a band above the scale, where nobody can read a value off them."""
+        """Mark failed trials in a band above the scale, so that nobody reads a value off them."""
         if not (failed := [entry for entry in self._entries if not entry.ok]):
             return
         colours = {
@@ -159,16 +190,16 @@ class Plotter:
         }
         rows = [colour for colour in (*COLOURS, GREY) if colour in colours.values()]
         top = axes.get_ylim()[1]
-        ceiling = top * (1.03 + 0.05 * len(rows))
+        ceiling = top * (_EMPTY_BAND_TOP + _ROW_HEIGHT * len(rows))
         axes.set_yticks([tick for tick in axes.get_yticks() if tick <= top])
         axes.axhspan(top, ceiling, color="#F3F3F3", linewidth=0, zorder=0.6)
         axes.set_ylim(0, ceiling)
         for is_oom, marker, name in ((True, "x", "did not fit"), (False, "1", "failed")):
             if own := [entry for entry in failed if (entry.record.status == "oom") == is_oom]:
                 shades = [colours[entry.record.trial] for entry in own]
-                heights = [top * (1.04 + 0.05 * rows.index(shade)) for shade in shades]
+                heights = [top * (_FIRST_ROW + _ROW_HEIGHT * rows.index(shade)) for shade in shades]
                 axes.scatter(list(map(x_of, own)), heights, c=shades, marker=marker)
-                axes.scatter([], [], marker=marker, color="#555555", label=name)
+                axes.scatter([], [], marker=marker, color=DARK_GREY, label=name)
 
     def progress(self) -> Plot:
         axes = new_axes("Trial", self._rate_label, height=3.2)
@@ -178,15 +209,15 @@ class Plotter:
         axes.step(trials, list(so_far), where="post", color=GREY, zorder=0, label="best so far")
         if failed := [entry.record.trial for entry in self._entries if not entry.ok]:
             axes.plot(
-                failed, [0] * len(failed), "x", color="#555555", clip_on=False, label="failed"
+                failed, [0] * len(failed), "x", color=DARK_GREY, clip_on=False, label="failed"
             )
         axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
         axes.xaxis.get_major_locator().set_params(integer=True)
         thousands(axes.yaxis)
         return finish(axes, "progress", "The search's progress")
 
-    def breakdown(self, memory: bool) -> Plot | None:
-        """Stacked bars for the leading configurations, and for a study's start."""
+    def breakdowns(self) -> list[Plot]:
+        """Draw time and memory as stacked bars, for the fastest entries and a study's start."""
         usable = [
             e
             for e in self._run.entries
@@ -198,42 +229,50 @@ class Plotter:
         ]
         shown = sorted(usable, key=lambda entry: -entry.rate.value)[:_MOST_BARS]
         if not shown:
-            return None
-        if memory:
-            parts = {
-                kind: [
-                    (getattr(e.record.memory, f"{kind}_bytes", 0) or 0) / self._bytes for e in shown
-                ]
-                for kind in MEMORY_KINDS
-            }
-            rest = [
-                self._memory(e) - sum(p[i] for p in parts.values()) for i, e in enumerate(shown)
-            ]
-            parts["context, cache and graphs"] = [size if size > 1e-6 else 0 for size in rest]
-        else:
-            parts = {p: [1000 * e.record.phase_seconds.get(p, 0) for e in shown] for p in PHASES}
-        x_label = f"Memory ({self._unit})" if memory else "Time in one optimizer step (ms)"
-        axes = new_axes(x_label, "", height=1.1 + 0.42 * len(shown))
-        left = [0.0] * len(shown)
-        shades = ("#332288", "#88CCEE", "#DDCC77", "#117733", "#AA4499")  # not the lines' colours
-        for (name, sizes), colour in zip(parts.items(), shades, strict=True):
-            if any(sizes):
-                axes.barh(
-                    range(len(shown)), sizes, left=left, color=colour, label=name, height=0.65
-                )
-                left = [a + b for a, b in zip(left, sizes, strict=True)]
-        axes.set_yticks(range(len(shown)), [label(settings_of(e), 34, 3) for e in shown], size=7.5)
-        axes.invert_yaxis()
-        axes.grid(axis="y", visible=False)
-        if memory:
-            return finish(axes, "memory_by_kind", "Memory by kind")
-        return finish(axes, "time_by_phase", "Time by phase")
+            return []
+        times = [_milliseconds_by_phase(entry) for entry in shown]
+        sizes = [self._memory_by_kind(entry) for entry in shown]
+        time = _stacked_bars(shown, times, "Time in one optimizer step (ms)")
+        memory = _stacked_bars(shown, sizes, f"Memory ({self._unit})")
+        return [
+            finish(time, "time_by_phase", "Time by phase"),
+            finish(memory, "memory_by_kind", "Memory by kind"),
+        ]
+
+    def _memory_by_kind(self, entry: Entry) -> dict[str, float]:
+        sizes = {
+            kind: (getattr(entry.record.memory, f"{kind}_bytes", 0) or 0) / self._bytes
+            for kind in MEMORY_KINDS
+        }
+        rest = self._memory(entry) - sum(sizes.values())
+        sizes["context, cache and graphs"] = rest if rest > _ROUNDING else 0
+        return sizes
+
+
+def _milliseconds_by_phase(entry: Entry) -> dict[str, float]:
+    return {phase: 1000 * entry.record.phase_seconds.get(phase, 0) for phase in PHASES}
+
+
+def _stacked_bars(entries: list[Entry], bars: list[dict[str, float]], x_label: str) -> Any:
+    """Draw one bar for each entry. Every bar names the same parts."""
+    axes = new_axes(x_label, "", height=1.1 + 0.42 * len(bars))
+    rows = range(len(bars))
+    left = [0.0] * len(bars)
+    for name, colour in zip(bars[0], _BAR_COLOURS, strict=True):
+        sizes = [bar[name] for bar in bars]
+        if any(sizes):
+            axes.barh(rows, sizes, left=left, color=colour, label=name, height=0.65)
+            left = [edge + size for edge, size in zip(left, sizes, strict=True)]
+    axes.set_yticks(rows, [label(settings_of(entry), 34, 3) for entry in entries], size=7.5)
+    axes.invert_yaxis()
+    axes.grid(axis="y", visible=False)
+    return axes
 
 
 def _spaced(places: dict[str, float], logarithmic: bool) -> list[str]:
-    """As many of the values as fit side by side."""
+    """Choose as many of an axis's labels as fit side by side."""
     position = {text: math.log(x) if logarithmic else x for text, x in places.items()}
-    gap = (max(position.values()) - min(position.values())) / 13
+    gap = (max(position.values()) - min(position.values())) / _MOST_TICKS
     kept: list[str] = []
     for text in sorted(places, key=position.__getitem__):
         if not kept or position[text] - position[kept[-1]] >= gap:
@@ -241,15 +280,22 @@ def _spaced(places: dict[str, float], logarithmic: bool) -> list[str]:
     return kept
 
 
-def scaling_plot(curves: dict[str, list[tuple[int, float, float]]]) -> Plot:
+def scaling_plot(curves: dict[str, list[ScalingPoint]]) -> Plot:
     axes = new_axes("Devices", "Scaling efficiency (%)", height=3.2)
     for place, (name, points) in enumerate(curves.items()):
-        devices, efficiency = [n for n, _, _ in points], [100 * e for _, _, e in points]
-        look = {"color": GREY, "marker": ".", "label": "other settings" * (place == len(COLOURS))}
+        devices = [point.devices for point in points]
+        efficiency = [100 * point.efficiency for point in points]
         if place < len(COLOURS):
             look = {"color": COLOURS[place], "marker": MARKERS[place], "label": label(name)}
+        else:
+            is_first_grey = place == len(COLOURS)
+            look = {
+                "color": GREY,
+                "marker": ".",
+                "label": "other settings" if is_first_grey else "",
+            }
         axes.plot(devices, efficiency, **look)
     axes.axhline(100, color=GREY, linestyle="--", linewidth=1)
-    axes.set_xticks(sorted({n for points in curves.values() for n, _, _ in points}))
+    axes.set_xticks(sorted({point.devices for points in curves.values() for point in points}))
     axes.set_ylim(0, None)
     return finish(axes, "scaling", "Scaling efficiency against devices")

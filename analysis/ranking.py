@@ -1,4 +1,4 @@
-"""The ranked table."""
+"""Rank a run's entries, and lay them out as a table."""
 
 from collections.abc import Iterator
 
@@ -9,11 +9,13 @@ from .load import Run
 
 
 def screened_rate(entry: Entry) -> float:
-    """What a study compares points by: a screening trial's rate at its real accumulation."""
+    """Return the rate that a study compares by, projected to the trial's real accumulation."""
     note = entry.record.study
     if entry.record.role == "baseline" and entry.started_slowly:
         return entry.record.rate
-    return (note.projected_rate or entry.rate.value) if note and entry.ok else entry.rate.value
+    if entry.ok and note and note.projected_rate:
+        return note.projected_rate
+    return entry.rate.value
 
 
 def is_tie(entry: Entry, leader: Entry) -> bool:
@@ -39,10 +41,13 @@ def ranked(run: Run) -> Iterator[tuple[str, Entry]]:
                 ties.append([entry])
         rank = 1
         for tied in ties:
-            yield from ((f"{rank}{'=' * (len(tied) > 1)}", entry) for entry in tied)
+            mark = "=" if len(tied) > 1 else ""
+            for entry in tied:
+                yield f"{rank}{mark}", entry
             rank += len(tied)
     rest = [e for e in run.entries if not e.ok or e.record.role in ("screen", "baseline")]
-    yield from (("", entry) for entry in sorted(rest, key=lambda entry: -screened_rate(entry)))
+    for entry in sorted(rest, key=screened_rate, reverse=True):
+        yield "", entry
 
 
 def _remark(entry: Entry) -> str:

@@ -36,10 +36,14 @@ def _write_run(run: Run, folder: Path) -> None:
             files |= {"best.yaml": settings, "best.json": to_json(best, indent=1) + "\n"}
     for name, text in files.items():
         write_atomically(folder / name, text)
-    own = {f"export/{name}" for name in FILES if run.kind != "train"}
-    own |= {"best.yaml", "best.json"} if run.kind == "tune" else set()
+    own = set()
+    if run.kind != "train":
+        own |= {f"export/{name}" for name in FILES}
+    if run.kind == "tune":
+        own |= {"best.yaml", "best.json"}
+    # A later attempt may have ruled out the winner for which an earlier report wrote files.
     for name in own - files.keys():
-        with writing(folder / name):  # a later attempt may have ruled the winner out
+        with writing(folder / name):
             (folder / name).unlink(missing_ok=True)
     with style():
         if run.kind == "train":
@@ -66,14 +70,15 @@ def write_overview(folders: list[Path], out: Path) -> None:
     _write_page(page, out)
 
 
+def _is_another_run(folder: Path, runs: list[Run]) -> bool:
+    is_own = len(runs) == 1 and folder.resolve() == runs[0].folder.resolve()
+    return (folder / "trials").exists() and not is_own
+
+
 def rebuild(folders: list[Path], out: Path | None) -> None:
-    """The `report` command. A report on several runs leaves their own folders as they are."""
+    """Run the `report` command. A report on several runs leaves their own folders as they are."""
     runs = load_runs(folders)
-    if (
-        out is not None
-        and (out / "trials").exists()
-        and [out.resolve()] != [r.folder.resolve() for r in runs]
-    ):
+    if out is not None and _is_another_run(out, runs):
         raise BadInput(f"--out {out} is another run's folder; name a new one.")
     if len(folders) == 1 and out is None:
         for run in runs:

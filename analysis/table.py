@@ -1,4 +1,4 @@
-"""Records as rows: results.csv, the DataFrame and best.json."""
+"""Turn records into the rows of results.csv, the DataFrame and best.json."""
 
 import re
 from typing import Any
@@ -10,19 +10,33 @@ from sweep.base.sizes import GIB
 from sweep.base.stats import Estimate
 from sweep.base.text import printable
 from sweep.base.tree import lookup
+from sweep.catalog.declaration import label_of
+from sweep.catalog.spec import spec_of
 from sweep.records.record import FORMAT_VERSION, Record
 
 from .load import Run
 
 PHASES = ("data", "forward", "loss", "backward", "optimizer")
 MEMORY_KINDS = ("weights", "gradients", "optimizer", "activations")
-_WHOLE = ("batch_size", "accumulation", "global_batch_size", "token_budget", "seq_len")
-_WHOLE += ("parameters", "trainable_parameters", "truncated_examples", "allocator_retries")  # type: ignore[assignment]
+# These columns hold whole numbers, which pandas would turn into floats where a row has none.
+_WHOLE = (
+    "batch_size",
+    "accumulation",
+    "global_batch_size",
+    "token_budget",
+    "seq_len",
+    "parameters",
+    "trainable_parameters",
+    "truncated_examples",
+    "allocator_retries",
+)
+# A spreadsheet runs a cell that starts with one of these as a formula, unless it is a number.
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
 
 def setting_of(record: Record, key: str) -> str:
-    """A setting's value in this record, spelt as on the command line."""
+    """Spell the value of any key that a user may vary, as it is written on the command line."""
     value = lookup(record.config, key)
     if isinstance(value, dict) and "preset" in value:
         return str(value["preset"])
@@ -35,7 +49,7 @@ def padding_share(record: Record) -> float | None:
 
 
 def row_of(record: Record) -> dict[str, Any]:
-    config, facts, memory = record.config, record.facts, record.memory
+    spec, facts, memory = spec_of(record), record.facts, record.memory
 
     def gib(name: str) -> float | None:
         size = getattr(memory, f"{name}_bytes", None)
@@ -48,14 +62,12 @@ def row_of(record: Record) -> dict[str, Any]:
         "role": record.role,
         "status": record.status,
         "message": record.message,
-        "model": config["model"]["preset"],
-        "optimizer": config["optimizer"]["preset"],
-        "precision": record.varied.get("precision")
-        or record.precision
-        or config["precision"]["preset"],
-        "compile": config["compile"]["preset"],
-        "batch_size": config["batch_size"],
-        "accumulation": config["accumulation"] if config["batch_size"] else None,
+        "model": spec.model.preset,
+        "optimizer": label_of(spec.optimizer),
+        "precision": record.varied.get("precision") or record.precision or spec.precision.preset,
+        "compile": spec.compile.preset,
+        "batch_size": spec.batch_size,
+        "accumulation": spec.accumulation if spec.batch_size else None,
         "samples_per_second": record.per_second("samples"),
         "tokens_per_second": tokens,
         "tokens_per_step": record.per_step("tokens"),
@@ -68,11 +80,11 @@ def row_of(record: Record) -> dict[str, Any]:
         "last_loss": record.last_loss,
         "spread": record.spread,
         "mfu": record.mfu,
-        "global_batch_size": (facts and facts.samples_per_step) or config["global_batch_size"],
-        "token_budget": config["token_budget"],
+        "global_batch_size": (facts and facts.samples_per_step) or spec.global_batch_size,
+        "token_budget": spec.token_budget,
         "micro_batches_per_step": record.per_step("micro_batches"),
-        "seq_len": (facts and facts.seq_len) or config["seq_len"],
-        "world_size": config["parallel"]["world_size"],
+        "seq_len": (facts and facts.seq_len) or spec.seq_len,
+        "world_size": spec.parallel.world_size,
         "pass_tokens_per_second": tokens and tokens * passes,
         "padding_share": padding_share(record),
         "truncated_examples": facts and facts.truncated_examples,
@@ -99,7 +111,8 @@ def _full_row(record: Record, varied: list[str]) -> dict[str, Any]:
     row = row_of(record)
     own = {"model", "optimizer", "precision", "compile", *_WHOLE}
     for key in varied:
-        if key not in own:  # a user's label must not overwrite a figure
+        if key not in own:
+            # A user's label gets a prefix where it would overwrite a figure.
             row[f"setting.{key}" if key in row else key] = setting_of(record, key)
     row |= {f"metric.{name}": value for name, value in record.metrics.items()}
     return row | {f"eval.{name}": value for name, value in record.evaluation.items()}
@@ -118,11 +131,12 @@ def results_frame(run: Run) -> pd.DataFrame:
 
 
 def _as_text(value: Any) -> Any:
-    """A spreadsheet runs a cell that starts like a formula, unless a quote comes first."""
+    """Put a quote before text that a spreadsheet would otherwise run as a formula."""
     if not isinstance(value, str):
         return value
-    risky = value.lstrip(" ")[:1] in tuple("=+-@\t\r\n") and not _NUMBER.fullmatch(value)
-    return "'" * risky + printable(value)
+    if value.lstrip(" ").startswith(_FORMULA_STARTS) and not _NUMBER.fullmatch(value):
+        return "'" + printable(value)
+    return printable(value)
 
 
 def to_csv(frame: pd.DataFrame) -> str:
@@ -134,7 +148,7 @@ def to_csv(frame: pd.DataFrame) -> str:
 
 
 def best_figures(run: Run) -> dict[str, Any] | None:
-    """The winner's row, with its figures taken over all its confirmations."""
+    """Return the winner's row, with its figures taken over all its confirmations."""
     if run.kind != "tune" or (best := run.best) is None:
         return None
     rows = [row_of(record) for record in best.attempts]

@@ -1,4 +1,4 @@
-"""Results on standard output."""
+"""Print results on standard output."""
 
 import sys
 from pathlib import Path
@@ -16,9 +16,13 @@ from .load import Run, load_runs
 from .ranking import ranking_table
 from .train_report import time_table, training_headline
 
-_MOST_ROWS = 40
-_PIPED_WIDTH, _NARROW_WIDTH = 240, 130
-_DETAILS = ("95% interval", "Spread", "Projected", "ms/step", "MFU")  # left to the report if narrow
+_MOST_ROWS = 40  # A longer table would not fit on a screen, and the report has every row.
+_PIPED_WIDTH = 240  # A file or a pipe has no width, and at this one rows seldom wrap.
+# A terminal that is narrower than this has no room for the columns in `_DETAILS`.
+_NARROW_WIDTH = 130
+_DETAILS = ("95% interval", "Spread", "Projected", "ms/step", "MFU")
+_EXIT_BAD_INPUT = 2  # Command-line tools exit so by convention when they are used wrongly.
+_EXIT_INTERRUPTED = 130  # Shells report Ctrl-C as 128 plus the number of SIGINT.
 
 
 def say(text: str, style: str = "") -> None:
@@ -60,9 +64,10 @@ def _print_headline(headline: Headline) -> None:
 def show_run(run: Run) -> None:
     if run.kind == "train":
         print_table(time_table(run))
-        return _print_headline(training_headline(run))
+        _print_headline(training_headline(run))
+        return
     table = ranking_table(run)
-    # An error's text was shown as it happened, and is in the report.
+    # The last column keeps only the status, since an error's text was shown as it happened.
     rows = [[*row[:-1], Cell(row[-1].text.partition(":")[0])] for row in table.rows[:_MOST_ROWS]]
     narrow = sys.stdout.isatty() and Console().width < _NARROW_WIDTH
     kept = [c for c, name in enumerate(table.header) if not (narrow and name in _DETAILS)]
@@ -74,7 +79,6 @@ def show_run(run: Run) -> None:
     if run.kind == "tune" and run.best:
         say(f"  Reproduce: {headline.command}")
         say(f"  Settings: {run.folder / 'best.yaml'}")
-    return None
 
 
 def show_folder(folder: Path) -> list[Run]:
@@ -91,13 +95,15 @@ def show_runs(runs: list[Run], folder: Path) -> None:
     say(f"Report: {folder / 'report.html'}")
 
 
-def exit_status(runs: list[Run]) -> int:
-    def status(run: Run) -> int:
-        records = run.records[-1:] if run.kind == "train" else run.records
-        if run.best if run.kind == "tune" else any(record.ok for record in records):
-            return 0
-        if run.kind == "train" and not records[0].finished:
-            return 130
-        return 2 if any(record.bad_input for record in records) else 1
+def _status_of(run: Run) -> int:
+    records = run.records[-1:] if run.kind == "train" else run.records
+    succeeded = run.best is not None if run.kind == "tune" else any(each.ok for each in records)
+    if succeeded:
+        return 0
+    if run.kind == "train" and not records[0].finished:
+        return _EXIT_INTERRUPTED
+    return _EXIT_BAD_INPUT if any(record.bad_input for record in records) else 1
 
-    return max(map(status, runs), default=1)
+
+def exit_status(runs: list[Run]) -> int:
+    return max(map(_status_of, runs), default=1)

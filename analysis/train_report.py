@@ -1,16 +1,20 @@
-"""The report of a `train` run: the promise beside the result."""
+"""Report on a `train` run, with what its study promised beside what it measured."""
 
 import json
+import math
 from collections import Counter
 from typing import Any
 
 from sweep.base.sizes import GIB, format_size
+from sweep.catalog.spec import spec_of
 
 from .blocks import Cell, Code, Headline, Page, Part, Plot, Section, Table, figure, number
-from .canvas import COLOURS, finish, memory_unit, new_axes
+from .canvas import COLOURS, DARK_GREY, finish, memory_unit, new_axes
 from .load import Run
 
-_MOST_POINTS = 2000
+_MOST_POINTS = 2000  # More points than this make a plot's file larger but show nothing new.
+_MARKED_POINTS = 30  # A curve with fewer points marks each, since a single one draws no line.
+_COMPILING_STEPS = 3  # The first steps may compile, and their times would dwarf the others.
 Line = dict[str, Any]
 
 
@@ -25,19 +29,16 @@ def read_metrics(run: Run) -> list[Line]:
 def training_headline(run: Run) -> Headline:
     record = run.records[-1]
     timed = [each for each in run.records if each.blocks]
-    promise = next((r.training.promise for r in run.records[::-1] if r.training), {})
+    promise = next((r.training.promise for r in reversed(run.records) if r.training), {})
     figures, sentences = [], []
     if timed:
         blocks = [block for each in timed for block in each.blocks]
         unit = "samples" if blocks[0].tokens is None else "tokens"
         rate = sum(getattr(b, unit) for b in blocks) / sum(b.seconds for b in blocks)
-        promised = promise.get(f"{unit}_per_second")
-        remark = (
-            f"{rate / promised - 1:+.1%} against the promised {number(promised)}"
-            if promised
-            else ""
-        )
-        figures.append(("Throughput", f"{number(rate)} {unit}/s", remark or "in training steps"))
+        remark = "in training steps"
+        if promised := promise.get(f"{unit}_per_second"):
+            remark = f"{rate / promised - 1:+.1%} against the promised {number(promised)}"
+        figures.append(("Throughput", f"{number(rate)} {unit}/s", remark))
     if peaks := [(each.peak_bytes, each.memory) for each in run.records if each.peak_bytes]:
         peak, memory = max(peaks, key=lambda pair: pair[0])
         remark = f"of a {format_size(memory.cap_bytes)} cap" if memory else ""
@@ -57,7 +58,7 @@ def training_headline(run: Run) -> Headline:
     steps = max((each.training.steps for each in run.records if each.training), default=0)
     return Headline(
         title="Trained" if record.ok else "Training stopped",
-        settings=f"{steps:,} steps of {record.config['model']['preset']}",
+        settings=f"{steps:,} steps of {spec_of(record).model.preset}",
         figures=figures,
         sentences=sentences,
         warnings=[*run.damage, *record.warnings.values()],
@@ -69,8 +70,9 @@ def _curve(
 ) -> None:
     points = [(line["step"], line[key] * scale) for line in lines if line.get(key) is not None]
     if points:
-        points = points[:: -(-len(points) // _MOST_POINTS)]
-        marker = "o" if len(points) < 30 else ""
+        stride = math.ceil(len(points) / _MOST_POINTS)
+        points = points[::stride]
+        marker = "o" if len(points) < _MARKED_POINTS else ""
         axes.plot(*zip(*points, strict=True), color=colour, label=name, marker=marker, markersize=4)
 
 
@@ -82,7 +84,7 @@ def _plots(run: Run, lines: list[Line]) -> list[Plot]:
     _curve(loss, lines, "loss", "training", COLOURS[0])
     _curve(loss, lines, "eval_loss", "evaluation", COLOURS[1])
     time = new_axes("Step", "Time in one step (ms)", height=3.2)
-    later = lines[3:] or lines  # the first steps compile
+    later = lines[_COMPILING_STEPS:] or lines
     _curve(time, later, "step_seconds", "step", COLOURS[0], 1000)
     _curve(time, later, "data_seconds", "waiting for data", COLOURS[1], 1000)
     if promise and record.facts and record.facts.samples_per_step:
@@ -95,8 +97,8 @@ def _plots(run: Run, lines: list[Line]) -> list[Plot]:
     if promise:
         promised = promise["peak_memory_gib"] * GIB / size
         memory.axhline(promised, color=COLOURS[2], label="promised", **dashes)
-    if record.memory and record.config["memory_cap"]:
-        memory.axhline(record.memory.cap_bytes / size, color="#555555", label="cap", **dashes)
+    if record.memory and spec_of(record).memory_cap:
+        memory.axhline(record.memory.cap_bytes / size, color=DARK_GREY, label="cap", **dashes)
     for axes in (time, memory):
         axes.set_ylim(0, axes.get_ylim()[1] * 1.1)
     return [
@@ -109,7 +111,8 @@ def _plots(run: Run, lines: list[Line]) -> list[Plot]:
 def time_table(run: Run) -> Table:
     seconds: Counter[str] = Counter()
     for record in run.records:
-        seconds.update(record.training.seconds if record.training else {})
+        if record.training:
+            seconds.update(record.training.seconds)
     total = sum(seconds.values()) or 1
     names = dict.fromkeys(["steps", "data", "evaluation", "checkpoints", *seconds])
     rows = [[Cell(n), figure(seconds[n]), figure(seconds[n] / total, "{:.1%}")] for n in names]
@@ -123,7 +126,8 @@ def training_page(run: Run, subtitle: str, details: list[Section]) -> Page:
     sections = [Section("Time and memory", [*plots[1:], time_table(run), note])]
     if samples := [line for line in lines if "sample" in line]:
         parts: list[Part] = []
-        for line in samples[:1] + samples[1:][-2:]:
+        first, *later = samples
+        for line in [first, *later[-2:]]:
             parts += [f"Step {line['step']:,}", Code(line["sample"])]
         sections.append(Section("Samples", parts))
     return Page(
