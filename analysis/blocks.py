@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 from sweep.base.sizes import format_size
 from sweep.base.stats import Estimate
+from sweep.catalog.declaration import label_of
+from sweep.catalog.script import BATCH_KEYS
 from sweep.catalog.spec import spec_of
 from sweep.records.verdict import Entry
 
@@ -117,6 +119,12 @@ def settings_of(entry: Entry) -> str:
     if varied := entry.record.varied:
         return " ".join(f"{key}={value}" for key, value in varied.items())
     spec = spec_of(entry.record)
+    if spec.script:
+        given = [key for key in spec.speed if not spec.leaves(key)]
+        changes = [f"{key}={label_of(spec.speed[key])}" for key in given]
+        changes += [f"{key}={getattr(spec, key)}" for key in BATCH_KEYS[:2] if getattr(spec, key)]
+        changes += [f"{key}={value}" for key, value in spec.script.values.items()]
+        return " ".join(changes) or "the script as it is"
     if spec.batch_size:
         return f"model={spec.model.preset} batch_size={spec.batch_size}"
     return f"model={spec.model.preset} token_budget={spec.token_budget}"

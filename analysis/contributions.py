@@ -67,7 +67,7 @@ def _is_too_large(entry: Entry | None) -> bool:
 
 
 def _rate(entry: Entry | None) -> float:
-    if entry is None or entry.retried or "recompiled" in entry.warnings:
+    if entry is None or entry.retried or entry.warnings.keys() & {"recompiled", "other_training"}:
         return 0.0
     return screened_rate(entry)
 

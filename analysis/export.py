@@ -186,8 +186,10 @@ def _plain_loop(record: Record) -> str:
 
 
 def exports(record: Record) -> dict[str, str]:
-    """Each file's name and text."""
+    """Each file's name and text. A script needs none, because `sweep train` runs it."""
     config = record.config
+    if "script" in config:
+        return {}
     (hf, hf_lost), (trainer, trainer_lost) = training_arguments(record), lightning_arguments(record)
     return {
         "plain_loop.py": _plain_loop(record),

@@ -26,10 +26,35 @@ def headline_of(run: Run) -> Headline:
         title=title,
         settings=settings_of(best),
         figures=_figures(run, best),
-        sentences=[*_rivals(run, best), *sentences],
+        sentences=[*_rivals(run, best), *sentences, *_script_sentences(best)],
         warnings=[*run.damage, *best.warnings.values(), *_creep(best)],
         command=best.record.command,
     )
+
+
+def _script_sentences(best: Entry) -> list[str]:
+    facts, note = best.record.facts, best.record.study
+    if not (facts and (script := facts.script)):
+        return []
+    batch = f"{script.batch_size} x {script.accumulation}"
+    ranks = f" on each of {script.world_size} ranks" if script.world_size > 1 else ""
+    sentences = [f"A step has {facts.samples_per_step:,} samples, as {batch}{ranks}."]
+    if note and (maths := note.maths):
+        rounding = (
+            f" Rounding alone moves them by {maths['noise']:.2g}." if "noise" in maths else ""
+        )
+        sentences.append(
+            "Against the untouched model on the script's first batch, the relative difference is "
+            f"{maths['loss']:.2g} in the loss and {maths['gradients']:.2g} in the gradients."
+            + rounding
+        )
+    elif note and maths is None:
+        sentences.append("Its loss and gradients were not checked against the untouched model.")
+    if script.unseen:
+        sentences.append(
+            f"Not seen: {' and '.join(script.unseen)}. The real run may need more memory there."
+        )
+    return sentences
 
 
 def _title(run: Run) -> str:

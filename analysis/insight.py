@@ -13,7 +13,7 @@ from sweep.records.verdict import Entry
 from .blocks import Cell, Part, Table, counted, figure, number, settings_of
 from .load import Run
 from .ranking import screened_rate
-from .table import padding_share, setting_of
+from .table import padding_share, setting_of, world_size_of
 
 # A diagnosis names a cost only above these shares, since removing less would gain little.
 _DATA_BOUND = 0.1
@@ -48,13 +48,20 @@ def diagnose(record: Record) -> list[str]:
         return []
     spec = spec_of(record)
     found = []
-    if is_data_bound(record):
+    if is_data_bound(record) and spec.script:
+        found.append(
+            f"Bound by data: {share['data']:.0%} of a step passes outside the model and the "
+            "optimizer, on batches and logging. Try more data.workers, or prepare examples ahead."
+        )
+    elif is_data_bound(record):
         found.append(
             f"Bound by data: the step waits for batches {share['data']:.0%} of its time. Try "
             f"data.workers={max(2, 2 * spec.data.workers)}, or prepare examples ahead."
         )
     if (padding := padding_share(record) or 0) > _PADDING_BOUND:
-        if spec.data.batching == "pack":
+        if spec.script:
+            remedy = "grouping examples by length, or packing them"
+        elif spec.data.batching == "pack":
             remedy = "a longer seq_len, whose rows fill more evenly"
         elif spec.token_budget:
             remedy = "a smaller token_budget, or data.batching=pack for a causal model"
@@ -70,7 +77,9 @@ def diagnose(record: Record) -> list[str]:
             f"Try a larger global_batch_size{fused}."
         )
     if is_host_bound(record):
-        graphs = "" if spec.compile.wants_cuda_graphs else ", or compile=reduce-overhead"
+        graphs = (
+            "" if spec.compile.wants_cuda_graphs or spec.script else ", or compile=reduce-overhead"
+        )
         found.append(
             "Bound by the host: the GPU finishes kernels as fast as Python launches them, or the "
             f"code waits for it, as `.item()` does. Try a larger batch_size{graphs}."
@@ -88,8 +97,10 @@ def _advised(record: Record) -> list[str]:
     spec = spec_of(record)
     found = []
     situation = situation_of(spec, record.facts, record.on_gpu)
+    script = situation.facts.script
+    settled = {*script.own, *script.fixed} if script else set()
     for key, setting in SETTINGS.items():
-        if setting.candidates is None or not setting.is_default(spec.speed[key]):
+        if setting.candidates is None or key in settled or not setting.is_default(spec.speed[key]):
             continue
         if spell(setting.advised) in map(spell, setting.candidates(situation)):
             found.append(f"{key}={spell(setting.advised)}")
@@ -111,7 +122,7 @@ def projection(run: Run, best: Entry) -> list[Part]:
     targets, price = wanted.target_tokens, wanted.price_per_hour
     if not isinstance(targets, tuple):
         targets = (targets,)
-    devices, watts = spec.parallel.world_size, best.mean("watts")
+    devices, watts = world_size_of(best.record), best.mean("watts")
     header = [best.record.unit.capitalize(), "Hours"]
     note = (
         "These are training steps only. They leave out start-up, compiling, evaluation, "
@@ -141,7 +152,7 @@ def _workload(entry: Entry) -> tuple[object, ...]:
     """Entries for which this is equal train the same thing on the same kind of card."""
     spec = spec_of(entry.record)
     state = [spec.speed[key] for key, setting in SETTINGS.items() if setting.changes_state]
-    return (entry.card, spec.model, spec.data, spec.seq_len, *state)
+    return (entry.card, spec.script, spec.model, spec.data, spec.seq_len, *state)
 
 
 def _graph(record: Record) -> tuple[object, ...]:

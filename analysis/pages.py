@@ -3,7 +3,7 @@
 import itertools
 
 from sweep.catalog.declaration import label_of
-from sweep.catalog.settings import SETTINGS
+from sweep.catalog.settings import SCRIPT_SETTINGS
 from sweep.catalog.spec import spec_of
 from sweep.records.record import Record
 from sweep.records.verdict import Entry
@@ -94,7 +94,8 @@ def run_page(run: Run) -> Page:
         files: list[Part] = [_speed_settings(best.record)]
         for name, text in exports(best.record).items():
             files += [f"export/{name}", Code(text)]
-        sections.append(Section("Take the settings to your own trainer", files, folded=True))
+        title = "Take the settings to your own trainer" if len(files) > 1 else "The settings"
+        sections.append(Section(title, files, folded=True))
     sections += [trial_details(run), method_section(run)]
     return Page(
         name=run.name,
@@ -108,9 +109,10 @@ def run_page(run: Run) -> Page:
 
 def _speed_settings(record: Record) -> Table:
     spec, rows = spec_of(record), []
-    for key, setting in SETTINGS.items():
+    for key, value in spec.speed.items():
+        setting = SCRIPT_SETTINGS[key]
         maths = "keeps the maths" if setting.keeps_maths else "may change the maths"
-        rows.append([Cell(setting.title), Cell(f"{key}={label_of(spec.speed[key])}"), Cell(maths)])
+        rows.append([Cell(setting.title), Cell(f"{key}={label_of(value)}"), Cell(maths)])
     return Table(["Setting", "Value", "Another value"], rows)
 
 

@@ -18,8 +18,8 @@ _TRUST = {"screen": 0, "baseline": 1, "confirm": 2, "grid": 2, "train": 2}
 
 def configuration_of(run: Run, entry: Entry) -> str:
     record = entry.record
-    settings = flatten({key: record.config[key] for key in _COMPARED})
-    if spec_of(record).precision.compute == "auto" and record.precision:
+    settings = flatten({key: record.config.get(key) for key in (*_COMPARED, "script")})
+    if record.precision and spec_of(record).precision.compute == "auto":
         settings["precision.compute"] = record.precision
     key = {n: v for n, v in settings.items() if v is not None and not n.endswith(".preset")}
     if run.kind == "grid":

@@ -7,6 +7,7 @@ from typing import Any
 
 from sweep.catalog.settings import SETTINGS
 from sweep.catalog.spec import spec_of
+from sweep.records.defaults import SCRIPT
 from sweep.records.verdict import Entry
 
 from .blocks import Plot, settings_of
@@ -38,6 +39,18 @@ _BAR_COLOURS = ("#332288", "#88CCEE", "#DDCC77", "#117733", "#AA4499")
 _DEFAULTS = {(key, setting.default_label) for key, setting in SETTINGS.items()}
 
 
+def _is_default(entry: Entry, key: str, value: str) -> bool:
+    return value == SCRIPT if "script" in entry.record.config else (key, value) in _DEFAULTS
+
+
+def _value(entry: Entry, key: str) -> str:
+    """A batch size that was left to a script is plotted where it was counted."""
+    value, facts = setting_of(entry.record, key), entry.record.facts
+    if key == "batch_size" and value == SCRIPT and facts and facts.script:
+        return str(facts.script.batch_size or value)
+    return value
+
+
 def _is_number(text: str) -> bool:
     try:
         return math.isfinite(float(text))
@@ -50,17 +63,17 @@ class Plotter:
         self._run = run
         # A study's confirmations repeat screened points, so the lines show the screening.
         self._entries = [entry for entry in run.entries if entry.record.role != "confirm"]
-        values = {k: {setting_of(e.record, k) for e in self._entries} for k in run.varied}
+        values = {k: {_value(e, k) for e in self._entries} for k in run.varied}
         keys = [key for key in run.varied if len(values[key]) > 1]
         if run.kind == "tune":
             keys = [key for key in keys if key not in ("accumulation", "memory_cap")]
         numeric = [key for key in keys if all(map(_is_number, values[key]))]
-        size_key = "batch_size" if spec_of(run.records[0]).batch_size else "token_budget"
+        size_key = "token_budget" if spec_of(run.records[0]).token_budget else "batch_size"
         if size_key in numeric or not keys:
             self.x_key = size_key
         else:
             self.x_key = numeric[0] if numeric else keys[0]
-        self._x_is_number = self.x_key in numeric or not keys
+        self._x_is_number = all(_is_number(_value(entry, self.x_key)) for entry in self._entries)
         self._line_keys = [key for key in keys if key != self.x_key]
         self._lines: dict[str, list[Entry]] = {}
         for entry in self._entries:
@@ -81,9 +94,9 @@ class Plotter:
         self._memory_label = f"Peak memory ({self._unit})"
 
     def _line_name(self, entry: Entry) -> str:
-        pairs = [(key, setting_of(entry.record, key)) for key in self._line_keys]
+        pairs = [(key, _value(entry, key)) for key in self._line_keys]
         if self._run.kind == "tune":
-            pairs = [pair for pair in pairs if pair not in _DEFAULTS] or pairs[:1]
+            pairs = [pair for pair in pairs if not _is_default(entry, *pair)] or pairs[:1]
         else:
             pairs = [pair for pair in pairs if pair[0] in entry.record.varied] or pairs
         card = f" on {entry.card}" if len(self._run.cards) > 1 else ""
@@ -155,12 +168,12 @@ class Plotter:
 
     def against_size(self, *, memory: bool) -> Plot:
         axes = new_axes(self.x_key, self._memory_label if memory else self._rate_label)
-        texts = list(dict.fromkeys(setting_of(entry.record, self.x_key) for entry in self._entries))
+        texts = list(dict.fromkeys(_value(entry, self.x_key) for entry in self._entries))
         places = {text: float(text) if self._x_is_number else n for n, text in enumerate(texts)}
         height = self._memory if memory else self._rate
 
         def x_of(entry: Entry) -> float:
-            return places[setting_of(entry.record, self.x_key)]
+            return places[_value(entry, self.x_key)]
 
         self._draw_lines(axes, lambda entry: (x_of(entry), height(entry)), self._x_is_number)
         if memory:

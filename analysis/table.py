@@ -10,8 +10,8 @@ from sweep.base.sizes import GIB
 from sweep.base.stats import Estimate
 from sweep.base.text import printable
 from sweep.base.tree import lookup
-from sweep.catalog.declaration import label_of
 from sweep.catalog.spec import spec_of
+from sweep.records.defaults import SCRIPT
 from sweep.records.record import FORMAT_VERSION, Record
 
 from .load import Run
@@ -37,10 +37,20 @@ _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
 def setting_of(record: Record, key: str) -> str:
     """Spell the value of any key that a user may vary, as it is written on the command line."""
-    value = lookup(record.config, key)
+    script = record.config.get("script")
+    if script and key in script["values"]:
+        return str(script["values"][key])
+    value = lookup(record.config, key, SCRIPT if script else None)
+    if script and key in ("optimizer", "parallel"):  # only a part of these can be given
+        return SCRIPT
     if isinstance(value, dict) and "preset" in value:
         return str(value["preset"])
     return record.varied.get(key) or spell(value)
+
+
+def world_size_of(record: Record) -> int:
+    script = record.facts and record.facts.script
+    return script.world_size if script else spec_of(record).parallel.world_size
 
 
 def padding_share(record: Record) -> float | None:
@@ -62,12 +72,12 @@ def row_of(record: Record) -> dict[str, Any]:
         "role": record.role,
         "status": record.status,
         "message": record.message,
-        "model": spec.model.preset,
-        "optimizer": label_of(spec.optimizer),
+        "model": setting_of(record, "model"),
+        "optimizer": setting_of(record, "optimizer"),
         "precision": record.varied.get("precision") or record.precision or spec.precision.preset,
-        "compile": spec.compile.preset,
-        "batch_size": spec.batch_size,
-        "accumulation": spec.accumulation if spec.batch_size else None,
+        "compile": setting_of(record, "compile"),
+        "batch_size": record.config["batch_size"],
+        "accumulation": None if spec.token_budget else record.config["accumulation"],
         "samples_per_second": record.per_second("samples"),
         "tokens_per_second": tokens,
         "tokens_per_step": record.per_step("tokens"),
@@ -84,7 +94,7 @@ def row_of(record: Record) -> dict[str, Any]:
         "token_budget": spec.token_budget,
         "micro_batches_per_step": record.per_step("micro_batches"),
         "seq_len": (facts and facts.seq_len) or spec.seq_len,
-        "world_size": spec.parallel.world_size,
+        "world_size": world_size_of(record),
         "pass_tokens_per_second": tokens and tokens * passes,
         "padding_share": padding_share(record),
         "truncated_examples": facts and facts.truncated_examples,
@@ -110,6 +120,8 @@ def row_of(record: Record) -> dict[str, Any]:
 def _full_row(record: Record, varied: list[str]) -> dict[str, Any]:
     row = row_of(record)
     own = {"model", "optimizer", "precision", "compile", *_WHOLE}
+    if script := spec_of(record).script:  # a placeholder's value is text, and no count of ours
+        own -= {*script.values} & {*_WHOLE}
     for key in varied:
         if key not in own:
             # A user's label gets a prefix where it would overwrite a figure.
@@ -127,7 +139,8 @@ def results_frame(run: Run) -> pd.DataFrame:
     keys = _searched_keys(run)
     frame = pd.DataFrame([_full_row(record, keys) for record in run.records])
     figures = [name for name in frame.columns if frame[name].isna().all()]
-    return frame.astype(dict.fromkeys(figures, "float64") | dict.fromkeys(_WHOLE, "Int64"))
+    whole = [name for name in _WHOLE if not (frame[name] == SCRIPT).any()]
+    return frame.astype(dict.fromkeys(figures, "float64") | dict.fromkeys(whole, "Int64"))
 
 
 def _as_text(value: Any) -> Any:

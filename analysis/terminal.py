@@ -1,5 +1,6 @@
 """Print results on standard output."""
 
+import shlex
 import sys
 from pathlib import Path
 
@@ -79,6 +80,8 @@ def show_run(run: Run) -> None:
     if run.kind == "tune" and run.best:
         say(f"  Reproduce: {headline.command}")
         say(f"  Settings: {run.folder / 'best.yaml'}")
+        if "script" in run.best.record.config:
+            say(f"  Train with them: sweep train {shlex.quote(str(run.folder / 'best.yaml'))}")
 
 
 def show_folder(folder: Path) -> list[Run]:
@@ -97,6 +100,8 @@ def show_runs(runs: list[Run], folder: Path) -> None:
 
 def _status_of(run: Run) -> int:
     records = run.records[-1:] if run.kind == "train" else run.records
+    if (note := records[0].training) and note.exit_status is not None:  # of the user's own script
+        return note.exit_status
     succeeded = run.best is not None if run.kind == "tune" else any(each.ok for each in records)
     if succeeded:
         return 0

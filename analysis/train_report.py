@@ -27,7 +27,7 @@ def read_metrics(run: Run) -> list[Line]:
 
 
 def training_headline(run: Run) -> Headline:
-    record = run.records[-1]
+    record, spec = run.records[-1], spec_of(run.records[-1])
     timed = [each for each in run.records if each.blocks]
     promise = next((r.training.promise for r in reversed(run.records) if r.training), {})
     figures, sentences = [], []
@@ -51,14 +51,16 @@ def training_headline(run: Run) -> Headline:
         figures.append(("Last loss", f"{record.last_loss:.4f}", remark))
     if not record.ok:
         sentences.append(f"{record.status}: {record.message}")
+    elif record.message:
+        sentences.append(record.message)
     if promise.get("changed"):
         sentences.append(f"The promise was made with other {', '.join(promise['changed'])}.")
-    if promise and promise["device_name"] != record.environment.get("device"):
+    if promise and record.environment and promise["device_name"] != record.environment["device"]:
         sentences.append(f"The promise was made on {promise['device_name']}.")
     steps = max((each.training.steps for each in run.records if each.training), default=0)
     return Headline(
         title="Trained" if record.ok else "Training stopped",
-        settings=f"{steps:,} steps of {spec_of(record).model.preset}",
+        settings=f"{steps:,} steps of {'the script' if spec.script else spec.model.preset}",
         figures=figures,
         sentences=sentences,
         warnings=[*run.damage, *record.warnings.values()],
@@ -114,7 +116,8 @@ def time_table(run: Run) -> Table:
         if record.training:
             seconds.update(record.training.seconds)
     total = sum(seconds.values()) or 1
-    names = dict.fromkeys(["steps", "data", "evaluation", "checkpoints", *seconds])
+    usual = [] if "script" in run.records[0].config else ["data", "evaluation", "checkpoints"]
+    names = dict.fromkeys(["steps", *usual, *seconds])
     rows = [[Cell(n), figure(seconds[n]), figure(seconds[n] / total, "{:.1%}")] for n in names]
     return Table(["Spent on", "Seconds", "Share"], rows)
 
@@ -122,7 +125,9 @@ def time_table(run: Run) -> Table:
 def training_page(run: Run, subtitle: str, details: list[Section]) -> Page:
     lines = read_metrics(run)
     plots = _plots(run, lines) if lines else []
-    note = "Steps include compiling. Time that was lost with a killed process is not counted."
+    note = "Time that was lost with a killed process is not counted."
+    if "script" not in run.records[0].config:
+        note = f"Steps include compiling. {note}"
     sections = [Section("Time and memory", [*plots[1:], time_table(run), note])]
     if samples := [line for line in lines if "sample" in line]:
         parts: list[Part] = []

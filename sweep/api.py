@@ -17,6 +17,7 @@ from sweep.config.request import Request
 from sweep.launch.progress import Progress
 
 Folder = str | os.PathLike[str]
+Command = Sequence[str | os.PathLike[str]]
 
 
 @dataclass(frozen=True)
@@ -39,28 +40,38 @@ class Result:
 
 
 def run(
-    *overrides: str, config_dir: Folder | None = None, quiet: bool = False, **settings: Any
+    *overrides: str,
+    command: Command | None = None,
+    config_dir: Folder | None = None,
+    quiet: bool = False,
+    **settings: Any,
 ) -> Result:
     """Measure one configuration or a grid: `run("model=llama-50m", batch_size=[8, 16])`.
 
     Overrides are written as on the command line. A list for a keyword is swept.
+    `command` is your own training script, as in `["python", "train.py"]`.
     """
     progress = Progress(quiet)
-    request = _request(overrides, settings, config_dir, progress, multirun=True)
+    request = _request(overrides, settings, command, config_dir, progress, multirun=True)
     return _result(run_grid(request, progress))
 
 
 def tune(
-    *overrides: str, config_dir: Folder | None = None, quiet: bool = False, **settings: Any
+    *overrides: str,
+    command: Command | None = None,
+    config_dir: Folder | None = None,
+    quiet: bool = False,
+    **settings: Any,
 ) -> Result:
     """Find the fastest settings that fit: `tune(memory_cap="16GiB", global_batch_size=512)`.
 
     A list for a keyword is searched. Two values for `global_batch_size` are a range.
+    `command` is your own training script, as in `["python", "train.py"]`.
     """
     if isinstance(settings.get("global_batch_size"), list):
         settings["global_batch_size"] = tuple(settings["global_batch_size"])
     progress = Progress(quiet)
-    request = _request(overrides, settings, config_dir, progress, multirun=False)
+    request = _request(overrides, settings, command, config_dir, progress, multirun=False)
     return _result(run_studies(request, progress))
 
 
@@ -76,6 +87,7 @@ def load(*folders: Folder) -> pd.DataFrame:
 def _request(
     overrides: Sequence[str],
     settings: Mapping[str, Any],
+    command: Command | None,
     config_dir: Folder | None,
     progress: Progress,
     *,
@@ -87,7 +99,10 @@ def _request(
     for key, value in settings.items():
         lines.append(f"{key}={_spelt(value, sweeps=True)}")
     folders = [os.fspath(config_dir)] if config_dir else []
-    request = Request(lines, multirun=multirun, config_dirs=folders)
+    if command is not None and (isinstance(command, str | os.PathLike) or not command):
+        raise BadInput('command must be a list of words, such as ["python", "train.py"].')
+    words = [str(word) for word in command or ()]
+    request = Request(lines, multirun=multirun, config_dirs=folders, script_command=words)
     for warning in request.warnings:
         progress.warn(warning)
     return request

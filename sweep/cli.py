@@ -22,7 +22,8 @@ _EXIT_INTERRUPTED = 130  # as shells report Ctrl-C: 128 plus the number of SIGIN
 _ABOUT = """\
 Measure which settings train a model fastest without running out of memory.
 
-  sweep [overrides]                                     measure one configuration
+  sweep tune memory_cap=22GiB -- python train.py        tune your own script, unchanged
+  sweep [overrides] [-- COMMAND]                        measure one configuration
   sweep -m batch_size=4,8,16 compile=true,false         measure a grid
   sweep tune memory_cap=16GiB global_batch_size=512     find the fastest settings that fit
   sweep train RUN/best.yaml [overrides]                 train for real
@@ -77,7 +78,7 @@ def _treat_signals_as_ctrl_c() -> None:
 def _measure(command: str, words: list[str]) -> int:
     parser = _Parser(
         prog="sweep",
-        usage="sweep [tune|train] [options] [CONFIG.yaml] [key=value ...]",
+        usage="sweep [tune|train] [options] [CONFIG.yaml] [key=value ...] [-- COMMAND]",
         description=_ABOUT,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         add_help=False,
@@ -94,8 +95,16 @@ def _measure(command: str, words: list[str]) -> int:
     add("--resolve", action="store_true", help="with --cfg; values are always resolved")
     add("-h", "--help", action="store_true", help="show this, the groups and the settings")
     add("--version", action="version", version=f"stepsweep {sweep.__version__}")
+    script_command: list[str] = []
+    if "--" in words:
+        words, script_command = words[: words.index("--")], words[words.index("--") + 1 :]
+        if not script_command:
+            raise BadInput("Nothing follows `--`; give the command that trains your model.")
+        # Hydra's overrides may follow `--` too, and no program's name has an equals sign.
+        if all("=" in word or _is_config_file(word) for word in script_command):
+            words, script_command = [*words, *script_command], []
     options = parser.parse_intermixed_args(words)
-    request = _request(options)
+    request = _request(options, script_command)
     if options.help:
         print(parser.format_help(), _settings_help(request), sep="\n")
         return 0
@@ -108,13 +117,15 @@ def _measure(command: str, words: list[str]) -> int:
     return _run(command, request)
 
 
-def _request(options: argparse.Namespace) -> "Request":
+def _request(options: argparse.Namespace, script_command: list[str]) -> "Request":
     from sweep.config.request import Request
 
     files = [word for word in options.overrides if _is_config_file(word)]
     overrides = [word for word in options.overrides if word not in files]
     for word in overrides:
         if "=" not in word and not word.startswith("~"):
+            if word.endswith((".py", ".sh")) or word in ("python", "python3", "torchrun"):
+                raise BadInput(f"Put `--` before your own command, as in sweep -- {word} ...")
             if Path(word).exists():
                 raise BadInput(f"{word} is not a config file; name one, such as RUN/best.yaml.")
             advice = nearest(word, _COMMANDS)
@@ -136,6 +147,7 @@ def _request(options: argparse.Namespace) -> "Request":
         multirun=options.multirun,
         config_dirs=options.config_dir,
         config_file=files[0] if files else None,
+        script_command=script_command,
     )
 
 
@@ -161,9 +173,9 @@ def _print_config(command: str, request: "Request", part: str, package: str | No
     from sweep.base.tree import lookup
 
     if command == "tune":
-        from sweep.search.plan import StudyPlan
+        from sweep.commands.tune import plan_for
 
-        settings = StudyPlan(request, request.first, searched=()).start.config
+        settings = plan_for(request, request.first, searched=()).start.config
     else:
         settings = request.config(request.first)
     # As in Hydra, `part` is "job" for the settings, "hydra" for Hydra's own node, or "all".

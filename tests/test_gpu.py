@@ -10,7 +10,7 @@ import time
 
 import pytest
 
-from sweep.worker.measure.nvml import Nvml
+from sweep.worker.nvml import Nvml
 from tests.commands import LLAMA, QUICK, SENTENCES, rows, start, sweep, wait_for, workload
 
 pytestmark = pytest.mark.gpu

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from sweep.base.checking import spell
-from sweep.records.defaults import default_of
+from sweep.records.defaults import SCRIPT, default_of
 from sweep.records.record import Facts
 
 Normal = tuple[float, float]  # a mean and a standard deviation
@@ -65,6 +65,7 @@ class SpeedSetting:
         changes_state: Whether it changes the size of the weights, gradients or optimizer state.
         compile_scope: What a value compiles: the model, its blocks or nothing.
         export: A value that is not the default in another trainer. None means that it is lost.
+        scripts_only: Whether it is a setting only of the user's own script. It has no default.
     """
 
     key: str
@@ -82,13 +83,17 @@ class SpeedSetting:
     changes_state: bool = False
     compile_scope: Callable[[Any], str | None] = lambda value: None
     export: Callable[[Any, Trainer], Export | None] = lambda value, trainer: None
+    scripts_only: bool = False
 
     @property
     def default_label(self) -> str:
-        return spell(default_of(self.key))
+        return SCRIPT if self.scripts_only else spell(default_of(self.key))
 
     def is_default(self, value: Any) -> bool:
-        return label_of(value) == self.default_label or value == default_of(self.key)
+        """Whether there is nothing to turn on, as for a value that is left to a script."""
+        if label_of(value) in (SCRIPT, self.default_label):
+            return True
+        return not self.scripts_only and value == default_of(self.key)
 
     def exported(self, value: Any, trainer: Trainer) -> Export:
         if self.is_default(value):

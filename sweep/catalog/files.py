@@ -1,5 +1,6 @@
 """The user's files that a configuration names."""
 
+import os
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -23,7 +24,7 @@ def named_files(specs: Iterable[TrialSpec]) -> dict[str, str]:
     """The version of each. A worker adds the files that the user's code imports."""
     names: set[str | None] = set()
     for spec in specs:
-        names.update(spec.model.possible_files())
+        names.update((spec.script or spec.model).possible_files())
         names.update(getattr(spec.data, key, None) for key in ("path", "eval_path", "tokenizer"))
     paths = (Path(name).expanduser().resolve() for name in sorted(filter(None, names)))
-    return {str(path): fingerprint(path) for path in paths if path.is_file()}
+    return {str(path): fingerprint(path) for path in paths if os.path.isfile(path)}

@@ -7,15 +7,18 @@ searched unasked.
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from sweep.base.checking import Flag, Share
+from sweep.base.checking import Flag, Natural, Share
 from sweep.catalog.declaration import Effect, Export, Situation, SpeedSetting, Trainer
 from sweep.catalog.groups import Compile, Parallel, Precision
 
 
 def _compile_candidates(situation: Situation) -> list[str]:
     has_layers, on_gpu = situation.facts.has_layers, situation.on_gpu
-    # CUDA graphs replay one shape, on weights that stay where they are.
-    graphs = on_gpu and not situation.facts.varied_shapes and not situation.sharded
+    # CUDA graphs replay one shape, on weights that stay where they are. They also overwrite
+    # their outputs at each replay, which a user's own script does not expect.
+    graphs = on_gpu and not (
+        situation.facts.varied_shapes or situation.sharded or situation.facts.script
+    )
     possible = {
         "blocks": has_layers,
         "true": True,
@@ -190,4 +193,29 @@ OPTIMIZER = SpeedSetting(
 )
 PARALLEL = SpeedSetting(key="parallel", title="Parallelism", values=Parallel, **_STATE)
 
-SETTINGS = {each.key: each for each in list(globals().values()) if isinstance(each, SpeedSetting)}
+# The built-in loop has these two as parts of its groups. In a script they are changed alone.
+FUSED_OPTIMIZER = SpeedSetting(
+    key="optimizer.fused",
+    title="Fused optimizer kernel",
+    values=Flag,
+    stage=None,
+    candidates=lambda situation: [True],
+    priors={"optimizer.fused=true": Effect((-0.03, 0.05), (-0.05, 0.1), (-0.03, 0.1))},
+    leanest=True,
+    changes_graph=False,
+    scripts_only=True,
+)
+LOADER_WORKERS = SpeedSetting(
+    key="data.workers",
+    title="Loader workers",
+    values=Natural,
+    stage=None,
+    candidates=lambda situation: (
+        situation.facts.script.more_workers if situation.facts.script else []
+    ),
+    changes_graph=False,
+    scripts_only=True,
+)
+
+SCRIPT_SETTINGS = {s.key: s for s in list(globals().values()) if isinstance(s, SpeedSetting)}
+SETTINGS = {key: each for key, each in SCRIPT_SETTINGS.items() if not each.scripts_only}

@@ -18,10 +18,13 @@ from sweep.base.checking import (
 )
 from sweep.base.errors import BadInput
 from sweep.base.sizes import parse_size
-from sweep.catalog.declaration import Situation
-from sweep.catalog.groups import Compile, Data, Parallel, Precision, Scheduler, TokenData
+from sweep.base.tree import lookup
+from sweep.catalog.declaration import Situation, label_of
+from sweep.catalog.groups import GROUPS, Compile, Data, Parallel, Precision, Scheduler, TokenData
 from sweep.catalog.models import Model
-from sweep.catalog.settings import SETTINGS
+from sweep.catalog.script import BATCH_KEYS, Script
+from sweep.catalog.settings import SCRIPT_SETTINGS, SETTINGS
+from sweep.records.defaults import SCRIPT, built_in_config
 from sweep.records.record import Facts, Record
 
 Device = Annotated[
@@ -97,6 +100,11 @@ class TrialSpec:
     tune: Tune
     train: Train
     report: Report
+    script: Script | None = None
+
+    def leaves(self, key: str) -> bool:
+        """Whether a speed setting is left to the user's own script."""
+        return label_of(self.speed[key]) == SCRIPT
 
     @property
     def optimizer(self) -> dict[str, Any]:
@@ -121,8 +129,32 @@ KEYS = frozenset({*_FIELDS, *SETTINGS})
 
 def _typed(config: dict[str, Any]) -> TrialSpec:
     """Top-level keys that users added are labels, and are left out."""
+    if "script" in config:
+        return _typed_script(config)
     speed = {key: check(each.values, config.get(key), key) for key, each in SETTINGS.items()}
     given = {key: value for key, value in config.items() if key in _FIELDS}
+    return build(TrialSpec, given | {"speed": speed})
+
+
+def _typed_script(config: dict[str, Any]) -> TrialSpec:
+    """What is left to a script has no type. Our defaults stand in, and are never applied.
+
+    A group that stands in has the preset `script`. A batch size that is left to it is None.
+    """
+    full = built_in_config()
+    for key in GROUPS:
+        full[key]["preset"] = SCRIPT
+    for key, value in config.items():
+        if key in BATCH_KEYS and value == SCRIPT:
+            full[key] = None
+        elif value != SCRIPT:
+            is_part = key in GROUPS and "preset" not in value
+            full[key] = full[key] | value if is_part else value
+    speed = {}
+    for key, setting in SCRIPT_SETTINGS.items():
+        value = full[key] if key in GROUPS else lookup(config, key, SCRIPT)
+        speed[key] = SCRIPT if value == SCRIPT else check(setting.values, value, key)
+    given = {key: value for key, value in full.items() if key in _FIELDS}
     return build(TrialSpec, given | {"speed": speed})
 
 
@@ -160,7 +192,7 @@ def _problems(spec: TrialSpec) -> Iterator[str]:
     lr = spec.optimizer.get("lr", 0)
     if type(lr) not in (int, float) or not lr >= 0:
         yield f"optimizer.lr={lr} must be a number of at least 0."
-    if spec.parallel.kind == "none" and world_size > 1:
+    if spec.parallel.kind == "none" and world_size > 1 and not spec.script:
         yield f"parallel.world_size={world_size} needs parallel=ddp or parallel=fsdp."
     if ":" in spec.device and (world_size > 1 or spec.devices is not None):
         yield f"device={spec.device} names one GPU; use device=cuda, and devices=[...] to choose."

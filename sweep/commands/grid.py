@@ -23,6 +23,11 @@ def run_grid(request: Request, progress: Progress) -> Path:
     refuse_large_grid(len(trials) * repeats)
     if spec.time_budget is not None:
         progress.warn("time_budget is for `tune`, and has no effect on a grid; see `timeout`.")
+    if spec.script and "batch_size" in request.swept and spec.global_batch_size is None:
+        progress.warn(
+            "The script keeps its own accumulation, so each batch_size trains with another "
+            "global batch; give global_batch_size to hold it."
+        )
     folder = folder_for(spec.out, "grid")
     with open_run(request, "grid", trials, folder, progress) as run:
         queue = _Queue(trials, repeats)
@@ -70,8 +75,8 @@ class _Queue:
 
     def _workload(self, number: int) -> str:
         """A key that is the same for trials whose models differ only in `model.args`."""
-        model = self._trials[number].config["model"]
-        return json.dumps({**model, "args": None}, default=str)
+        config = self._trials[number].config
+        return json.dumps(config.get("script") or {**config["model"], "args": None}, default=str)
 
     def hear(self, record: Record, earlier: bool = False) -> None:
         """Count an attempt's record. `earlier` marks one from a run that is being resumed."""

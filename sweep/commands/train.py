@@ -37,11 +37,14 @@ def run_training(request: Request, progress: Progress) -> Path:
     with open_run(request, "train", [trial], folder, progress) as run:
         earlier = list(run.earlier_records())
         done = max((record.training.steps for record in earlier if record.training), default=0)
-        if not trial.spec.train.tokens and done > trial.spec.train.steps:
-            raise BadInput(f"out={folder} has trained {done:,} steps already; raise train.steps.")
-        if not (
-            earlier and earlier[-1].ok and earlier[-1].config["train"] == trial.config["train"]
-        ):
+        is_finished = False  # a script runs again, and decides for itself whether it resumes
+        if earlier and not trial.spec.script:
+            if not trial.spec.train.tokens and done > trial.spec.train.steps:
+                raise BadInput(
+                    f"out={folder} has trained {done:,} steps already; raise train.steps."
+                )
+            is_finished = earlier[-1].ok and earlier[-1].config["train"] == trial.config["train"]
+        if not is_finished:
             saved = yaml.safe_dump(trial.config | {"out": None}, sort_keys=False)
             write_atomically(folder / "config.yaml", saved)
             run.compile_ahead([trial])

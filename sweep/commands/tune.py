@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from sweep.base.errors import BadInput, RunError
-from sweep.catalog.settings import SETTINGS
+from sweep.catalog.settings import SCRIPT_SETTINGS, SETTINGS
 from sweep.config.overrides import Setting
 from sweep.config.request import Request
 from sweep.launch.choose import cluster_for, follow_leader
@@ -17,8 +17,8 @@ from sweep.launch.slurm_job import reporting
 from sweep.records.folder import record_paths, runs_inside
 from sweep.runs.coordinator import Interrupted, folder_for, open_run
 from sweep.search.plan import SEARCHED, SIZES, StudyPlan
+from sweep.search.script_plan import ScriptPlan
 
-_SEARCHABLE = (*SIZES, *SETTINGS)
 _REPORT_SECONDS = 3.0  # kept back from a time budget, but never more than a tenth of it
 
 
@@ -27,9 +27,10 @@ def run_studies(request: Request, progress: Progress) -> Path:
         combinations: list[Sequence[Setting]] = list(request.combinations())
         searched = []
     else:
-        request.refuse_lists(_SEARCHABLE)
+        settings = [*SCRIPT_SETTINGS, *request.script.placeholders] if request.script else SETTINGS
+        request.refuse_lists({*SIZES, *settings} - {"accumulation", "global_batch_size"})
         combinations, searched = [request.first], request.swept
-    plans = [StudyPlan(request, settings, searched) for settings in combinations]
+    plans = [plan_for(request, each, searched) for each in combinations]
     held = [key for key in ("batch_size", *SEARCHED) if request.only_file_gives(key)]
     if held:
         progress.warn(
@@ -56,6 +57,10 @@ def run_studies(request: Request, progress: Progress) -> Path:
 
             write_overview([folder], folder)
     return folder
+
+
+def plan_for(request: Request, settings: Sequence[Setting], searched: Sequence[str]) -> StudyPlan:
+    return (ScriptPlan if request.script else StudyPlan)(request, settings, searched)
 
 
 def _name(number: int, settings: Sequence[Setting], swept: Sequence[str]) -> str:
@@ -95,7 +100,7 @@ def _send(
         try:
             for settings, folder in zip(combinations, folders, strict=True):
                 lines = list(map(str, settings)) if len(folders) > 1 else list(request.overrides)
-                sources = request.config_dirs, request.config_file
+                sources = request.config_dirs, request.config_file, request.script_command
                 job = cluster.submit(folder.name, _tune_in_job, lines, *sources, folder)
                 jobs[job.job_id] = job, folder
             while jobs:
@@ -129,11 +134,17 @@ def _tune_in_job(
     overrides: list[str],
     config_dirs: Sequence[str],
     config_file: str | None,
+    script_command: Sequence[str],
     folder: Path,
 ) -> None:
     """What each task of a study's Slurm job runs."""
     with reporting(result) as fields:
-        request = Request(overrides, config_dirs=config_dirs, config_file=config_file)
+        request = Request(
+            overrides,
+            config_dirs=config_dirs,
+            config_file=config_file,
+            script_command=script_command,
+        )
         request.stay_local = True
         request.axes["out"] = [Setting.of("out", str(folder))]
         if not follow_leader(request, "tune"):

@@ -21,7 +21,7 @@ from sweep.catalog.groups import GROUPS
 from sweep.catalog.spec import KEYS
 from sweep.config.overrides import Setting
 from sweep.config.sources import make_loader, read_yaml
-from sweep.records.defaults import BUILT_IN, filled_group
+from sweep.records.defaults import BUILT_IN, SCRIPT, filled_group
 
 # Keys below these are passed on to other libraries, so they need no `+`.
 _OPEN = ("model.config.", "model.args.", "model.lora.", "compile.options.", "tune.start.")
@@ -36,8 +36,12 @@ class Composer:
         self._options: dict[str, list[str]] = {}
         self._primary: str | None = None
         self._overlay: Config = {}
+        self.script: Config = {}  # the file's own part of that name
         if config_file is not None:
             content = read_yaml(config_file)
+            if isinstance(content.get("script"), dict):
+                self.script = content.pop("script")
+                content = {key: value for key, value in content.items() if value != SCRIPT}
             if "defaults" in content:
                 self._primary = self._primary_name(Path(config_file))
             else:
@@ -141,7 +145,7 @@ class Composer:
             if key in GROUPS and "preset" in value:
                 config[key] = filled_group(key, value)
             else:
-                saved_run = "preset" in str(self._overlay.get("model"))
+                saved_run = bool(self.script) or "preset" in str(self._overlay.get("model"))
                 self._assign(config, Setting(key, value, "", "++" if saved_run else ""))
 
     def _assign(self, config: Config, setting: Setting) -> None:

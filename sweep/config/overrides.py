@@ -24,6 +24,7 @@ TEXT_KEYS = {
     "data.tokenizer",
     "data.field",
     "data.label_field",
+    "script.samples_per_batch",
 }
 # Hydra's own keys for the output folder mean the same as `out`.
 _ALIASES = {"hydra.run.dir": "out", "hydra.sweep.dir": "out"}

@@ -4,23 +4,27 @@ import dataclasses
 import itertools
 import math
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from sweep.base.checking import Count, check
 from sweep.base.errors import BadInput, nearest
+from sweep.base.tree import lookup
 from sweep.catalog.files import check_files
+from sweep.catalog.script import BATCH_KEYS
 from sweep.catalog.spec import KEYS, TrialSpec, parse_spec
 from sweep.config.batches import BatchPlan, plan_batch
 from sweep.config.compose import Composer, Config
 from sweep.config.overrides import Setting, parse_override, refuse_large_grid
+from sweep.config.script import ScriptRequest, check_command
 from sweep.config.sources import shadowed_files
+from sweep.records.defaults import SCRIPT
 
 # These describe a whole run, so a list makes no sense for them.
 RUN_KEYS = ("out", "time_budget", "devices", "repeats", "report.", "hydra")
 _NOT_OF_A_TRIAL = ("out", "time_budget", "devices", "tune.")
-_BATCH_KEYS = ("batch_size", "accumulation", "global_batch_size", "token_budget")
+_BATCH_KEYS = (*BATCH_KEYS, "token_budget")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +43,7 @@ class Request:
         multirun: bool = False,
         config_dirs: Sequence[str] = (),
         config_file: str | None = None,
+        script_command: Sequence[str] = (),
     ) -> None:
         self.multirun = multirun
         self.stay_local = False  # set inside a cluster job, which must not submit others
@@ -56,11 +61,20 @@ class Request:
         self.composer = Composer(folders, config_file)
         self.warnings = shadowed_files(folders)
         self._file_keys = self.composer.file_keys()
+        self.script_command = tuple(script_command)
+        self.script: ScriptRequest | None = None
+        if script_command or self.composer.script:
+            self.script = ScriptRequest(script_command, self.composer.script)
+            for key in sorted(self._file_keys):
+                if not any(other.startswith(f"{key}.") for other in self._file_keys):
+                    self.script.check_key(key)
         for key in sorted({str(key).split(".")[0] for key in self._file_keys} - KEYS):
             self._note_label(key)
         self.axes: dict[str, list[Setting]] = {}
         for line in overrides:
             self._add(parse_override(line, self.composer.loader))
+        if self.script:
+            self.warnings += self.script.unfilled(self.axes)
 
     def _add(self, values: list[Setting]) -> None:
         key = values[0].key
@@ -71,11 +85,24 @@ class Request:
             raise BadInput(f"{key} holds for the whole run; give it one value.")
         if key.startswith("hydra") and not key.startswith(("hydra/launcher", "hydra.launcher.")):
             raise BadInput(f"{key} has no effect here; of Hydra's settings only the launcher has.")
+        if not (values := self._for_hydra(values)):
+            return
+        if self.script:
+            self.script.check_key(key)
+        elif key.split(".")[0] == "script":
+            raise BadInput(f"{key} is for your own script; give its command after `--`.")
         if self.composer.is_group(key):
             for setting in values:
                 self.composer.check_option(setting)
         elif values[0].prefix in ("+", "++") and key.split(".")[0] not in {*KEYS, "hydra"}:
             self._note_label(key)
+
+    def _for_hydra(self, settings: Iterable[Setting]) -> list[Setting]:
+        return [each for each in settings if not (self.script and self.script.withholds(each))]
+
+    def compose(self, settings: Sequence[Setting]) -> Config:
+        """Hydra's config for `settings`, before the batch is planned or a script's part is cut."""
+        return self.composer.compose(self._for_hydra(settings))
 
     def _note_label(self, key: str) -> None:
         advice = nearest(key, KEYS)
@@ -99,7 +126,7 @@ class Request:
     def only_file_gives(self, key: str) -> bool:
         return self.gives(key) and not any(given.split(".")[0] == key for given in self.axes)
 
-    def refuse_lists(self, allowed: Sequence[str] = ()) -> None:
+    def refuse_lists(self, allowed: Collection[str] = ()) -> None:
         for key in self.swept:
             if key not in allowed:
                 values = ",".join(setting.text for setting in self.axes[key][:8])
@@ -130,14 +157,36 @@ class Request:
             words.append(verb)
         if multirun:
             words.append("-m")
-        return shlex.join([*words, *self.flags, *overrides])
+        script = ["--", *self.script_command] if self.script_command else []
+        return shlex.join([*words, *self.flags, *overrides, *script])
 
     def config(self, settings: Sequence[Setting]) -> Config:
         """The resolved config. Of two settings for one key, the later counts."""
         by_key = {setting.key: setting for setting in settings}
-        config = self.composer.compose(list(by_key.values()))
+        config = self.compose(list(by_key.values()))
         _name_compile(config, by_key)
+        if self.script:
+            return self._script_config(self.script, config, by_key)
         self._plan_batch(config, by_key)
+        return config
+
+    def _script_config(
+        self, script: ScriptRequest, composed: Config, by_key: dict[str, Setting]
+    ) -> Config:
+        ours = {setting.key: setting for setting in self._for_hydra(by_key.values())}
+        withheld = by_key.keys() - ours.keys()
+        given = {*ours, *(key for key in self._file_keys if key.split(".")[0] not in withheld)}
+        config = script.config(composed, by_key, given - withheld)
+        # One of the three says nothing about the others, which then stay the script's own.
+        known = [key for key in BATCH_KEYS if config[key] not in (SCRIPT, None)]
+        if len(known) > 1 or (known == ["batch_size"] and "accumulation" in script.placeholders):
+            batch = {key: config[key] if key in known else None for key in BATCH_KEYS}
+            batch["parallel"] = {"world_size": lookup(config, "parallel.world_size", 1)}
+            self._plan_batch(batch, ours)
+            config |= {key: batch[key] for key in BATCH_KEYS}
+        else:
+            config |= {key: SCRIPT for key in BATCH_KEYS if key not in known}
+        script.check_batch(config)
         return config
 
     def trial(
@@ -147,6 +196,8 @@ class Request:
         config = self.config(settings)
         spec = parse_spec(config)
         check_files(spec)
+        if spec.script:
+            check_command(spec.script.words(config))
         words = [str(s) for key, s in by_key.items() if not key.startswith(_NOT_OF_A_TRIAL)]
         return Trial(
             config=config,
@@ -186,7 +237,10 @@ class Request:
 
 def read_spec(config_file: str) -> TrialSpec:
     """A saved config, whose model and data files need not be on this machine."""
-    return parse_spec(Request([], config_file=config_file).config([]))
+    request = Request([], config_file=config_file)
+    if request.script:
+        raise BadInput(f"{config_file} is a script's; run it with `sweep train {config_file}`.")
+    return parse_spec(request.config([]))
 
 
 def _name_compile(config: Config, given: dict[str, Setting]) -> None:

@@ -33,10 +33,25 @@ def parse_yaml(text: str, path: Path | str) -> Any:
 
 
 def read_yaml(path: Path | str) -> dict[str, Any]:
-    data: Any = OmegaConf.to_container(parse_yaml(read_text(path), path))
+    text, script = _without_script(read_text(path))
+    data: Any = OmegaConf.to_container(parse_yaml(text, path))
     if not isinstance(data, dict):
         raise BadInput(f"{path} must hold keys and values, not a list.")
-    return data
+    return data | script
+
+
+def _without_script(text: str) -> tuple[str, dict[str, Any]]:
+    """Take the `script` part out. OmegaConf would read its words `1e-4` and `${HOME}` as more."""
+    try:
+        data = yaml.load(text, yaml.BaseLoader)  # every value stays text
+    except yaml.YAMLError:  # OmegaConf reports it
+        return text, {}
+    if not (isinstance(data, dict) and isinstance(data.get("script"), dict)):
+        return text, {}
+    rest = yaml.safe_load(text)
+    words = {key: data["script"][key] for key in ("command", "values") if key in data["script"]}
+    script = rest.pop("script") | words
+    return yaml.safe_dump(rest, sort_keys=False), {"script": script}
 
 
 class _AnyEncodingSource(FileConfigSource):

@@ -7,6 +7,7 @@ from sweep.base.errors import BadInput
 from sweep.catalog.files import named_files
 from sweep.catalog.spec import TrialSpec
 from sweep.config.request import Request
+from sweep.launch.foreground import ForegroundLauncher
 from sweep.launch.launcher import Launcher, Listener, modules_to_preload
 from sweep.launch.local import LocalLauncher
 from sweep.launch.progress import Progress
@@ -38,11 +39,13 @@ def choose_launcher(
     folder: Path,
     listener: Listener,
     *,
-    may_compile: bool,
+    kind: str,
 ) -> Launcher:
     if cluster := cluster_for(request, specs, folder):
         return ClusterLauncher(cluster, listener)
-    preload = modules_to_preload(specs, may_compile)
+    if request.script and kind == "train":
+        return ForegroundLauncher()
+    preload = modules_to_preload(specs, may_compile=kind == "tune")
     if member := membership():
         return TorchrunLauncher(preload, listener, member, folder / _ADDRESS_FILE)
     return LocalLauncher(preload, listener)
@@ -55,7 +58,12 @@ def follow_leader(request: Request, command: str) -> bool:
     """
     if (member := membership()) is None:
         return False
-    out = request.composer.compose(request.first)["out"]
+    if request.script:
+        raise BadInput(
+            f"This is one of {member.size} ranks. Start one stepsweep, and put the launcher in "
+            "the script's command, as in sweep -- torchrun --nproc-per-node 2 train.py."
+        )
+    out = request.compose(request.first)["out"]
     if out is None or (command == "tune" and request.multirun and request.swept):
         raise BadInput(
             f"This is one of {member.size} ranks, so it needs one run and `out`: "

@@ -50,6 +50,8 @@ class Launcher(Protocol):
 
 def modules_to_preload(specs: Sequence[TrialSpec], may_compile: bool = False) -> list[str]:
     """Libraries that every worker would import, and that are known to survive a fork."""
+    if all(spec.script for spec in specs):  # a script has a process of its own
+        return []
     modules = ["torch._dynamo"]
     if may_compile or any(spec.compile.enabled for spec in specs):
         modules += ["torch._inductor.compile_fx", "torch._inductor.scheduler"]

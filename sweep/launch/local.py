@@ -1,7 +1,9 @@
 """Run attempts on this machine: one on each device at a time."""
 
 import contextlib
+import dataclasses
 import os
+import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -35,7 +37,9 @@ class LocalLauncher:
         self._listener = listener
         self._held = contextlib.ExitStack()
         self.server = ForkServer(preload)
-        self._scratch = Path(self._held.enter_context(tempfile.TemporaryDirectory()))
+        self._scratch = Path(
+            self._held.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+        )
         self._launches_started = 0
         self.machine: dict[str, Any] = {}
         self.slots, self.waited_seconds = 1, 0.0
@@ -193,6 +197,11 @@ class LocalLauncher:
 
     def start(self, launch: Launch, devices: list[Device]) -> Supervisor:
         self._launches_started += 1
+        if launch.spec.script:  # it starts its own ranks, and only one script runs at a time
+            scratch = self._scratch / "script"
+            shutil.rmtree(scratch, ignore_errors=True)
+            order = dataclasses.replace(launch.order, device=devices[0].name, scratch=str(scratch))
+            return Supervisor(self.server, [order], launch.log, launch.seconds)
         rendezvous = f"file://{self._scratch}/{self._launches_started}"
         orders = for_ranks(launch.order, [device.name for device in devices], rendezvous)
         return Supervisor(self.server, orders, launch.log, launch.seconds)

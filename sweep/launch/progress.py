@@ -82,6 +82,8 @@ class Progress:
                 if record.message not in outcome:
                     outcome += f"\n{record.message}"
             self._errors.setdefault(record.message, self._done)
+        elif record.status == "timeout" and record.traceback:  # the end of a script's output
+            outcome += f"\n{record.traceback.rstrip()}"
         count = f"{self._done}/{self._total}" if self._total else self._done
         left = "" if self._console.is_terminal or "\n" in outcome else self._time_left()
         self.note(f"[{count}] {label}: {outcome}{left}")

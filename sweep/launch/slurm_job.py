@@ -68,7 +68,7 @@ def run_launch(result: Path, launch: Launch) -> None:
             ahead = dataclasses.replace(
                 launch, order=dataclasses.replace(launch.order, kind="compile")
             )
-            to_compile = [ahead] if launch.spec.compile.enabled else []
+            to_compile = [ahead] if launch.spec.compile.enabled and not launch.spec.script else []
             compiled = dict(launcher.compile_ahead(to_compile))
             fields["compile_seconds"] = compiled.get(ahead, {}).get("compile_seconds")
             for _, outcome in launcher.run([launch]):

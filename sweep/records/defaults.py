@@ -9,6 +9,7 @@ from typing import Any
 from omegaconf import OmegaConf
 
 BUILT_IN = Path(str(resources.files("sweep.conf")))
+SCRIPT = "script"  # the value of a setting that is left to the user's own script
 
 
 @functools.cache
@@ -39,6 +40,14 @@ def _option(group: str, name: str) -> dict[str, Any]:
     return values | own
 
 
+def built_in_config() -> dict[str, Any]:
+    """What Hydra composes when nothing is overridden."""
+    config = {key: value for key, value in _read("config").items() if key != "defaults"}
+    for group, name in _default_options().items():
+        config[group] = {"preset": name, **_option(group, name)}
+    return copy.deepcopy(config)
+
+
 def filled_group(group: str, stored: dict[str, Any]) -> dict[str, Any]:
     """A stored group, with the keys that the option for its kind has gained since."""
     if group == "optimizer":  # its keys are the arguments of whichever class it names
@@ -58,9 +67,9 @@ def filled(stored: dict[str, Any]) -> dict[str, Any]:
     for key, default in _read("config").items():
         if isinstance(default, dict) and isinstance(config.get(key), dict):
             config[key] = copy.deepcopy(default) | config[key]
-        elif key != "defaults":
+        elif key != "defaults" and "script" not in config:  # our defaults never reach a script
             config.setdefault(key, copy.deepcopy(default))
     for group in _default_options():
-        if isinstance(config.get(group), dict):
+        if isinstance(config.get(group), dict) and "preset" in config[group]:
             config[group] = filled_group(group, config[group])
     return config

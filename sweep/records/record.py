@@ -70,6 +70,24 @@ class Memory:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ScriptFacts:
+    """What a trial learnt about the user's own script."""
+
+    trainer: str | None = None  # "Trainer" or "Lightning"
+    batch_size: int | None = None  # on one rank
+    accumulation: int | None = None
+    world_size: int = 1
+    batch_held_by: str | None = None  # why only placeholders can change the batch
+    own: dict[str, str] = field(default_factory=dict)  # the settings that it turns on itself
+    fixed: tuple[str, ...] = ()  # the settings that a study cannot change in it
+    more_workers: tuple[int, ...] = ()  # loader workers worth trying, if steps wait for data
+    learning_rates: tuple[float, ...] = ()  # of its first steps
+    unseen: tuple[str, ...] = ()  # what may need more memory than the trial saw
+    longest_index: int | None = None  # of the data's longest example; -1 if none is longer
+    untimed_steps: int | None = None  # before timing began; only where lengths vary
+
+
+@dataclass(frozen=True, kw_only=True)
 class Facts:
     """What is known of a workload once it is built."""
 
@@ -87,6 +105,7 @@ class Facts:
     has_param_groups: bool = False
     module_kinds: tuple[str, ...] = ()  # the classes of torch.nn that it is made of, as "Conv2d"
     source_files: dict[str, str] = field(default_factory=dict)  # the user's code, by its hash
+    script: ScriptFacts | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,6 +125,9 @@ class StudyNote:
     prefer_small_batch: bool = False  # the user left the global batch open
     cut_short: bool = False  # a limit ended the search before this confirmation
     larger_cap: dict[str, float] = field(default_factory=dict)  # size, bytes, gain and gain_high
+    # How far a script's first loss and gradients are from the untouched script's, as shares.
+    # `noise` is what rounding alone does to the gradients. None: not checked.
+    maths: dict[str, float | None] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,6 +135,7 @@ class TrainingNote:
     steps: int  # done, over all attempts
     seconds: dict[str, float]  # of this attempt: steps, data, evaluation and checkpoints
     promise: dict[str, Any] = field(default_factory=dict)  # from the study's best.json
+    exit_status: int | None = None  # of the user's own script
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -198,6 +221,8 @@ class Record:
     def rate_at(self, accumulation: int | None) -> float:
         """Projected to another accumulation: micro-batches take as long, and so does the update."""
         measured, phases = self.config["accumulation"], self.phase_seconds
+        if "script" in self.config:  # a script is always measured at its real accumulation
+            return self.rate
         if not (self.ok and accumulation and measured and phases):
             return self.rate
         update = phases.get("optimizer", 0.0) / sum(phases.values())

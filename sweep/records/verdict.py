@@ -87,6 +87,7 @@ class Entry:
             "its memory grows from step to step": self.leaks,
             "its allocator had to retry": self.retried,
             "it compiled again while it was timed": "recompiled" in self.warnings,
+            "it does not train as the start does": "other_training" in self.warnings,
         }
         return [doubt for doubt, applies in found.items() if applies]
 

@@ -10,13 +10,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from sweep.base.checking import build
 from sweep.base.errors import BadInput
 from sweep.base.files import writing
 from sweep.catalog.settings import SETTINGS
 from sweep.config.request import Request, Trial
+from sweep.config.script import shell_code
 from sweep.launch.choose import choose_launcher
 from sweep.launch.launcher import Launch, Launcher
 from sweep.launch.locks import holding_folder
@@ -49,12 +50,14 @@ class Attempt:
 
 
 def label_of(trial: Trial) -> str:
+    if trial.spec.script and not trial.varied:
+        return "the script"
     shown = trial.varied or {"model": trial.spec.model.preset}
     return " ".join(f"{key}={value}" for key, value in shown.items())
 
 
 def _identity(trial: Trial, keys: Sequence[str]) -> str:
-    return json.dumps([trial.config[key] for key in keys], sort_keys=True, default=str)
+    return json.dumps([trial.config.get(key) for key in keys], sort_keys=True, default=str)
 
 
 def folder_for(out: str | None, kind: str) -> Path:
@@ -73,6 +76,7 @@ class Coordinator:
         self._attempts: Counter[int] = Counter()
         self._compiled: dict[str, dict[str, Any]] = {}
         self._sources: dict[str, str] = {}
+        self._script_data: dict[str, dict[str, Any]] = {}  # parts of a work order, by the command
 
     def earlier_records(self) -> Iterator[Record]:
         """What the folder holds already. Damaged records are renamed, and so measured again."""
@@ -80,6 +84,7 @@ class Coordinator:
         for record in read_records(self.folder, self.progress.warn):
             self._attempts[record.trial] = max(self._attempts[record.trial], record.attempt)
             self._sources = (record.facts.source_files if record.facts else {}) | self._sources
+            self._note_script_data(record)
             whole.add(attempt_path(self.folder, record.trial, record.attempt, ".json"))
             yield record
         for path in set(record_paths(self.folder)) - whole:
@@ -93,7 +98,9 @@ class Coordinator:
         deadline: float | None = None,
     ) -> None:
         """Fill the compile cache. A failure here does not count: the trial will tell."""
-        wanted = {_identity(t, _COMPILED): t for t in trials if t.spec.compile.enabled}
+        # Two copies of a script must not run at once, so a script compiles in its trials.
+        compiling = (each for each in trials if each.spec.compile.enabled and not each.spec.script)
+        wanted = {_identity(trial, _COMPILED): trial for trial in compiling}
         launches = {
             Launch(
                 order=WorkOrder(kind="compile", configs=(trial.config,)),
@@ -125,8 +132,27 @@ class Coordinator:
         for launch, fields in self.launcher.run(launches()):
             record = self._record(*started.pop(launch), fields)
             save_record(self.folder, record)
+            self._note_script_data(record)
             self.progress.finished(launch.label, record)
             yield record
+
+    def ask(self, trial: Trial, kind: Literal["gradients", "noise"], label: str) -> dict[str, Any]:
+        """Run work that leaves no record, and give what the worker sent."""
+        order = WorkOrder(kind=kind, configs=(trial.config,))
+        launch = Launch(
+            order=order, spec=trial.spec, label=label, log=None, seconds=trial.spec.timeout
+        )
+        ((_, fields),) = self.launcher.run([launch])
+        self.progress.forget(label)
+        return fields
+
+    def _note_script_data(self, record: Record) -> None:
+        if not (record.ok and record.facts and (facts := record.facts.script)):
+            return
+        found: dict[str, Any] = {"longest_index": facts.longest_index}
+        if facts.untimed_steps is not None and (samples := record.facts.samples_per_step):
+            found["timed_samples"] = facts.untimed_steps * samples, record.steps * samples
+        self._script_data.setdefault(json.dumps(record.config["script"]), found)
 
     def _launch(self, attempt: Attempt, count: int) -> Launch:
         trial, is_training = attempt.trial, attempt.role == "train"
@@ -141,6 +167,7 @@ class Coordinator:
                 stop_below=attempt.stop_below,
                 trace_path=str(log.with_suffix(".trace.json")),
                 folder=str(self.folder.resolve()),
+                **self._script_data.get(json.dumps(trial.config.get("script")), {}),
             ),
             spec=trial.spec,
             label=role + label_of(trial) + (f" #{count}" if count > 1 else ""),
@@ -190,14 +217,20 @@ def open_run(
     distinct = {
         _identity(t, _CHECKED) + str([*t.spec.optimizer, t.spec.optimizer["_target_"]]): t.config
         for t in trials
+        if not t.spec.script
     }
     specs = [trial.spec for trial in trials]
+    if specs[0].script and kind != "train" and shell_code(specs[0].script.command):
+        progress.warn(
+            "The shell script's own commands run in every trial, and stepsweep cannot undo "
+            "them. Only what its Python programs write is kept away from your files."
+        )
     with contextlib.ExitStack() as held:
         held.enter_context(holding_folder(folder))
         held.callback(_remove_if_unused, folder)
         manifest = describe_run(kind, trials, searched or {}, keys_added_since(folder, trials))
         reconcile(folder, manifest, progress.note)
-        launcher = choose_launcher(request, specs, folder, progress, may_compile=kind == "tune")
+        launcher = choose_launcher(request, specs, folder, progress, kind=kind)
         with contextlib.closing(launcher), contextlib.closing(progress):
             manifest["machine"] = launcher.prepare(specs, list(distinct.values()))
             progress.forget("Starting")

@@ -11,7 +11,7 @@ from sweep.base.checking import spell
 from sweep.base.errors import BadInput
 from sweep.base.files import writing
 from sweep.base.fingerprint import fingerprint
-from sweep.base.tree import differences, flatten, without
+from sweep.base.tree import differences, flatten, lookup, without
 from sweep.catalog.files import named_files
 from sweep.config.request import Trial
 from sweep.records.defaults import filled
@@ -44,7 +44,7 @@ _OUTPUTS = {
 
 def measured_settings(config: dict[str, Any]) -> dict[str, Any]:
     free: tuple[str, ...] = _FREE
-    if config["scheduler"]["kind"] == "constant":  # no schedule depends on the run's length
+    if lookup(config, "scheduler.kind") == "constant":  # no schedule depends on the run's length
         free = (*free, "train.steps", "train.tokens")
     return {
         key: value

@@ -13,6 +13,8 @@ from sweep.runs.coordinator import Attempt
 from sweep.search.cost_model import CostModel
 from sweep.search.larger_cap import larger_cap
 from sweep.search.ledger import Ledger
+from sweep.search.same_maths import winner_keeps_the_maths
+from sweep.search.script_plan import ScriptPlan
 from sweep.search.space import History, Point, Space
 
 CONFIRM_SECONDS = 2.0  # twice a screening trial's, since this figure is the promise
@@ -48,7 +50,7 @@ class Confirmation:
         plan, waiting = self._plan, self._candidates()
         for record in [record for record in self._ledger.records if record.role == "confirm"]:
             self._ledger.revise(record, self._larger_cap(plan.point_of(record)))
-        start = _Runner("baseline", plan.start_point, plan.trial(plan.start_point, None))
+        start = _Runner("baseline", plan.start_point, plan.baseline())
         finalists: list[_Runner] = []
         for _ in range(_MOST_WAVES):
             floor = waiting[0].rate * (_GPU_CONTENDING if self._space.on_gpu else _CPU_CONTENDING)
@@ -65,6 +67,8 @@ class Confirmation:
         if best and baseline and not starts_too and baseline.rate.value > best * (1 + TIE):
             # The start beats every finalist, so its screening was unlucky. Confirm it too.
             self._interleave([self._finalist(start.point, start.trial.spec.accumulation)])
+        if isinstance(plan, ScriptPlan) and not winner_keeps_the_maths(self._ledger, plan):
+            self._interleave([self._finalist(start.point, None)])
 
     def _entry(self, runner: _Runner) -> Entry | None:
         return self._ledger.entry(runner.role, runner.trial)
@@ -92,7 +96,7 @@ class Confirmation:
                 counts = range(1, (most or 1) + 1)
                 count = next(count for count in counts if record.rate_at(count) >= floor)
                 enough.append(_Candidate(best, point, count))
-        start = self._ledger.entry("baseline", self._plan.trial(self._plan.start_point, None))
+        start = self._ledger.entry("baseline", self._plan.baseline())
         if (
             start
             and start.is_sound

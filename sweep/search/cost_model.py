@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from sweep.catalog.declaration import Effect, Normal
-from sweep.catalog.settings import SETTINGS
+from sweep.catalog.settings import SCRIPT_SETTINGS
 from sweep.records.record import HOST_BOUND
 from sweep.search.belief import Belief, Evidence
 from sweep.search.blame import chance_of_running
@@ -54,7 +54,7 @@ class CostModel:
         return CostModel(self._space, self._history, [point.variant for point in points])
 
     def _prior(self, trait: str) -> Effect:
-        known = (each.priors[trait] for each in SETTINGS.values() if trait in each.priors)
+        known = (each.priors[trait] for each in SCRIPT_SETTINGS.values() if trait in each.priors)
         effect = next(known, Effect())
         if effect.cpu and not self._space.on_gpu:
             return effect._replace(device=effect.cpu)

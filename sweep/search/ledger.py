@@ -15,7 +15,7 @@ from sweep.search.space import Point
 class Ledger:
     def __init__(self, plan: StudyPlan, run: Coordinator, deadline: float | None) -> None:
         self.plan, self.run, self.deadline = plan, run, deadline
-        self.records = list(run.earlier_records())
+        self.records = [plan.reviewed(record) for record in run.earlier_records()]
         self.cut_short = False
         self._numbers = {_key(record.role, record.varied): record.trial for record in self.records}
 
@@ -28,11 +28,16 @@ class Ledger:
         self, role: Role, point: Point, trial: Trial, larger_cap: dict[str, float] | None = None
     ) -> Attempt:
         def annotate(record: Record) -> Record:
-            real = self.plan.accumulation(point.size)
+            record = self.plan.reviewed(record)
+            # A script's own batch size is known only once its baseline has run.
+            size = self.plan.start_point.size if role == "baseline" else point.size
+            is_projected = role == "screen" and not trial.spec.script
             note = StudyNote(
-                point={self.plan.size_key: str(point.size), **dict(point.variant)},
-                next_size=self.plan.size_above(point.size),
-                projected_rate=record.rate_at(real) if role == "screen" else None,
+                point={self.plan.size_key: str(size), **dict(point.variant)},
+                next_size=self.plan.size_above(size),
+                projected_rate=record.rate_at(self.plan.accumulation(size))
+                if is_projected
+                else None,
                 prefer_small_batch=self.plan.open_batch,
                 cut_short=self.cut_short,
                 larger_cap=larger_cap or {},
@@ -50,9 +55,11 @@ class Ledger:
         assert record.study is not None
         note = dataclasses.replace(record.study, cut_short=self.cut_short, larger_cap=larger_cap)
         if note != record.study:
-            revised = dataclasses.replace(record, study=note)
-            save_record(self.run.folder, revised)
-            self.records[self.records.index(record)] = revised
+            self.replace(record, dataclasses.replace(record, study=note))
+
+    def replace(self, record: Record, revised: Record) -> None:
+        save_record(self.run.folder, revised)
+        self.records[self.records.index(record)] = revised
 
     def measure(self, attempts: Iterable[Attempt]) -> list[Record]:
         known = len(self.records)

@@ -31,13 +31,13 @@ class StudyPlan:
         self._request = request
         self._lists = {key: request.axes[key] for key in searched}
         self._fixed = [s for s in settings if s.key not in (*_BATCH, *searched)]
-        raw = request.composer.compose(settings)
+        raw = request.compose(settings)
         self.tune = build(Tune, raw["tune"], "tune")
         self._world = check(Count, raw["parallel"].get("world_size"), "parallel.world_size")
         by_budget = raw["token_budget"] is not None
         self.size_key = "token_budget" if by_budget else "batch_size"
         self._accumulation = check(Count | None, raw["accumulation"], "accumulation")
-        self._totals = _range(raw["global_batch_size"])
+        self._totals = batch_range(raw["global_batch_size"])
         # As in a single trial, a file's accumulation yields to the command line's batch settings.
         if self._totals and "accumulation" not in request.axes and request.axes.keys() & _BATCH:
             self._accumulation = None
@@ -59,11 +59,28 @@ class StudyPlan:
         default = math.inf if by_budget else raw["batch_size"]
         self._start_size = wanted.value if wanted else _at_most(self._sizes, default)
         self._start_is_given = wanted is not None
-        self.start = self.trial(self.start_point, None)
-        for key, values in self._lists.items():  # find a bad value now, not in its trial
+        self.start = self.baseline()
+        self._check_lists()
+
+    def _check_lists(self) -> None:
+        """Find a bad value now, not in its trial."""
+        for key, values in self._lists.items():
             if key not in SIZES:
                 for setting in values:
                     self._value(key, setting.label)
+
+    def baseline(self) -> Trial:
+        """What the winner's gain is measured against."""
+        return self.trial(self.start_point, None)
+
+    def reviewed(self, record: Record) -> Record:
+        """Hear of each attempt, before it is saved."""
+        return record
+
+    def stands_for_its_point(self, record: Record) -> bool:
+        """Without accumulation there is one set of gradients fewer, which understates memory."""
+        understates = record.ok and record.config["accumulation"] == 1
+        return not understates or self.accumulation(self.point_of(record).size) in (1, None)
 
     def gives(self, key: str) -> bool:
         return self._request.gives(key)
@@ -72,8 +89,8 @@ class StudyPlan:
     def start_point(self) -> Point:
         return Point(self._start_size, self._start_variant())
 
-    def _read_start(self, given: dict[str, Any]) -> dict[str, Setting]:
-        allowed = (self.size_key, *SEARCHED)
+    def _read_start(self, given: dict[str, Any], *others: str) -> dict[str, Setting]:
+        allowed = (self.size_key, *SEARCHED, *others)
         for key in given:
             if key not in allowed:
                 raise BadInput(
@@ -100,14 +117,18 @@ class StudyPlan:
                     }
                     self._request.trial([*self._fixed, *(Setting.of(*i) for i in batch.items())])
             return tuple(sizes)
+        return self._possible_sizes()
+
+    def _possible_sizes(self) -> tuple[int, ...]:
         limit, totals = self.tune.max_batch_size, self._totals
         exact = totals is not None and totals[0] == totals[1]
         ends = {end // self._world // (self._accumulation or 1) for end in totals or ()}
         candidates = range(1, limit + 1) if exact else sorted((_LADDER | ends) - {0})
         sizes = [size for size in candidates if size <= limit and self.accumulation(size)]
         if not sizes:
+            wanted = totals[0] if totals and exact else totals and list(totals)
             raise BadInput(
-                f"No batch_size up to {limit} gives global_batch_size={raw['global_batch_size']} "
+                f"No batch_size up to {limit} gives global_batch_size={wanted} "
                 f"with parallel.world_size={self._world} and accumulation={self._accumulation}."
             )
         return tuple(sizes)
@@ -206,7 +227,7 @@ def _at_most(sizes: Sequence[int], wanted: float) -> int:
     return max((size for size in sizes if size <= wanted), default=sizes[0])
 
 
-def _range(value: Any) -> tuple[int, int] | None:
+def batch_range(value: Any) -> tuple[int, int] | None:
     if value is None:
         return None
     ends = [

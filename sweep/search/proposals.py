@@ -7,7 +7,7 @@ import numpy as np
 from sweep.base.checking import spell
 from sweep.search.ablation import without_each_change
 from sweep.search.cost_model import CostModel
-from sweep.search.space import History, Point, Space, Variant, declaration, next_above
+from sweep.search.space import History, Point, Space, Variant, next_above
 
 _DRAWS = 256
 _WORTH_A_TRIAL = 0.0008  # the least expected gain in throughput
@@ -116,7 +116,7 @@ def _until_one_runs(space: Space, history: History) -> Iterator[Point]:
         yield base.but(max(smaller, default=sizes[0]))
         yield base.but(sizes[0])
     if "oom" in statuses:
-        leanest = {key: spell(declaration(key).leanest) for key in space.choices}
+        leanest = {key: spell(space.declaration(key).leanest) for key in space.choices}
         lean = {key: label for key, label in leanest.items() if label in space.choices[key]}
         small, base = base.but(sizes[0]), base.but(sizes[0], **lean)
         yield base
@@ -127,5 +127,6 @@ def _until_one_runs(space: Space, history: History) -> Iterator[Point]:
         yield base.but(min(larger, default=sizes[-1]))
     for key, values in space.choices.items():
         for label, value in values.items():
-            if "unsupported" in statuses or ("oom" in statuses and declaration(key).may_fit(value)):
+            may_fit = key in space.placeholders or space.declaration(key).may_fit(value)
+            if "unsupported" in statuses or ("oom" in statuses and may_fit):
                 yield base.but(None, **{key: label})

@@ -8,7 +8,7 @@ def seen_in(record: Record, accumulation: int | None) -> Seen:
     memory, status = record.memory, record.status
     if record.ok and "allocator_retries" in record.warnings:
         status = "oom"
-    elif record.ok and "recompiled" in record.warnings:
+    elif record.ok and record.warnings.keys() & {"recompiled", "other_training"}:
         status = "error"
     if memory is None or memory.optimizer_bytes is None:
         return Seen(status=status, cap_bytes=memory.cap_bytes if memory else None)

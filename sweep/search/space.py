@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sweep.catalog.declaration import SpeedSetting
-from sweep.catalog.settings import SETTINGS
+from sweep.catalog.settings import SCRIPT_SETTINGS
 
 Variant = tuple[tuple[str, str], ...]  # every searched setting but the size, as key and label
 
@@ -44,6 +44,10 @@ class Space:
     start: Point
     on_gpu: bool
     always_compiles: bool = False  # the user has fixed a compile mode
+    placeholders: frozenset[str] = frozenset()  # keys that mean whatever a script makes of them
+
+    def declaration(self, key: str) -> SpeedSetting:
+        return _unknown(key) if key in self.placeholders else declaration(key)
 
     def neighbours(self, variant: Variant) -> Iterator[Variant]:
         """The variants that differ from this one in one setting."""
@@ -53,10 +57,10 @@ class Space:
                     yield (*variant[:place], (key, label), *variant[place + 1 :])
 
     def traits(self, variant: Variant) -> dict[str, float]:
-        values = {key: self.choices[key][label] for key, label in variant}
+        values = {k: self.choices[k][label] for k, label in variant if k not in self.placeholders}
         found: dict[str, float] = {}
         for key, label in variant:
-            setting = declaration(key)
+            setting = self.declaration(key)
             if setting.traits:
                 found |= setting.traits(values[key], values)
             elif (key, label) not in self.start.variant or f"{key}={label}" in setting.priors:
@@ -64,7 +68,9 @@ class Space:
         return {trait: float(amount) for trait, amount in found.items() if amount}
 
     def _scopes(self, pairs: Iterable[tuple[str, str]]) -> set[str]:
-        scopes = (declaration(key).compile_scope(self.choices[key][label]) for key, label in pairs)
+        scopes = (
+            self.declaration(key).compile_scope(self.choices[key][label]) for key, label in pairs
+        )
         return set(filter(None, scopes))
 
     def compiles(self, point: Point) -> bool:
@@ -76,10 +82,14 @@ class Space:
         return "model" in self._scopes(point.variant) and "blocks" in self._scopes(every)
 
 
-@functools.cache
 def declaration(key: str) -> SpeedSetting:
+    return SCRIPT_SETTINGS.get(key) or _unknown(key)
+
+
+@functools.cache
+def _unknown(key: str) -> SpeedSetting:
     """Of a key that is not a speed setting, nothing is known but its name."""
-    return SETTINGS.get(key) or SpeedSetting(key=key, title=key, values=Any, stage=None)
+    return SpeedSetting(key=key, title=key, values=Any, stage=None)
 
 
 History = dict[Point, Seen]

@@ -21,6 +21,7 @@ from sweep.search.cost_model import CostModel
 from sweep.search.ledger import Ledger
 from sweep.search.plan import StudyPlan
 from sweep.search.sampler import CostModelSampler, ask_for, tell_screened
+from sweep.search.script_plan import ScriptPlan
 from sweep.search.seen import seen_in
 from sweep.search.space import Point
 
@@ -32,13 +33,14 @@ _CLEARLY_SLOWER = 0.6  # of the best throughput; below it, one block settles the
 _CACHED_SHARE = 0.8  # of a cold first step, what a warm compile cache saves
 _STEPS_OF_A_TRIAL = 6  # the first, two of warm-up and three blocks
 _CONFIRMATIONS = 2.4  # two, with a fifth to spare
+_USUAL_SCREENINGS = (5, 16)  # the trials of a whole search; see docs/benchmarks.md
 
 
 def run_study(plan: StudyPlan, run: Coordinator, deadline: float | None) -> None:
     ledger = Ledger(plan, run, deadline)
     if plan.searches_budget:
         plan.learn_lengths(run.launcher.longest_example(plan.start.config))
-    trial = plan.trial(plan.start_point, None)
+    trial = plan.baseline()
     if ledger.entry("baseline", trial) is None:
         run.compile_ahead([trial], deadline=deadline)
         ledger.measure([ledger.attempt("baseline", plan.start_point, trial)])
@@ -46,11 +48,27 @@ def run_study(plan: StudyPlan, run: Coordinator, deadline: float | None) -> None
     if start is None or start.record.bad_input:
         return
     first = start.attempts[0]
+    if isinstance(plan, ScriptPlan):
+        for note in (*plan.notes, _duration(plan, first)):
+            run.progress.note(note)
     if _typical(ledger, first) is first:
         _Study(ledger, first).run()
     if _typical(ledger, first) is not first:
         run.progress.note("The start's first attempt was far too slow, so the search goes on.")
         _Study(ledger, first).run()
+
+
+def _duration(plan: StudyPlan, start: Record) -> str:
+    repeats = plan.start.spec.repeats or plan.tune.repeats
+    fewest, most = (min(count, plan.tune.max_trials) for count in _USUAL_SCREENINGS)
+    fewest += 2 * repeats  # one finalist, and the start
+    most += (plan.tune.finalists + 1) * repeats + 2  # two more check the winner's maths
+    low, high = (math.ceil(count * start.wall_seconds / 60) for count in (fewest, most))
+    minutes = f"{low} to {high} minutes" if high > low else f"{high} minute{'s' * (high > 1)}"
+    return (
+        f"Each trial starts the script anew, and the first took {start.wall_seconds:.0f} s. The "
+        f"study will take about {minutes}, and longer if it compiles; time_budget sets a limit."
+    )
 
 
 def _typical(ledger: Ledger, first: Record) -> Record:
@@ -122,12 +140,7 @@ class _Study:
         """The point that a record stands for in the search, if it does."""
         if record.study is None or record.role == "confirm" or not record.finished:
             return None
-        point = self._plan.point_of(record)
-        # Without accumulation there is one set of gradients fewer, so memory would be understated.
-        understates = record.ok and record.config["accumulation"] == 1
-        if understates and self._plan.accumulation(point.size) not in (1, None):
-            return None
-        return point
+        return self._plan.point_of(record) if self._plan.stands_for_its_point(record) else None
 
     def _tell(self, asked: optuna.Trial, point: Point, record: Record) -> None:
         self._screened[point] = record
@@ -160,6 +173,8 @@ class _Study:
         done = [record for record in self._ledger.records if record.ok]
         if not (record := self._screened[leader] if leader else next(iter(done), None)):
             return deadline
+        if self._plan.start.spec.script:  # the check of the winner's maths starts it twice more
+            return deadline - (_CONFIRMATIONS + 2) * (record.wall_seconds + CONFIRM_SECONDS)
         real = self._plan.accumulation(leader.size) if leader else None
         longer = (real or 1) / (record.config["accumulation"] or 1) - 1 if real else 0
         seconds = record.wall_seconds + CONFIRM_SECONDS

@@ -12,6 +12,7 @@ import torch
 
 from sweep.catalog.settings import SETTINGS
 from sweep.catalog.spec import TrialSpec
+from sweep.speed.kv_cache import leave_out_cache
 from sweep.speed.target import Target
 
 _MODULES = {key: import_module(f"sweep.speed.{key}") for key in SETTINGS if SETTINGS[key].stage}
@@ -33,7 +34,10 @@ def prepare_process(spec: TrialSpec, device: torch.device) -> None:
 
 def speed_up(target: Target) -> None:
     """Change the model in place. Its parameters and their names stay as they are."""
-    for module, value in _chosen(target.spec, "model", "last"):
+    chosen = list(_chosen(target.spec, "model", "last"))
+    if chosen:
+        leave_out_cache(target.model)
+    for module, value in chosen:
         module.apply(value, target)
 
 

@@ -3,7 +3,7 @@
 import importlib.util
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -21,10 +21,8 @@ def apply(setting: Compile, target: Target) -> None:
     if setting.scope == "blocks":
         layers = target.needed_layers("compile=blocks")
         parts = [*layers, *_python_norms(model, set(layers))]
-    elif target.eager_part is None:
-        parts = [model]
     else:
-        parts = list(parts_beside(model, target.eager_part))
+        parts = [part for entry in target.entries or [model] for part in _traceable(entry, target)]
     _check_toolchain(setting, target.device)
     # Past this limit torch would run eagerly and only log it. Each part may need its own graphs.
     torch._dynamo.config.recompile_limit = max(
@@ -43,6 +41,14 @@ def apply(setting: Compile, target: Target) -> None:
 
     for part in parts:
         wrap_forward(part, compiled)
+
+
+def _traceable(module: nn.Module, target: Target) -> Iterable[nn.Module]:
+    if module is target.eager_part:
+        return []
+    if target.eager_part in set(module.modules()):
+        return parts_beside(module, target.eager_part)
+    return [module]
 
 
 def inductor_options(setting: Compile) -> dict[str, Any]:

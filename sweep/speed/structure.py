@@ -37,7 +37,7 @@ def find_head(model: nn.Module) -> nn.Module | None:
     return head if isinstance(head, nn.Module) else None
 
 
-def parts_beside(model: nn.Module, head: nn.Module) -> Iterator[nn.Module]:
+def parts_beside(model: nn.Module, head: nn.Module | None) -> Iterator[nn.Module]:
     """The largest callable submodules that do not contain `head`."""
     for child in model.children():
         if child is head:

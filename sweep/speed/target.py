@@ -18,6 +18,7 @@ class Target:
     device: torch.device
     layers: Sequence[nn.Module]
     head: nn.Module | None
+    entries: Sequence[nn.Module] = ()  # the parts that are called, where `model` itself is not
     static: bool = False  # all batches have one shape
     facts: Facts | None = None  # known in a trial, where a setting without effect is refused
     eager_part: nn.Module | None = None  # a setting has made this unfit for the compiler

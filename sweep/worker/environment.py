@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import sweep
-from sweep.worker.measure.nvml import Nvml
+from sweep.worker.nvml import Nvml
 
 _PACKAGES = ("transformers", "timm", "peft", "torchao", "triton")
 _VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "OMP_NUM_THREADS")

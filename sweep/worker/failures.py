@@ -26,6 +26,8 @@ _NO_ATTENTION_KERNEL = re.compile(
     "|scaled_dot_product_attention.*Invalid backend",  # as the compiler's dry run puts it
     re.DOTALL,
 )
+_OTHER_ATTENTION = "This attention kernel cannot take these inputs; use attention=auto."
+_COMPILER_ERROR = re.compile(r"\btorch\._(?:dynamo|inductor)\.exc\.\w+: .*")
 _OURS = str(Path(__file__).parents[1]) + "/"
 _LIBRARIES = (_OURS, sysconfig.get_path("stdlib"), "<")
 _MESSAGE_CHARACTERS, _TRACEBACK_CHARACTERS = 600, 20_000
@@ -84,12 +86,26 @@ def describe(error: BaseException, phase: str) -> dict[str, Any]:
         if isinstance(cause, Unsupported) or type(cause).__name__ in _NO_TOOLCHAIN:
             return {"status": "unsupported", "message": _first_line(cause)}
         if _NO_ATTENTION_KERNEL.search(str(cause)):
-            message = "This attention kernel cannot take these inputs; use attention=auto."
-            return {"status": "unsupported", "message": message}
+            return {"status": "unsupported", "message": _OTHER_ATTENTION}
     message = f"{type(error).__name__}: {_first_line(error)}".removesuffix(": ")
     if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
         message, phase = f"Compiling failed. {message}", "compile"
     return {"status": "error", "message": message, "phase": phase, "traceback": _user_frames(error)}
+
+
+def describe_output(output: str, phase: str) -> dict[str, Any] | None:
+    """Like `describe`, from the end of a failed script's output. None: it is the script's fault."""
+    for line in reversed(output.splitlines()):
+        if _OUT_OF_MEMORY.search(line) or line.startswith("MemoryError"):
+            reason = line.split(" GPU ")[0].partition("Error: ")[2] or line
+            message = f"Out of memory in {phase}: {reason[:_MESSAGE_CHARACTERS]}"
+            return {"status": "oom", "message": message}
+    if _NO_ATTENTION_KERNEL.search(output):
+        return {"status": "unsupported", "message": _OTHER_ATTENTION}
+    if errors := _COMPILER_ERROR.findall(output):
+        message = f"Compiling failed. {errors[-1][:_MESSAGE_CHARACTERS]}"
+        return {"status": "error", "message": message, "phase": "compile"}
+    return None
 
 
 def _user_frames(error: BaseException) -> str:

@@ -9,6 +9,7 @@ from sweep.worker.drivers.loop.check import check_configs, longest_example
 from sweep.worker.drivers.loop.precompile import fill_compile_cache
 from sweep.worker.drivers.loop.real_run import train
 from sweep.worker.drivers.loop.trial import run_trial
+from sweep.worker.drivers.script.host import run_script
 from sweep.worker.environment import describe_machine
 from sweep.worker.failures import describe
 from sweep.worker.order import WorkOrder
@@ -21,6 +22,9 @@ def work(order: WorkOrder, stream: IO[str]) -> None:
             channel.send(machine=describe_machine())
         elif order.kind == "check":
             check_configs(order.configs)
+        elif "script" in order.configs[0]:
+            channel.send(**run_script(order, channel))
+            return
         elif order.kind == "lengths":
             channel.send(longest=longest_example(order.configs[0]))
         elif order.kind == "compile":

@@ -9,7 +9,9 @@ class WorkOrder:
     # probe: describe the machine. check: what needs the model, before any trial.
     # lengths: find the longest example.
     # compile: fill the compile cache. trial: measure. train: the real run.
-    kind: Literal["probe", "check", "lengths", "compile", "trial", "train"]
+    # gradients: a script's first loss and gradients. noise: the same from weights that are
+    # changed by as much as rounding would.
+    kind: Literal["probe", "check", "lengths", "compile", "trial", "train", "gradients", "noise"]
     configs: tuple[dict[str, Any], ...] = ()  # one, except for `check`
     device: str = "cpu"
     rank: int = 0
@@ -18,3 +20,8 @@ class WorkOrder:
     stop_below: float | None = None  # one block suffices if throughput is under this
     trace_path: str | None = None
     folder: str | None = None  # the run folder, for `train`
+    scratch: str | None = None  # a folder that the launcher removes after the attempt
+    # For a script, what the run's first good trial found: ScriptFacts.longest_index, and the
+    # samples before and within its timing. Where lengths vary, all trials time the same samples.
+    longest_index: int | None = None
+    timed_samples: tuple[int, int] | None = None

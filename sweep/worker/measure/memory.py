@@ -1,10 +1,12 @@
 """Measure memory and hold it to the cap: the process's on a GPU, the tensors' on a CPU."""
 
+import contextlib
 import dataclasses
 import gc
 import os
+import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,7 +19,7 @@ from sweep.catalog.spec import TrialSpec
 from sweep.records.record import Memory
 from sweep.worker.channel import Channel
 from sweep.worker.failures import OverCap
-from sweep.worker.measure.nvml import Nvml
+from sweep.worker.nvml import Nvml, Usage
 
 
 def tensor_bytes(tensors: Iterable[Any]) -> int:
@@ -71,6 +73,9 @@ class Meter:
             need = describe_need(memory.peak_bytes or 0, memory.cap_bytes)
             raise OverCap(f"Out of memory in {phase}: {need}")
 
+    def forgive_retries(self) -> None:
+        """Leave the allocator's retries so far uncounted. Trying out kernels causes some."""
+
     def release(self) -> None:
         """Stop holding the process to the cap, once the peak has been read."""
 
@@ -79,24 +84,31 @@ class Meter:
 
 
 class GpuMeter(Meter):
-    """Make this before anything else touches the device."""
+    """Make this before anything else touches the device, or give the GPUs' usage from then."""
 
     nvml: Nvml
     always_on = True
 
-    def __init__(self, spec: TrialSpec, device: torch.device, channel: Channel) -> None:
+    def __init__(
+        self,
+        spec: TrialSpec,
+        device: torch.device,
+        channel: Channel,
+        usage_before: Mapping[str, Usage] | None = None,
+    ) -> None:
         self._device, self._channel = device, channel
-        self.nvml = Nvml(str(torch.cuda.get_device_properties(device).uuid))
-        before, self._used_before = self.nvml.process_bytes(), self.nvml.used_bytes()
+        uuid = str(torch.cuda.get_device_properties(device).uuid)
+        self.nvml = Nvml(uuid)
+        before, self._used_before = (usage_before or {}).get(uuid) or self.nvml.usage()
         torch.cuda.set_device(device)
         free, self._total = torch.cuda.mem_get_info(device)
         now = self.nvml.process_bytes() or {}
-        new = now.keys() - (before or {}).keys()
+        new = now.keys() - set(before)
         # In a container NVML may give the host's process ids. Ours is then the one that is new.
         self._pid: int | None = os.getpid()
         if self._pid not in now:
             self._pid = new.pop() if len(new) == 1 else None
-        self._context = self._reserved = self._allocated = 0
+        self._context = self._reserved = self._allocated = self._forgiven_retries = 0
         if self._used_before is None:
             channel.warn(
                 "no_nvml",
@@ -105,7 +117,6 @@ class GpuMeter(Meter):
             )
         cap = _cap_bytes(spec, self._total, free + self._process_bytes(), channel)
         super().__init__(Memory(kind="process", cap_bytes=cap, device_bytes=self._total))
-        self.enforce("start")
 
     def _process_bytes(self) -> int:
         if own := (self.nvml.process_bytes() or {}).get(self._pid or -1):
@@ -133,26 +144,39 @@ class GpuMeter(Meter):
         work()
         return torch.cuda.max_memory_allocated(self._device)
 
-    def read(self) -> Memory:
+    def keep_peaks(self) -> dict[str, Any]:
+        """Call this before torch's peak statistics are reset. Gives all its statistics."""
         stats = torch.cuda.memory_stats(self._device)
+        self._reserved = max(self._reserved, stats.get("reserved_bytes.all.peak", 0))
+        self._allocated = max(self._allocated, stats.get("allocated_bytes.all.peak", 0))
+        return stats
+
+    def forgive_retries(self) -> None:
+        self._forgiven_retries = self.keep_peaks().get("num_alloc_retries", 0)
+
+    def read(self) -> Memory:
+        stats = self.keep_peaks()
         # The context grows as kernels load and graphs are captured.
         outside = self._process_bytes() - stats.get("reserved_bytes.all.current", 0)
         self._context = max(self._context, outside)
-        self._reserved = max(self._reserved, stats.get("reserved_bytes.all.peak", 0))
-        self._allocated = max(self._allocated, stats.get("allocated_bytes.all.peak", 0))
         return dataclasses.replace(
             self.limits,
             peak_bytes=self._reserved + self._context,
             allocated_bytes=self._allocated,
             reserved_bytes=self._reserved,
             context_bytes=self._context,
-            allocator_retries=stats.get("num_alloc_retries", 0),
+            allocator_retries=stats.get("num_alloc_retries", 0) - self._forgiven_retries,
         )
 
     def enforce(self, phase: str) -> None:
         super().enforce(phase)
+        self.hold()
+
+    def hold(self) -> None:
+        """Have the allocator refuse what would take the process over the cap."""
+        self.read()
         share = (self.limits.cap_bytes - self._context) / self._total
-        torch.cuda.set_per_process_memory_fraction(min(1.0, share), self._device)
+        torch.cuda.set_per_process_memory_fraction(min(1.0, max(0.0, share)), self._device)
 
     def release(self) -> None:
         torch.cuda.set_per_process_memory_fraction(1.0, self._device)
@@ -164,7 +188,7 @@ class CpuMeter(Meter):
         cap = _cap_bytes(spec, total, free, channel)
         super().__init__(Memory(kind="tensors", cap_bytes=cap, device_bytes=total))
         self._tensors: list[weakref.ref[Tensor]] = []
-        self._held = self._transient = 0
+        self._held = self._transient = self._latest_peak = 0
 
     def held_bytes(self) -> int:
         gc.collect()
@@ -183,17 +207,34 @@ class CpuMeter(Meter):
         return held
 
     def watch(self, work: Callable[[], object]) -> int:
-        held = self.held_bytes()
-        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        with self.watching():
             work()
+        return self._latest_peak
+
+    @contextlib.contextmanager
+    def watching(self, leaving: Iterable[Tensor] = ()) -> Iterator[None]:
+        """The profiler misses the end of older tensors, so name those that go as `leaving`."""
+        held = self.held_bytes()
+        changes: list[tuple[int, int]] = []  # each one's time in nanoseconds, and its bytes
+
+        def note_end(size: int) -> None:
+            changes.append((time.time_ns(), -size))
+
+        ends = [weakref.finalize(each, note_end, tensor_bytes([each])) for each in leaving]
+        try:
+            with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+                yield
+        finally:
+            for end in ends:
+                end.detach()
         results: Any = profiler.profiler.kineto_results
-        events = [event for event in results.events() if event.name() == "[memory]"]
+        changes += [(e.start_ns(), e.nbytes()) for e in results.events() if e.name() == "[memory]"]
         level = peak = 0
-        for event in sorted(events, key=lambda event: event.start_ns()):
-            level += event.nbytes()
+        for _, size in sorted(changes, key=lambda change: change[0]):
+            level += size
             peak = max(peak, level)
         self._transient = max(self._transient, peak)
-        return held + peak
+        self._latest_peak = held + peak
 
     def read(self) -> Memory:
         peak = self._held + self._transient

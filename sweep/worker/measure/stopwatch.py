@@ -1,12 +1,14 @@
 """Time one block of steps. A driver tells it of each micro-batch, and of each step's end."""
 
 import math
+import os
 import time
 from collections.abc import Callable
 
 import torch
 from torch._dynamo.utils import counters
 
+from sweep.catalog.groups import Compile
 from sweep.records.record import Block
 from sweep.worker.measure.timing import Timed
 from sweep.worker.ranks import Ranks
@@ -19,6 +21,15 @@ def synchronize(device: torch.device) -> None:
 
 def compiled_graphs() -> int:
     return int(counters["stats"]["unique_graphs"])
+
+
+def compile_in_this_process(setting: Compile, device: torch.device) -> None:
+    """Inductor's process pool would still be importing torch while the trial is timed."""
+    tuning = "max-autotune" in (setting.mode or "")
+    if device.type == "cuda" and not tuning and "TORCHINDUCTOR_COMPILE_THREADS" not in os.environ:
+        from torch._inductor import config
+
+        config.compile_threads = 1
 
 
 def cache_was_cold() -> bool:

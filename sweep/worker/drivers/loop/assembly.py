@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import math
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -38,7 +37,7 @@ from sweep.worker.drivers.loop.step import Step, named
 from sweep.worker.environment import describe_environment
 from sweep.worker.measure.footprint import state_sizes
 from sweep.worker.measure.memory import CpuMeter, GpuMeter, Meter
-from sweep.worker.measure.stopwatch import synchronize
+from sweep.worker.measure.stopwatch import compile_in_this_process, synchronize
 from sweep.worker.order import WorkOrder
 from sweep.worker.ranks import Ranks, join_ranks
 
@@ -123,6 +122,8 @@ def assemble(order: WorkOrder, channel: Channel) -> Assembly:
         )
     prepare_process(spec, device)
     meter = GpuMeter(spec, device, channel) if device.type == "cuda" else CpuMeter(spec, channel)
+    if meter.always_on:
+        meter.enforce("start")
     channel.send(memory=meter.limits)
     ranks = join_ranks(order, spec, device)
     _configure_compiler(spec, device)
@@ -200,12 +201,7 @@ def _with_token_target(spec: TrialSpec, feed: Feed, ranks: Ranks) -> TrialSpec:
 def _configure_compiler(spec: TrialSpec, device: torch.device) -> None:
     torch._dynamo.config.suppress_errors = False
     torch._dynamo.config.fail_on_recompile_limit_hit = spec.compile.enabled
-    tuning = "max-autotune" in (spec.compile.mode or "")
-    if device.type == "cuda" and not tuning and "TORCHINDUCTOR_COMPILE_THREADS" not in os.environ:
-        # Inductor's process pool would still be importing torch while the trial is timed.
-        from torch._inductor import config
-
-        config.compile_threads = 1
+    compile_in_this_process(spec.compile, device)
 
 
 def _groups(built: Built) -> Iterable[dict[str, Any]] | None:

@@ -19,10 +19,10 @@ from sweep.worker.drivers.loop.assembly import Assembly, assemble
 from sweep.worker.drivers.loop.checkpoint import load_checkpoint, save_checkpoint, saved_checkpoints
 from sweep.worker.drivers.loop.feed import Micro, held_out_batches
 from sweep.worker.drivers.loop.metrics_log import MetricsLog
-from sweep.worker.drivers.loop.phases import Timeline
 from sweep.worker.drivers.loop.runner import Runner
 from sweep.worker.failures import Stopped
 from sweep.worker.measure.footprint import fullest_memory
+from sweep.worker.measure.timeline import Timeline
 from sweep.worker.measure.timing import Timed, joined
 from sweep.worker.order import WorkOrder
 
@@ -104,11 +104,12 @@ class _Loop:
 
     def advance(self, micros: Iterator[Micro]) -> list[Line]:
         assembly, runner = self._assembly, self._runner
-        timeline, rates = Timeline(assembly), []
+        timeline, rates = Timeline(assembly.place.device), []
         timings: list[Timed] = []
 
         def mark(phase: str) -> None:
             timeline.mark(phase)
+            assembly.mark(phase)
             if phase == "optimizer":
                 rates.append(float(assembly.step.setup.optimizer.param_groups[0]["lr"]))
 

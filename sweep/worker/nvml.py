@@ -4,6 +4,7 @@ from typing import Any
 
 # Reaching the power limit is how a busy GPU normally runs, so it is not listed.
 _SLOWDOWNS = {0x08: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "the power brake"}
+Usage = tuple[list[int], int | None]  # the ids of the processes on a GPU, and its used bytes
 
 
 class Nvml:
@@ -37,6 +38,9 @@ class Nvml:
         memory = self._ask("nvmlDeviceGetMemoryInfo")
         return None if memory is None else int(memory.used)
 
+    def usage(self) -> Usage:
+        return list(self.process_bytes() or ()), self.used_bytes()
+
     def joules(self) -> float | None:
         millijoules = self._ask("nvmlDeviceGetTotalEnergyConsumption")
         return None if millijoules is None else millijoules / 1000
@@ -47,3 +51,16 @@ class Nvml:
 
     def driver(self) -> str | None:
         return self._ask("nvmlSystemGetDriverVersion", of_device=False)  # type: ignore[no-any-return, unused-ignore]
+
+
+def every_gpu() -> dict[str, Usage]:
+    """The usage of each GPU, by its UUID."""
+    try:
+        import pynvml
+
+        pynvml.nvmlInit()
+        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+        uuids = [pynvml.nvmlDeviceGetUUID(handle).removeprefix("GPU-") for handle in handles]
+    except Exception:  # no package, no library, no driver or no permission
+        return {}
+    return {uuid: Nvml(uuid).usage() for uuid in uuids}

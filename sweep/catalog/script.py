@@ -1,0 +1,55 @@
+"""The user's own training command, and the placeholders in its words."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from sweep.base.checking import Count
+
+BATCH_KEYS = ("batch_size", "accumulation", "global_batch_size")
+_PLACEHOLDER = re.compile(r"\{([\w.-]+)\}")
+# A word with one of these endings is code or a config. Other files may be the script's output.
+_SOURCE_SUFFIXES = (".py", ".sh", ".yaml", ".yml", ".toml")
+# Python ignores PYTHONPATH or sitecustomize under -E, -I and -S, alone or among other letters.
+_DEAF_FLAG = re.compile(r"-[A-VYZabd-ln-z]*[EIS][A-Za-z]*")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Script:
+    command: tuple[str, ...]
+    samples_per_batch: Count | Literal["{batch_size}"] | None = None
+    values: dict[str, str] = field(default_factory=dict)  # of its placeholders, spelt as typed
+
+    def takes(self, key: str) -> bool:
+        """Whether the command has a placeholder for `key`."""
+        return key in placeholders_in(self.command)
+
+    def words(self, config: Mapping[str, object]) -> list[str]:
+        """The command to run. Braces around anything but a given key stay as they are."""
+        values = self.values | {key: str(config[key]) for key in BATCH_KEYS}
+        return [
+            _PLACEHOLDER.sub(lambda match: values.get(match[1], match[0]), word)
+            for word in self.command
+        ]
+
+    def possible_files(self) -> list[str]:
+        return [word for word in self.command if Path(word).suffix in _SOURCE_SUFFIXES]
+
+
+def placeholders_in(command: Sequence[str]) -> set[str]:
+    return {name for word in command for name in _PLACEHOLDER.findall(word)}
+
+
+def is_python(program: str) -> bool:
+    return Path(program).name.startswith("python")
+
+
+def deaf_flag(words: Sequence[str]) -> str | None:
+    for word in words[1:]:
+        if not word.startswith("-") or word in ("-m", "-c"):
+            return None
+        if _DEAF_FLAG.fullmatch(word):
+            return word
+    return None

@@ -1,0 +1,98 @@
+"""Run the user's own script to its end, on the user's terminal, and pass signals on to it."""
+
+import contextlib
+import dataclasses
+import os
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from sweep.catalog.spec import TrialSpec
+from sweep.launch.launcher import Finished, Launch
+from sweep.worker import script_process
+from sweep.worker.nvml import every_gpu
+from sweep.worker.script_process import Fields, Reports
+
+_PASSED_ON = (
+    *(signal.SIGINT, signal.SIGQUIT, signal.SIGTERM),
+    *(signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2),
+)
+_FROM_KEYS = (signal.SIGINT, signal.SIGQUIT)  # a terminal sends these to the script by itself
+_SIGNAL_STATUS = 128  # shells report a death by signal as this plus its number
+
+
+class ForegroundLauncher:
+    slots, waited_seconds = 1, 0.0
+
+    def prepare(self, specs: Sequence[TrialSpec], configs: Sequence[Any]) -> dict[str, Any]:
+        return {}  # only the script knows which devices it uses
+
+    def run(self, launches: Iterable[Launch]) -> Iterator[Finished]:
+        for launch in launches:
+            started = time.monotonic()
+            with tempfile.TemporaryDirectory() as scratch:
+                fields = _run(launch, scratch)
+            yield launch, fields | {"wall_seconds": time.monotonic() - started}
+
+    def compile_ahead(self, launches: Sequence[Launch]) -> Iterator[Finished]:
+        return iter(())
+
+    def longest_example(self, config: dict[str, Any]) -> int:
+        raise NotImplementedError("Only a study of the built-in loop asks for this.")
+
+    def close(self) -> None:
+        """Nothing is held between runs."""
+
+
+def _run(launch: Launch, scratch: str) -> Fields:
+    order, script = dataclasses.replace(launch.order, scratch=scratch), launch.spec.script
+    assert script is not None
+    variables = script_process.environment(order, launch.spec, every_gpu())
+    process = subprocess.Popen(script.words(order.configs[0]), env=variables, close_fds=False)
+    with _passing_signals(process) as received:
+        code = process.wait()
+    fields = Reports(scratch).read()
+    if "status" not in fields:
+        fields |= _ending(code, fields, bool(received))
+    status = code if code >= 0 else _SIGNAL_STATUS - code
+    fields["training"] = fields.get("training", {"steps": 0, "seconds": {}}) | {
+        "exit_status": status
+    }
+    return script_process.for_record(fields)
+
+
+def _ending(code: int, fields: Fields, was_signalled: bool) -> Fields:
+    if code:
+        status = "interrupted" if was_signalled else "error"
+        return {"status": status, "message": f"The script {script_process.how_it_ended(code)}."}
+    message = "" if fields.get("blocks") else script_process.without_steps(fields)
+    return {"status": "ok", "phase": "", "message": message}
+
+
+@contextlib.contextmanager
+def _passing_signals(process: subprocess.Popen[bytes]) -> Iterator[list[int]]:
+    received: list[int] = []
+
+    def pass_on(number: int, _frame: object) -> None:
+        received.append(number)
+        if not (number in _FROM_KEYS and _owns_terminal()):
+            process.send_signal(number)
+
+    heard = [number for number in _PASSED_ON if signal.getsignal(number) != signal.SIG_IGN]
+    before = {number: signal.signal(number, pass_on) for number in heard}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _owns_terminal() -> bool:
+    try:
+        with open("/dev/tty") as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False

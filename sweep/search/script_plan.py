@@ -1,0 +1,261 @@
+"""What a study may change in the user's own script. Most of that is learnt from its baseline."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from sweep.base.checking import Count, build, check, spell
+from sweep.base.errors import BadInput
+from sweep.base.tree import flatten
+from sweep.catalog.script import BATCH_KEYS
+from sweep.catalog.settings import SCRIPT_SETTINGS
+from sweep.catalog.spec import Tune, situation_of
+from sweep.config.overrides import Setting
+from sweep.config.request import Request, Trial
+from sweep.records.defaults import SCRIPT
+from sweep.records.record import Facts, Record, ScriptFacts
+from sweep.search.plan import StudyPlan, batch_range
+from sweep.search.space import Point, Space, declaration
+
+_UNASKED = tuple(key for key, setting in SCRIPT_SETTINGS.items() if setting.candidates)
+# A schedule's length may differ by a step, because an epoch's last batch is rounded.
+_SAME_RATE = 0.01
+_ADD_FLAGS = (
+    "If the script has flags for them, put {batch_size} and {accumulation} in its command, as in "
+    "`--batch-size {batch_size} --grad-accum {accumulation}`, and give global_batch_size."
+)
+
+
+class ScriptPlan(StudyPlan):
+    """The baseline is the script as it is. Its batch is ours only through placeholders.
+
+    Attributes:
+        notes: What the user should know about the search, once the baseline has run.
+    """
+
+    def __init__(self, request: Request, settings: Sequence[Setting], searched: Sequence[str]):
+        assert request.script is not None
+        self._request, self._takes = request, request.script.placeholders
+        self._lists = {key: request.axes[key] for key in searched}
+        self._fixed = [s for s in settings if s.key not in (*BATCH_KEYS, *searched)]
+        raw = request.compose(settings)
+        self.tune = build(Tune, raw["tune"], "tune")
+        self.size_key, self.searches_budget, self.open_batch = "batch_size", False, False
+        self._start = self._read_start(flatten(self.tune.start), "accumulation", *_UNASKED)
+        self._world = request.script.ranks(raw)
+        self._totals = batch_range(raw["global_batch_size"])
+        self._is_freed = self._totals is not None and self._totals[0] < self._totals[1]
+        self._accumulation = check(Count | None, raw["accumulation"], "accumulation")
+        listed = [s.value for s in self._lists.get("batch_size", ())] or [raw["batch_size"]]
+        self._listed = sorted({check(Count, size, "batch_size") for size in listed})
+        if not request.gives("batch_size"):
+            self._listed = []
+        self._start_batch = self._batch_to_start_with()
+        self._start_size = self._start_batch.get("batch_size", 1)
+        self._sizes = (self._start_size,)
+        self._own: tuple[int, int] | None = None  # the baseline's batch size and accumulation
+        self._reference: Record | None = None  # the first good attempt, which others must match
+        self._holds_batch = self._can_accumulate = False
+        self.notes: list[str] = []
+        self.start = self.baseline()
+        self._check_lists()
+
+    def _batch_to_start_with(self) -> dict[str, int]:
+        """The baseline's batch settings. Without placeholders or `tune.start` it has none."""
+        start: dict[str, int] = {
+            key: check(Count, self._start.pop(key).value, f"tune.start.{key}")
+            for key in ("batch_size", "accumulation")
+            if key in self._start
+        }
+        if not self._takes & set(BATCH_KEYS):
+            return start
+        if "batch_size" in self._takes and not self._takes & {"accumulation", "global_batch_size"}:
+            if not (self._is_freed or len(self._listed) == 1):
+                raise BadInput(
+                    "{batch_size} without {accumulation} changes the global batch, and so the "
+                    "training. Add {accumulation} to the command, or free the global batch with a "
+                    "range such as global_batch_size='[32,256]'."
+                )
+            least = math.ceil(self._totals[0] / self._world) if self._totals else 0
+            return {"batch_size": start.get("batch_size") or next(iter(self._listed), least)}
+        count = start.get("accumulation") or self._accumulation
+        size = start.get("batch_size")
+        if self._totals is None:
+            if size is None and len(self._listed) != 1:
+                raise BadInput(
+                    "With placeholders for the batch, say what the script trains with today: give "
+                    "global_batch_size, or tune.start.batch_size and tune.start.accumulation."
+                )
+            return {"batch_size": size or self._listed[0], "accumulation": count or 1}
+        # Unless the user says otherwise, the start does not split its batch.
+        per_rank = math.ceil(self._totals[0] / self._world)
+        size = size or next(reversed(self._listed), None) or math.ceil(per_rank / (count or 1))
+        count = count or math.ceil(per_rank / size)
+        if not self._totals[0] <= size * count * self._world <= self._totals[1]:
+            raise BadInput(
+                f"The start has batch_size={size} and accumulation={count} on {self._world} "
+                "ranks, which does not give global_batch_size; correct one of them."
+            )
+        return {"batch_size": size, "accumulation": count}
+
+    def baseline(self) -> Trial:
+        return self._trial(self.start_point, self._start_batch)
+
+    def reviewed(self, record: Record) -> Record:
+        if record.role == "baseline" and self._own is None and record.finished:
+            self._learn(record.facts)
+        if not (record.ok and record.facts and record.facts.script) or self._is_freed:
+            return record
+        if record.role == "baseline" and not self._baseline_is_a_point():
+            return record
+        self._reference = self._reference or record
+        if difference := _difference(record, self._reference):
+            return dataclasses.replace(
+                record, warnings=record.warnings | {"other_training": difference}
+            )
+        return record
+
+    def _learn(self, facts: Facts | None) -> None:
+        """Settle the sizes to search. A baseline that failed early gives few facts, or none."""
+        script = (facts and facts.script) or ScriptFacts(batch_held_by="it did not get that far")
+        size = self._start_batch.get("batch_size") or script.batch_size or 1
+        count = self._start_batch.get("accumulation") or script.accumulation or 1
+        self._own, self._start_size, self._sizes = (size, count), size, (size,)
+        self._world = max(self._world, script.world_size)
+        self._totals = self._totals or (size * count * self._world,) * 2
+        by_trainer = script.batch_held_by is None
+        if not (by_trainer or "batch_size" in self._takes):
+            self._hold(f"The batch size is not searched: {script.batch_held_by}. {_ADD_FLAGS}")
+            return
+        self._can_accumulate = by_trainer or "accumulation" in self._start_batch
+        has_batch_norm = facts and any("BatchNorm" in kind for kind in facts.module_kinds)
+        if not self._can_accumulate or (has_batch_norm and not self._listed):
+            self._accumulation = self._accumulation or count
+            if has_batch_norm and self._can_accumulate and not self._is_freed:
+                self.notes.append(
+                    "The model has BatchNorm, so splitting its batch would change the training. "
+                    "batch_size is held. To search it all the same, list sizes: batch_size=16,32."
+                )
+        for listed in self._listed:
+            if self.accumulation(listed) is None:
+                raise BadInput(
+                    f"batch_size={listed} cannot give the global batch of "
+                    f"{' to '.join(map(str, dict.fromkeys(self._totals)))}; list other sizes."
+                )
+        self._sizes = tuple(self._listed or self._possible_sizes())
+        if not self._listed and self.accumulation(size):
+            self._sizes = tuple(sorted({*self._sizes, size}))
+        self._start_size = min(self._sizes, key=lambda each: abs(math.log(each / size)))
+
+    def _hold(self, note: str) -> None:
+        assert self._own is not None and self._totals is not None
+        (size, count), (low, high) = self._own, self._totals
+        is_met = self._listed in ([], [size]) and self._accumulation in (None, count)
+        if not (is_met and low <= size * count * self._world <= high):
+            raise BadInput(f"The script has its own batch, of {size} x {count}. {note}")
+        self._holds_batch, self._accumulation = True, count
+        self.notes.append(note)
+
+    def _baseline_is_a_point(self) -> bool:
+        return self._own == (self._start_size, self.accumulation(self._start_size))
+
+    def stands_for_its_point(self, record: Record) -> bool:
+        return record.role != "baseline" or self._baseline_is_a_point()
+
+    def _start_variant(self) -> tuple[tuple[str, str], ...]:
+        variant = {
+            key: SCRIPT for key in _UNASKED if not self.gives(key) and key not in self._takes
+        }
+        variant |= {key: setting.label for key, setting in self._start.items()}
+        listed = {key: values[0].label for key, values in self._lists.items()}
+        return tuple((variant | {k: v for k, v in listed.items() if k != self.size_key}).items())
+
+    def identity(self) -> dict[str, str]:
+        return super().identity() | {"sizes": str(self._listed)}
+
+    def space(self, facts: Facts | None, on_gpu: bool) -> Space:
+        script = (facts and facts.script) or ScriptFacts()
+        situation, choices = situation_of(self.start.spec, facts, on_gpu), {}
+        for key, first in self.start_point.variant:
+            setting, own = declaration(key), script.own.get(key)
+            labels = [each.label for each in self._lists.get(key, ())]
+            if not labels and setting.candidates and key not in script.fixed:
+                labels = [spell(value) for value in setting.candidates(situation)]
+                if own == spell(setting.leanest) and not setting.scripts_only:
+                    labels.append(setting.default_label)  # it may have memory to spare
+                labels = [label for label in labels if label != own or first != SCRIPT]
+            # To the cost model, `script` has the traits of what the script does by itself.
+            meant = own if own and key not in script.fixed else setting.default_label
+            choices[key] = {
+                label: self._value(key, meant if label == SCRIPT else label)
+                for label in [first, *labels]
+            }
+        return Space(
+            sizes=self._sizes,
+            choices=choices,
+            start=self.start_point,
+            on_gpu=on_gpu,
+            always_compiles="compile" in script.own or self.start.spec.compile.enabled,
+            placeholders=frozenset(self._takes),
+        )
+
+    def trial(self, point: Point, accumulation: int | None, *extra: Setting) -> Trial:
+        """A script always runs at its real accumulation, whatever `accumulation` says."""
+        count = self.accumulation(point.size)
+        if self._holds_batch or self._own in (None, (point.size, count)):
+            return self._trial(point, self._start_batch, *extra)
+        batch = {"batch_size": point.size}
+        if count and self._can_accumulate:
+            batch["accumulation"] = count
+        return self._trial(point, batch, *extra)
+
+    def smallest(self, record: Record) -> Point:
+        return self.point_of(record).but(self._sizes[0])
+
+    def in_place(self, point: Point) -> tuple[Trial, Trial] | None:
+        """The point without and with its changes to the model, at a size that both should fit.
+
+        None if it has no such changes.
+        """
+        undone = [
+            Setting.of(key, SCRIPT)
+            for key, setting in SCRIPT_SETTINGS.items()
+            if setting.stage and key not in self._takes
+        ]
+        uncapped = Setting.of("memory_cap", None)
+        point = point.but(min(point.size, self._start_size))
+        plain = self.trial(point, None, *undone, uncapped)
+        changed = self.trial(point, None, uncapped)
+        return None if plain.config == changed.config else (plain, changed)
+
+    def _trial(self, point: Point, batch: dict[str, int], *extra: Setting) -> Trial:
+        every = [self._setting(key, label) for key, label in point.variant]
+        chosen = [each for each in every if each.key in self._lists or each.label != SCRIPT]
+        settings = [Setting.of(key, value) for key, value in batch.items()]
+        if len(batch) > 1 and self._world > 1 and not self.gives("parallel"):
+            extra = (Setting.of("parallel.world_size", self._world), *extra)
+        # A config file's batch must not mix with this one.
+        left = [Setting.of(key, SCRIPT) for key in BATCH_KEYS if self._request.only_file_gives(key)]
+        varied = [setting.key for setting in (*settings, *chosen)]
+        return self._request.trial([*self._fixed, *left, *settings, *chosen, *extra], varied)
+
+    def _value(self, key: str, label: str) -> Any:
+        trial = self._trial(self.start_point.but(None, **{key: label}), self._start_batch)
+        return label if key in self._takes else trial.spec.speed[key]
+
+
+def _difference(record: Record, reference: Record) -> str | None:
+    """How `record` trains otherwise than `reference`, if it does."""
+    ours, theirs = record.facts, reference.facts
+    assert ours and ours.script and theirs and theirs.script
+    if ours.samples_per_step != theirs.samples_per_step:
+        return (
+            f"A step has {ours.samples_per_step} samples here, and {theirs.samples_per_step} at "
+            "the start. Check how the script uses its batch size and accumulation."
+        )
+    pairs = zip(ours.script.learning_rates, theirs.script.learning_rates, strict=False)
+    has_same_words = record.config["script"] == reference.config["script"]
+    if has_same_words and not all(math.isclose(*pair, rel_tol=_SAME_RATE) for pair in pairs):
+        return "The script's learning rate differs from the start's, so it follows the batch size."
+    return None

@@ -1,0 +1,36 @@
+"""Keep transformers' cache of keys and values out of training.
+
+Only generation reads it. In training it breaks checkpointing, which would fill it twice, and
+makes the compiler build a graph for each layer.
+"""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import nn
+
+from sweep.speed.structure import Forward, wrap_forward
+
+
+def leave_out_cache(module: nn.Module) -> None:
+    """The model's config stays as it is, so a saved model still generates with its cache."""
+    config: Any = getattr(module, "config", None)
+    caches = hasattr(config, "get_text_config") and getattr(
+        config.get_text_config(), "use_cache", False
+    )
+    if caches and "use_cache" in inspect.signature(type(module).forward).parameters:
+        wrap_forward(module, _without_cache)
+        return
+    for child in module.children():
+        leave_out_cache(child)
+
+
+def _without_cache(forward: Forward) -> Forward:
+    def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        is_open = kwargs.get("use_cache") is None and kwargs.get("past_key_values") is None
+        if is_open and len(args) <= 1 and torch.is_grad_enabled():
+            kwargs["use_cache"] = False
+        return forward(module, *args, **kwargs)
+
+    return call

@@ -1,0 +1,109 @@
+"""Reach Lightning. It has no argument for the batch size, so its plain DataLoader is rebuilt."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from sweep.worker.drivers.script import link, trainers
+from sweep.worker.drivers.script.patching import around
+
+_PRECISIONS = {"fp32": "32-true", "bf16": "bf16-mixed", "fp16": "16-mixed"}
+_HALF_TYPES = {"bf16": torch.bfloat16, "16": torch.float16}
+_OF_THE_BATCH = ("self", "batch_size", "shuffle", "sampler", "batch_sampler")
+
+
+def adapt(package: ModuleType) -> None:
+    fitting: list[Any] = []
+
+    def fit(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        fitting[:] = [trainer]
+        try:
+            return original(trainer, *args, **kwargs)
+        finally:
+            fitting.clear()
+            trainers.running.clear()
+
+    def request(original: Callable[..., Any], source: Any) -> Any:
+        return _resized(original(source), fitting[0]) if fitting else original(source)
+
+    around(package.Trainer, "__init__", _make)
+    around(package.Trainer, "fit", fit)
+    around(package.loops.fit_loop, "_request_dataloader", request)
+
+
+def _make(original: Callable[..., None], trainer: Any, **arguments: Any) -> None:
+    if link.given("precision") is not None:
+        on_gpu = torch.cuda.is_available() and arguments.get("accelerator") != "cpu"
+        arguments["precision"] = _PRECISIONS[
+            trainers.compute_type(torch.device("cuda" if on_gpu else "cpu"))
+        ]
+    original(trainer, **arguments)
+
+
+def _batch_holder(loader: Any, trainer: Any) -> str | None:
+    if type(loader) is not DataLoader or loader.batch_size is None:
+        return "Lightning trains from something other than one plain DataLoader with a batch size"
+    if not trainer.lightning_module.automatic_optimization:
+        return "the module steps its optimizers itself"
+    if any(type(each).__name__ == "GradientAccumulationScheduler" for each in trainer.callbacks):
+        return "a callback schedules the accumulation"
+    for name in ("limit_train_batches", "val_check_interval", "overfit_batches"):
+        if isinstance(count := getattr(trainer, name), int) and count > 0:
+            return f"{name}={count} is counted in batches"
+    return None
+
+
+def _resized(loader: Any, trainer: Any) -> Any:
+    holder = _batch_holder(loader, trainer)
+    own = getattr(loader, "batch_size", None)
+    size, accumulation = own, trainer.accumulate_grad_batches
+    if own:
+        size, accumulation = trainers.batch_for(own, accumulation, trainer.world_size, holder)
+        trainer.accumulate_grad_batches = accumulation
+    evaluates = trainer.enable_validation
+    trainers.running[:] = [
+        trainers.Trainer(
+            name="Lightning",
+            batch_size=None if holder else size,
+            accumulation=None if holder else accumulation,
+            batch_held_by=holder,
+            computes_in=_HALF_TYPES.get(trainer.precision.partition("-")[0]),
+            evaluate=functools.partial(_evaluate, trainer) if evaluates else None,
+        )
+    ]
+    if size == own:
+        return loader
+    names = inspect.signature(DataLoader).parameters.keys() - set(_OF_THE_BATCH)
+    arguments = {name: getattr(loader, name) for name in names}
+    if not isinstance(loader.dataset, IterableDataset):
+        arguments["sampler"] = loader.sampler
+    return DataLoader(batch_size=size, **arguments)
+
+
+def _evaluate(trainer: Any) -> None:
+    """Run `validation_step` on the longest batch of each loader, and let it log nothing."""
+    module, loaders = (
+        trainer.lightning_module,
+        trainer.fit_loop.epoch_loop.val_loop._data_source.dataloader(),
+    )
+    if isinstance(loaders, dict):
+        loaders = list(loaders.values())
+    loaders = loaders if isinstance(loaders, list | tuple) else [loaders]
+    takes = len(inspect.signature(module.validation_step).parameters)
+    with (
+        mock.patch.object(module, "log", lambda *_, **__: None),
+        torch.no_grad(),
+        trainer.precision_plugin.val_step_context(),
+    ):
+        for number, loader in enumerate(loaders):
+            for batch in trainers.longest_batch(loader):
+                batch = trainer.precision_plugin.convert_input(batch)
+                batch = module._apply_batch_transfer_handler(batch, dataloader_idx=number)
+                indices = [0, number] if len(loaders) > 1 else [0]
+                module.validation_step(batch, *indices[: takes - 1])

@@ -1,0 +1,155 @@
+"""Watch the script's DataLoaders. Samples are best counted here, before anything packs them."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from sweep.worker.drivers.script import link
+from sweep.worker.drivers.script.counts import Counted, count, first_tensor
+from sweep.worker.drivers.script.patching import around
+
+_MOST_KEPT = 2**14  # bounds what is kept in a process that draws batches but never steps
+_PREFETCH_FACTOR = 2  # torch's default, which it leaves unset without workers
+# Of two batches in a row, one adds to gradients that are already there, if a step accumulates.
+_LONGEST_BATCHES = 2
+
+
+@dataclass(eq=False)
+class Stream:
+    """One pass over one loader."""
+
+    dataset: Any
+    workers: int
+    has_plain_batches: bool  # all have one size, so any example may be in any of them
+    # For each batch that was asked for and has not arrived: its size, and whether we lengthened it.
+    asked: deque[tuple[int | None, bool]] = field(default_factory=lambda: deque(maxlen=_MOST_KEPT))
+    drawn: deque[Counted] = field(default_factory=lambda: deque(maxlen=_MOST_KEPT))
+    trains: bool = False
+    has_ended: bool = False
+
+
+class Loaders:
+    def __init__(self) -> None:
+        self.training: Stream | None = None  # the latest that fed a step
+        self._active: dict[Stream, None] = {}  # drawn from in this step
+        self._recent: list[Stream] = []  # drawn from since the last evaluation or backward pass
+        self._lookahead: dict[int, int] = {}  # by the id of a data set
+        self._longest: tuple[Any, int] = None, 0  # a data set, and an index in it
+        self._longest_left = 0
+        self.has_indexed_data = False
+
+    def lengthen(self, dataset: Any, index: int, batches: int = _LONGEST_BATCHES) -> int:
+        """Put one example into the next batches of `dataset`. Gives their number."""
+        self._longest, self._longest_left = (dataset, index), batches
+        return batches
+
+    def ask(self, stream: Stream, indices: Any, is_batched: bool) -> Any:
+        is_wanted = self._longest_left > 0 and self._longest[0] is stream.dataset
+        is_longest = is_wanted and stream.has_plain_batches
+        if is_longest:
+            self._longest_left -= 1
+            indices = [self._longest[1], *indices[1:]]
+        has_size = is_batched and hasattr(indices, "__len__")
+        stream.asked.append((len(indices) if has_size else None, is_longest))
+        return indices
+
+    def draw(self, stream: Stream, batch: Any) -> None:
+        samples, is_longest = stream.asked.popleft() if stream.asked else (None, False)
+        if isinstance(stream.dataset, IterableDataset):  # its last batch is shorter than asked for
+            first = first_tensor(batch)
+            if first is not None and len(first) > 1:  # a single row may be a packed one
+                samples = len(first)
+        stream.drawn.append(count(batch, samples, holds_tokens=False, is_longest=is_longest))
+        self._active[stream] = None
+        if torch.is_grad_enabled() and stream not in self._recent:
+            self._recent.append(stream)
+
+    def end(self, stream: Stream) -> None:
+        stream.has_ended = True
+        if stream.drawn:
+            self._active[stream] = None
+
+    def evaluation_ran(self) -> None:
+        self._recent.clear()
+
+    def forget_evaluation(self) -> None:
+        self._active = {stream: None for stream in self._active if stream.trains}
+
+    def backward_ran(self) -> None:
+        for stream in self._recent:
+            stream.trains = True
+        self._recent.clear()
+
+    def take(self, backward_passes: int) -> tuple[list[list[Counted]], bool]:
+        """The step's batches from each training data set, and whether other loaders ran in it."""
+        taken: dict[int, list[Counted]] = {}
+        active, self._active = self._active, {}
+        for stream in active:
+            batches = [stream.drawn.popleft() for _ in range(self._used(stream, backward_passes))]
+            if stream.trains and batches:
+                taken.setdefault(id(stream.dataset), []).extend(batches)
+                self.training = stream
+        return list(taken.values()), not all(stream.trains for stream in active)
+
+    def _used(self, stream: Stream, backward_passes: int) -> int:
+        """Accelerate and Lightning draw one batch ahead, to learn which is an epoch's last."""
+        if stream.has_ended or not stream.trains:
+            return len(stream.drawn)
+        ahead = int(len(stream.drawn) > backward_passes)
+        return max(0, len(stream.drawn) - self._lookahead.setdefault(id(stream.dataset), ahead))
+
+
+LOADERS = Loaders()
+
+
+def watch_loaders() -> None:
+    around(_BaseDataLoaderIter, "_next_index", _next_index)
+    around(_BaseDataLoaderIter, "_reset", _begin_epoch)
+    around(_BaseDataLoaderIter, "__next__", _next_batch)
+    if link.given("data.workers") is not None:
+        around(DataLoader, "_get_iterator", _with_workers)
+
+
+def _stream_of(iterator: Any) -> Stream:
+    if "_stepsweep" not in vars(iterator):
+        is_indexed = iterator._auto_collation and not isinstance(iterator._dataset, IterableDataset)
+        is_plain = is_indexed and getattr(iterator._index_sampler, "batch_size", None) is not None
+        iterator._stepsweep = Stream(iterator._dataset, iterator._num_workers, is_plain)
+    return iterator._stepsweep  # type: ignore[no-any-return, unused-ignore]
+
+
+def _next_index(original: Callable[..., Any], iterator: Any) -> Any:
+    return LOADERS.ask(_stream_of(iterator), original(iterator), iterator._auto_collation)
+
+
+def _begin_epoch(original: Callable[..., Any], iterator: Any, *args: Any, **kwargs: Any) -> Any:
+    """Persistent workers serve each epoch through the same iterator."""
+    vars(iterator).pop("_stepsweep", None)
+    return original(iterator, *args, **kwargs)
+
+
+def _next_batch(original: Callable[..., Any], iterator: Any) -> Any:
+    try:
+        batch = original(iterator)
+    except StopIteration:
+        LOADERS.end(_stream_of(iterator))
+        raise
+    LOADERS.draw(_stream_of(iterator), batch)
+    return batch
+
+
+def _with_workers(original: Callable[..., Any], loader: Any) -> Any:
+    """An iterable data set may repeat itself in each worker, so beside others it keeps its own."""
+    is_iterable = isinstance(loader.dataset, IterableDataset)
+    LOADERS.has_indexed_data |= not is_iterable
+    if not (is_iterable and LOADERS.has_indexed_data):
+        workers = loader.num_workers = link.given("data.workers")
+        loader.prefetch_factor = (loader.prefetch_factor or _PREFETCH_FACTOR) if workers else None
+        if not workers:
+            loader.timeout = 0
+    return original(loader)

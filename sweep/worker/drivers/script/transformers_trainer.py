@@ -1,0 +1,80 @@
+"""Reach transformers' Trainer, and TRL's trainers with it, through their own arguments."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from sweep.worker.drivers.script import link, trainers
+from sweep.worker.drivers.script.patching import around
+
+_HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def adapt(module: ModuleType) -> None:
+    def make(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        bound = inspect.signature(original).bind(*args, **kwargs)
+        trainer, arguments = bound.arguments["self"], bound.arguments.get("args")
+        if arguments is None:  # these are the arguments that the Trainer would make
+            arguments = bound.arguments["args"] = module.TrainingArguments(output_dir="tmp_trainer")
+        _change(arguments, _batch_holder(trainer, arguments, module.Trainer))
+        original(*bound.args, **bound.kwargs)
+
+    def train(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        arguments = trainer.args
+        evaluates = trainer.eval_dataset is not None
+        trainers.running[:] = [
+            trainers.Trainer(
+                name="Trainer",
+                batch_size=arguments.per_device_train_batch_size,
+                accumulation=arguments.gradient_accumulation_steps,
+                batch_held_by=_batch_holder(trainer, arguments, module.Trainer),
+                computes_in=_HALF_TYPES.get(trainer.accelerator.mixed_precision),
+                evaluate=functools.partial(_evaluate, trainer) if evaluates else None,
+            )
+        ]
+        try:
+            return original(trainer, *args, **kwargs)
+        finally:
+            trainers.running.clear()
+
+    around(module.Trainer, "__init__", make)
+    around(module.Trainer, "train", train)
+
+
+def _batch_holder(trainer: Any, arguments: Any, base: type) -> str | None:
+    kind: Any = type(trainer)
+    if kind.get_train_dataloader is not base.get_train_dataloader:  # type: ignore[attr-defined]
+        return f"{kind.__name__} makes its batches in a way of its own"
+    if arguments.deepspeed:
+        return "DeepSpeed's config has batch sizes of its own"
+    if arguments.n_gpu > 1:
+        return "the Trainer spreads each batch over all visible GPUs; set CUDA_VISIBLE_DEVICES"
+    return None
+
+
+def _change(arguments: Any, batch_holder: str | None) -> None:
+    own = arguments.per_device_train_batch_size, arguments.gradient_accumulation_steps
+    ranks = arguments.world_size * max(1, arguments.n_gpu)
+    batch = trainers.batch_for(*own, ranks, batch_holder)
+    arguments.per_device_train_batch_size, arguments.gradient_accumulation_steps = batch
+    spec = link.spec()
+    if not spec.leaves("precision"):
+        compute = trainers.compute_type(arguments.device)
+        arguments.bf16, arguments.fp16 = compute == "bf16", compute == "fp16"
+        arguments.mixed_precision = "no" if compute == "fp32" else compute
+    if link.order().kind != "train":
+        arguments.report_to, arguments.push_to_hub = [], False
+
+
+def _evaluate(trainer: Any) -> None:
+    """Run the longest batch of each evaluation set, as `evaluate` would."""
+    names = trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else [None]
+    loss_only = trainer.compute_metrics is None or trainer.args.prediction_loss_only
+    for name in names:
+        loader = trainer.get_eval_dataloader(name)
+        for batch in trainers.longest_batch(loader):
+            trainer.prediction_step(trainer.model, batch, prediction_loss_only=loss_only)
