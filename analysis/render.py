@@ -63,9 +63,13 @@ def _environment() -> jinja2.Environment:
     return environment
 
 
+def fill(template: str, **values: object) -> str:
+    return _environment().get_template(template).render(values)
+
+
 def to_html(page: Page) -> str:
-    return _environment().get_template("report.html").render(page=page)
+    return fill("report.html", page=page)
 
 
 def to_markdown(page: Page) -> str:
-    return _environment().get_template("report.md").render(page=page)
+    return fill("report.md", page=page)

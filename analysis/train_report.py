@@ -53,6 +53,8 @@ def training_headline(run: Run) -> Headline:
         sentences.append(f"{record.status}: {record.message}")
     elif record.message:
         sentences.append(record.message)
+    if spec.script and record.peak_bytes and not record.on_gpu:
+        sentences.append("On a CPU, the peak is that of one early step, without evaluation.")
     if promise.get("changed"):
         sentences.append(f"The promise was made with other {', '.join(promise['changed'])}.")
     if promise and record.environment and promise["device_name"] != record.environment["device"]:

@@ -10,13 +10,8 @@ import pandas as pd
 import psutil
 
 ROOT = Path(__file__).parents[1]
-QUICK = (
-    "device=cpu",
-    "precision=fp32",
-    "measure.warmup_steps=1",
-    "measure.seconds=0",
-    "measure.block_seconds=0.01",
-)
+BRIEF = ("device=cpu", "measure.warmup_steps=1", "measure.seconds=0", "measure.block_seconds=0.01")
+QUICK = (*BRIEF, "precision=fp32")
 LLAMA = (
     "model=hf",
     "model.config={model_type:llama,num_hidden_layers:2,hidden_size:64,intermediate_size:128,"
@@ -73,3 +68,8 @@ def is_alive(pid):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def script(name, *arguments):
+    """The command for one of the training scripts in tests/scripts."""
+    return [sys.executable, f"{ROOT}/tests/scripts/{name}.py", *map(str, arguments)]

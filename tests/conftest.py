@@ -18,7 +18,7 @@ from sweep.runs.coordinator import Attempt, Coordinator
 from sweep.worker.channel import Channel
 from sweep.worker.drivers.loop.assembly import assemble
 from sweep.worker.order import WorkOrder
-from tests.commands import QUICK, ROOT
+from tests.commands import BRIEF, QUICK, ROOT
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -79,6 +79,22 @@ def measure(launcher, tmp_path):
         return record
 
     return measure
+
+
+@pytest.fixture
+def measure_script(launcher, tmp_path):
+    """Run one trial of a command, and give its record. The calls of a test share one run."""
+    run = Coordinator(tmp_path / "run", launcher, {}, Progress(quiet=True))
+    run.folder.mkdir()
+    numbers = itertools.count()
+
+    def measure_script(command, *overrides):
+        request = Request([*BRIEF, *overrides], script_command=command)
+        attempt = Attempt(number=next(numbers), trial=request.trial(request.first), role="grid")
+        (record,) = run.measure([attempt])
+        return record
+
+    return measure_script
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ from torch import nn
 import sweep
 from sweep.analysis.export import exports
 from sweep.records.record import Block
+from sweep.speed.fused_loss import fused_calls
 from tests.commands import workload
 from tests.runs import CPU, attempt, command, write_run
 from tests.workloads import grouped
@@ -109,14 +110,12 @@ def test_the_plain_loop_runs_under_a_token_budget(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "named", "lost_by"),
     [
-        ("fused_loss=true", "fused_loss=true", {HF, LIGHTNING}),
-        ("compile=blocks", "compile=blocks", {HF, LIGHTNING}),
-        ("compile=true", "compile=true", {LIGHTNING}),
-        ("compile=true compile.memory_budget=0.5", "compile.memory_budget", {HF}),
-        ("precision=fp8", "precision=fp8", {HF, LIGHTNING}),
-        ("attention=cudnn", "attention=cudnn", {HF, LIGHTNING}),
-        ("allocator=expandable", "allocator=expandable", {HF, LIGHTNING}),
-        ("activation_checkpointing=0.5", "activation_checkpointing", {HF, LIGHTNING}),
+        ("parallel=fsdp fused_loss=true", "fused_loss=true", {HF, LIGHTNING}),
+        ("parallel=fsdp", "FSDP's wrapping", {LIGHTNING}),
+        ("compile=reduce-overhead accumulation=2", "CUDA graphs", {HF, LIGHTNING}),
+        ("model=llama-50m model.lora.r=4", "model.lora", {HF, LIGHTNING, LOOP}),
+        ("train.tokens=1000", "train.tokens", {HF, LIGHTNING, LOOP}),
+        ("data.pin_memory=true", "data.pin_memory", {LIGHTNING, LOOP}),
         ("optimizer=muon", "optimizer=muon", {HF}),
         ("+optimizer.amsgrad=true", "optimizer.amsgrad", {HF}),
         ("precision=bf16", "optimizer.fused", {LIGHTNING}),
@@ -130,6 +129,75 @@ def test_each_file_names_what_it_cannot_carry(settings, named, lost_by):
     files = exports(attempt(settings))
     assert {name for name, text in files.items() if f"#   {named}" in text} == lost_by
     assert all("do not hold without them" in files[name] for name in lost_by)
+
+
+@pytest.mark.parametrize(
+    ("settings", "applied_by"),
+    [
+        ("batch_size=8", set()),
+        ("fused_loss=true", {HF, LIGHTNING}),
+        ("compile=blocks", {HF, LIGHTNING}),
+        ("compile=true", {LIGHTNING}),
+        ("compile=true compile.memory_budget=0.5", {HF, LIGHTNING}),
+        ("precision=fp8", {HF, LIGHTNING}),
+        ("attention=cudnn", {HF, LIGHTNING}),
+        ("allocator=expandable", {HF, LIGHTNING}),
+        ("activation_checkpointing=0.5", {HF, LIGHTNING}),
+        ("activation_checkpointing=true", {LIGHTNING}),
+    ],
+)
+def test_a_file_calls_apply_where_arguments_are_not_enough(settings, applied_by):
+    files = exports(attempt(settings))
+    assert {name for name in (HF, LIGHTNING) if "sweep.apply(" in files[name]} == applied_by
+    assert "Every setting is carried over" in files[HF]
+    by_argument = settings == "activation_checkpointing=true"
+    assert f"'gradient_checkpointing': {by_argument}" in files[HF]
+    assert ("torch_compile" in files[HF]) == (settings == "compile=true")
+
+
+def llama(dtype):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.LlamaConfig(
+        num_hidden_layers=2, hidden_size=32, intermediate_size=32, num_attention_heads=2
+    )
+    return transformers.LlamaForCausalLM(config).to(dtype)
+
+
+def test_a_trainer_gets_the_fused_loss_and_fp32_weights_from_its_export(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    settings = "batch_size=2 fused_loss=true activation_checkpointing=0.5 train.steps=3"
+    given = exported(tmp_path / "run", settings)[HF]
+    model = given["prepare"](llama(torch.bfloat16))
+    assert {each.dtype for each in model.parameters()} == {torch.float32}
+    arguments = transformers.TrainingArguments(
+        output_dir=tmp_path, max_steps=given["STEPS"], save_strategy="no", **given["ARGUMENTS"]
+    )
+    rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(99, (8, 5))]
+    assert transformers.Trainer(model, arguments, train_dataset=rows).train().global_step == 3
+    assert fused_calls(model.lm_head) == 3
+
+
+def test_apply_keeps_the_cache_out_of_training_but_not_out_of_generation(tmp_path):
+    (tmp_path / "best.yaml").write_text("device: cpu\nactivation_checkpointing: true\n")
+    model, ids = llama(torch.float32), torch.randint(99, (2, 5))
+    sweep.apply(tmp_path / "best.yaml", model)
+    output = model(input_ids=ids, labels=ids)
+    output.loss.backward()
+    assert output.past_key_values is None
+    with torch.no_grad():
+        assert model(input_ids=ids).past_key_values is not None
+
+
+def test_apply_does_not_drop_lora(tmp_path):
+    peft = pytest.importorskip("peft")
+    path = tmp_path / "best.yaml"
+    lora = exported(tmp_path / "run", "model=llama-50m model.lora.r=4")
+    path.write_text((tmp_path / "run/export/settings.yaml").read_text())
+    with pytest.raises(sweep.BadInput, match=r"peft.LoraConfig\(\*\*\{'r': 4"):
+        sweep.apply(path, llama(torch.float32))
+    model = peft.get_peft_model(llama(torch.float32), peft.LoraConfig(r=4))
+    assert sweep.apply(path, model).optimizer.param_groups[0]["params"][0].shape[0] == 4
+    assert lora[HF]["STEPS"] == 1000
 
 
 def test_another_optimizer_s_learning_rate_is_not_handed_to_adamw():

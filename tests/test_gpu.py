@@ -131,3 +131,22 @@ def test_training_resumes(measure, tmp_path, settings):
 
     train(tmp_path / "broken", 8)
     assert train(tmp_path / "broken", 16) == pytest.approx(train(tmp_path / "whole", 16), rel=2e-3)
+
+
+@pytest.mark.gpu
+def test_a_script_is_held_to_the_cap_and_keeps_its_peak_through_a_reset(measure_script):
+    code = (
+        "import torch; m = torch.nn.Linear(64, 64).cuda(); o = torch.optim.AdamW(m.parameters())\n"
+        "s = torch.amp.GradScaler()\n"
+        "while True:\n"
+        "  with torch.autocast('cuda'): loss = m(torch.ones(8, 64, device='cuda')).sum()\n"
+        "  torch.empty(2**31, dtype=torch.uint8, device='cuda'); torch.cuda.empty_cache()\n"
+        "  torch.cuda.reset_peak_memory_stats(); o.zero_grad()\n"
+        "  s.scale(loss).backward(); s.step(o); s.update()"
+    )
+    command = [sys.executable, "-c", code]
+    record = measure_script(command, "device=cuda", "optimizer.fused=true")
+    assert record.ok, record.message + record.traceback
+    assert record.per_step("samples") == 8
+    assert 2**31 < record.peak_bytes < 2**32
+    assert measure_script(command, "device=cuda", "memory_cap=2GiB").status == "oom"

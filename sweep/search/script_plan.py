@@ -16,7 +16,7 @@ from sweep.config.request import Request, Trial
 from sweep.records.defaults import SCRIPT
 from sweep.records.record import Facts, Record, ScriptFacts
 from sweep.search.plan import StudyPlan, batch_range
-from sweep.search.space import Point, Space, declaration
+from sweep.search.space import Point, Space
 
 _UNASKED = tuple(key for key, setting in SCRIPT_SETTINGS.items() if setting.candidates)
 # A schedule's length may differ by a step, because an epoch's last batch is rounded.
@@ -57,6 +57,7 @@ class ScriptPlan(StudyPlan):
         self._own: tuple[int, int] | None = None  # the baseline's batch size and accumulation
         self._reference: Record | None = None  # the first good attempt, which others must match
         self._holds_batch = self._can_accumulate = False
+        self._own_settings: dict[str, str] = {}  # those that the script turns on itself
         self.notes: list[str] = []
         self.start = self.baseline()
         self._check_lists()
@@ -122,7 +123,7 @@ class ScriptPlan(StudyPlan):
         size = self._start_batch.get("batch_size") or script.batch_size or 1
         count = self._start_batch.get("accumulation") or script.accumulation or 1
         self._own, self._start_size, self._sizes = (size, count), size, (size,)
-        self._world = max(self._world, script.world_size)
+        self._world, self._own_settings = max(self._world, script.world_size), script.own
         self._totals = self._totals or (size * count * self._world,) * 2
         by_trainer = script.batch_held_by is None
         if not (by_trainer or "batch_size" in self._takes):
@@ -178,8 +179,11 @@ class ScriptPlan(StudyPlan):
         script = (facts and facts.script) or ScriptFacts()
         situation, choices = situation_of(self.start.spec, facts, on_gpu), {}
         for key, first in self.start_point.variant:
-            setting, own = declaration(key), script.own.get(key)
             labels = [each.label for each in self._lists.get(key, ())]
+            if key in self._takes:
+                choices[key] = {label: label for label in labels}
+                continue
+            setting, own = SCRIPT_SETTINGS[key], script.own.get(key)
             if not labels and setting.candidates and key not in script.fixed:
                 labels = [spell(value) for value in setting.candidates(situation)]
                 if own == spell(setting.leanest) and not setting.scripts_only:
@@ -218,16 +222,17 @@ class ScriptPlan(StudyPlan):
 
         None if it has no such changes.
         """
+        uncapped = Setting.of("memory_cap", None)
+        point = point.but(min(point.size, self._start_size))
+        changed = self.trial(point, None, uncapped)
         undone = [
             Setting.of(key, SCRIPT)
             for key, setting in SCRIPT_SETTINGS.items()
-            if setting.stage and key not in self._takes
+            if setting.stage in ("model", "last")
+            and not changed.spec.leaves(key)
+            and (key in self._own_settings or not setting.is_default(changed.spec.speed[key]))
         ]
-        uncapped = Setting.of("memory_cap", None)
-        point = point.but(min(point.size, self._start_size))
-        plain = self.trial(point, None, *undone, uncapped)
-        changed = self.trial(point, None, uncapped)
-        return None if plain.config == changed.config else (plain, changed)
+        return (self.trial(point, None, *undone, uncapped), changed) if undone else None
 
     def _trial(self, point: Point, batch: dict[str, int], *extra: Setting) -> Trial:
         every = [self._setting(key, label) for key, label in point.variant]

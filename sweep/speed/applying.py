@@ -35,7 +35,7 @@ def prepare_process(spec: TrialSpec, device: torch.device) -> None:
 def speed_up(target: Target) -> None:
     """Change the model in place. Its parameters and their names stay as they are."""
     chosen = list(_chosen(target.spec, "model", "last"))
-    if chosen:
+    if chosen or not target.spec.script:  # a script without changes stays untouched
         leave_out_cache(target.model)
     for module, value in chosen:
         module.apply(value, target)

@@ -57,6 +57,22 @@ def apply_precision(numerics: Numerics, target: Target) -> None:
         _use_float8(target.model, width, target.head)
 
 
+def widen_weights(model: nn.Module, numerics: Numerics) -> None:
+    """Give a model that was loaded in 16 bits the fp32 weights that `numerics` asks for.
+
+    A frozen weight that already has the compute type would only be cast back in each step.
+    """
+    if numerics.weights is not torch.float32:
+        return
+    for module in model.modules():
+        if isinstance(module, nn.modules.batchnorm._NormBase):
+            module.float()  # its statistics must match its weights
+        for weight in module.parameters(recurse=False):
+            is_narrow = weight.dtype in (torch.bfloat16, torch.float16)
+            if is_narrow and (weight.requires_grad or weight.dtype is not numerics.compute):
+                weight.data = weight.data.float()
+
+
 def _cast_weights(model: nn.Module, dtype: torch.dtype) -> None:
     for module in model.modules():
         if isinstance(module, nn.modules.batchnorm._NormBase):

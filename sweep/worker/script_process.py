@@ -22,6 +22,8 @@ def environment(order: WorkOrder, spec: TrialSpec, gpus_before: dict[str, Any]) 
     (scratch / "gpus.json").write_text(json.dumps(gpus_before))
     paths = [SITE, *filter(None, [os.environ.get("PYTHONPATH")])]
     variables = {"PYTHONPATH": os.pathsep.join(paths), "STEPSWEEP_SCRATCH": str(scratch)}
+    # The profiler that measures a CPU's memory would announce itself in the script's output.
+    variables["KINETO_LOG_LEVEL"] = os.environ.get("KINETO_LOG_LEVEL", "6")
     if spec.device == "cpu":
         variables["CUDA_VISIBLE_DEVICES"] = ""
     elif ":" in spec.device:

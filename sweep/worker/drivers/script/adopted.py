@@ -15,7 +15,7 @@ from sweep.base.fingerprint import fingerprint
 from sweep.records.record import Facts, ScriptFacts
 from sweep.speed.applying import prepare_process, speed_up, verify
 from sweep.speed.attention import uses_attention
-from sweep.speed.precision import apply_precision, resolve_precision
+from sweep.speed.precision import apply_precision, resolve_precision, widen_weights
 from sweep.speed.structure import Forward, find_layers, module_kinds, wrap_forward
 from sweep.speed.target import Target
 from sweep.worker.drivers.script import link, trainers
@@ -123,6 +123,7 @@ class Adopted:
     def _set_precision(self) -> None:
         numerics = resolve_precision(self.spec.precision, self.device)
         self.channel.send(precision=numerics.name)
+        widen_weights(self.found.model, numerics)
         apply_precision(numerics, self._target)
         if self.trainer:  # it was told, and it also scales an fp16 loss
             return
