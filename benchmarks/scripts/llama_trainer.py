@@ -55,6 +55,12 @@ settings = {
     "use_liger_kernel": options.liger,
     "torch_compile": options.liger,
 }
+if options.liger:  # in Liger 0.8.7 with torch 2.11, compiling its loss fails
+    from liger_kernel.ops import fused_linear_cross_entropy as loss
+
+    loss.fused_linear_cross_entropy_forward = torch.compiler.disable(
+        loss.fused_linear_cross_entropy_forward
+    )
 if options.export:
     export = runpy.run_path(options.export)
     model, settings = export["prepare"](model), export["ARGUMENTS"]

@@ -8,8 +8,10 @@ import io
 import os
 import posix
 from collections.abc import Callable, Iterator
+from importlib.machinery import SourceFileLoader
 from typing import Any
 
+import sweep
 from sweep.worker.drivers.script.guard.overlay import Overlay
 from sweep.worker.drivers.script.patching import around
 
@@ -17,6 +19,7 @@ Function = Callable[..., Any]
 _READERS = ("stat", "access", "getxattr", "listxattr", "statvfs", "chdir")
 _LINK_READERS = ("lstat", "readlink")
 _CHANGERS = ("chmod", "chown", "utime", "truncate", "setxattr", "removexattr")
+_LIBRARIES = (os.path.dirname(os.__file__), os.path.dirname(sweep.__file__))
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
 
@@ -44,8 +47,17 @@ def redirect_files(overlay: Overlay) -> None:
         setattr(os, name, _Unbound(getattr(os, name), "os"))
         for functions in (each for each in abilities if original in each):
             functions.add(getattr(os, name))
+    around(SourceFileLoader, "set_data", _keep_bytecode_of_libraries)
     around(builtins, "open", files.open_file)
     builtins.open = io.open = _Unbound(builtins.open, "io")
+
+
+def _keep_bytecode_of_libraries(
+    original: Function, loader: Any, path: str, *args: Any, **kwargs: Any
+) -> None:
+    """Importing writes past `os`. Without a library's bytecode, every trial would start slowly."""
+    if "-packages/" in path or path.startswith(_LIBRARIES):
+        original(loader, path, *args, **kwargs)
 
 
 class _Unbound:
