@@ -60,7 +60,8 @@ def _speed_settings(record: Record, spec: TrialSpec, trainer: Trainer) -> _Expor
     They cannot be mixed, because a model that the trainer compiles cannot have the fused loss.
     """
     arguments: dict[str, Any] = {}
-    beyond, chosen = [], []
+    beyond: list[str] = []
+    chosen: list[str] = []
     for key, setting in SETTINGS.items():
         if setting.stage and not setting.is_default(spec.speed[key]):
             exported = setting.exported(spec.speed[key], trainer)
