@@ -35,6 +35,10 @@ def _lost_everywhere(record: Record, spec: TrialSpec) -> list[str]:
         lost.append(f"data.pad_multiple={multiple} (pad each batch to a multiple of it)")
     if spec.train.tokens:
         lost.append(f"train.tokens={spec.train.tokens} (STEPS is only the default)")
+    if spec.train.epochs:
+        lost.append(f"train.epochs={spec.train.epochs:g} (STEPS is only the default)")
+    if getattr(spec.model, "quantize", None):
+        lost.append("model.quantize=nf4 (load the model with a BitsAndBytesConfig)")
     if lora := getattr(spec.model, "lora", None):
         lost.append(f"model.lora (first wrap the model with peft.LoraConfig(**{lora!r}))")
     return lost
@@ -71,6 +75,9 @@ def _speed_settings(record: Record, spec: TrialSpec, trainer: Trainer) -> _Expor
     if spec.precision.fp8_width or spec.precision.weights == "bf16":
         beyond.append(f"precision={spec.precision.preset}")
         chosen.append(beyond[-1])
+    if getattr(spec.model, "lora", None):  # its frozen weights and its cheaper products
+        beyond.append("the speed-ups for model.lora")
+        chosen.append("model.lora")
     lost = _lost_everywhere(record, spec)
     if spec.parallel.kind == "fsdp":  # which sweep.apply refuses
         return _Export(arguments=arguments, lost=[*beyond, *lost])

@@ -5,10 +5,12 @@ from collections import Counter
 
 from sweep.base.sizes import format_size
 from sweep.catalog.spec import spec_of
+from sweep.records.record import WayOut
 from sweep.records.verdict import SMALL_BATCH_TOLERANCE, Entry
 
 from .blocks import Headline, interval, number, settings_of
 from .contributions import contributions
+from .insight import epoch_figure
 from .load import Run
 from .ranking import is_tie
 from .table import gain_over_start
@@ -85,7 +87,7 @@ def _figures(run: Run, best: Entry) -> list[tuple[str, str, str]]:
         bounds = f"95%: {interval(gain, '{:.2f}')}; " if gain.low else ""
         start = f"{bounds}from {number(run.baseline.rate.value)} {record.unit}/s"
         figures.append(("Gain over the start", f"{gain.value:.2f}x", start))
-    return figures
+    return figures + epoch_figure(run, best)
 
 
 def _creep(best: Entry) -> list[str]:
@@ -180,11 +182,28 @@ def _without_best(run: Run) -> Headline:
             sentences.append(f"On {card}: {settings_of(top)}, {number(top.rate.value)} {unit}/s.")
         return Headline(title="Fastest of each kind", sentences=sentences, warnings=run.damage)
     title = "No recommendation" if any(entry.ok for entry in run.entries) else "No trial succeeded"
-    return Headline(title=title, sentences=[why_no_best(run)], warnings=run.damage)
+    sentences = [why_no_best(run)]
+    tried = [(entry, way) for entry in run.entries if (way := _way_out(entry))]
+    fitting = [(entry, way) for entry, way in tried if entry.is_sound]
+    if fitting:
+        entry, way = fitting[-1]
+        need, verb = format_size(entry.peak_bytes or 0), "keeps" if way.keeps_maths else "changes"
+        sentences += [
+            f"The mildest way out that fits is {way.changes}. It needs {need}, and {verb} "
+            "the maths. To tune with it:",
+            way.command,
+        ]
+    elif tried:
+        sentences.append(f"No way out fits either; the last was {tried[-1][1].changes}.")
+    return Headline(title=title, sentences=sentences, warnings=run.damage)
+
+
+def _way_out(entry: Entry) -> WayOut | None:
+    return entry.record.study.way_out if entry.record.study else None
 
 
 def why_no_best(run: Run) -> str:
-    entries = run.entries
+    entries = [entry for entry in run.entries if not _way_out(entry)]
     judged = [e for e in entries if e.ok and e.record.role in ("confirm", "grid")]
     if any(entry.creeps for entry in judged):
         judged += [entry for entry in entries if entry.record.role == "baseline" and entry.leaks]

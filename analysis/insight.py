@@ -1,6 +1,7 @@
 """Work out a run's diagnosis, its projections, the payoff of compiling, and its scaling."""
 
 import math
+from datetime import timedelta
 from typing import NamedTuple
 
 from sweep.base.checking import build, spell
@@ -114,11 +115,29 @@ def _short(count: float) -> str:
     return f"{count:,.0f}"
 
 
+def _wanted(run: Run, best: Entry) -> Report:
+    """A resumed run may ask for other targets or prices."""
+    latest = run.manifest.get("report") or {}
+    return build(Report, vars(spec_of(best.record).report) | latest, "report")
+
+
+def _epoch_size(best: Entry) -> int | None:
+    """In the unit of its rate."""
+    return getattr(best.record.facts, f"epoch_{best.record.unit}", None)
+
+
+def epoch_figure(run: Run, best: Entry) -> list[tuple[str, str, str]]:
+    if not ((size := _epoch_size(best)) and best.rate.value):
+        return []
+    seconds, remark = size / best.rate.value, f"projected for {size:,} {best.record.unit}"
+    if price := _wanted(run, best).price_per_hour:
+        cost = seconds / _SECONDS_PER_HOUR * price * world_size_of(best.record)
+        remark += f", at a cost of {cost:,.2f}"
+    return [("One epoch", str(timedelta(seconds=math.ceil(seconds))), remark)]
+
+
 def projection(run: Run, best: Entry) -> list[Part]:
-    spec = spec_of(best.record)
-    wanted = spec.report
-    if latest := run.manifest.get("report"):  # A resumed run may ask for other targets or prices.
-        wanted = build(Report, vars(wanted) | latest, "report")
+    wanted = _wanted(run, best)
     targets, price = wanted.target_tokens, wanted.price_per_hour
     if not isinstance(targets, tuple):
         targets = (targets,)
@@ -136,9 +155,12 @@ def projection(run: Run, best: Entry) -> list[Part]:
         header.append("Cost")
         note += f" Cost is {price:g} an hour for each device, on {devices}."
     rows = []
-    for target in targets:
+    named = {_short(target): target for target in targets}
+    if size := _epoch_size(best):
+        named = {f"One epoch, {size:,}": size} | named
+    for name, target in named.items():
         hours = target / best.rate.value / _SECONDS_PER_HOUR
-        row = [Cell(_short(target), float(target)), figure(hours)]
+        row = [Cell(name, float(target)), figure(hours)]
         if watts:
             kilowatt_hours = hours * watts / 1000
             row.append(figure(float(f"{kilowatt_hours:.2g}")))  # Only two digits are certain.

@@ -81,6 +81,7 @@ def row_of(record: Record) -> dict[str, Any]:
         "samples_per_second": record.per_second("samples"),
         "tokens_per_second": tokens,
         "tokens_per_step": record.per_step("tokens"),
+        "trained_tokens_per_step": record.per_step("trained_tokens"),
         "seconds_per_step": record.seconds_per_step,
         "peak_memory_gib": gib("peak"),
         "memory_kind": memory and memory.kind,

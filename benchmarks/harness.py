@@ -22,11 +22,16 @@ from sweep.launch.progress import Progress
 from sweep.records.record import Record
 from sweep.runs.coordinator import Attempt, Coordinator
 
+_LORA = "model.lora.r=16 model.lora.target_modules=all-linear global_batch_size=8 memory_cap=12GiB"
 JOBS = {
     "A": "model=gpt2-124m global_batch_size=512 memory_cap=16GiB",
     "B": "model=llama-50m global_batch_size=128",
     "C": "model=llama-1b global_batch_size=16 memory_cap=40GiB",
     "D": "model=gpt2-124m global_batch_size=512",
+}
+LORA_JOBS = {
+    "F": f"model=llama-1b {_LORA}",
+    "G": f"model=llama-8b {_LORA} model.quantize=nf4",
 }
 HAND_PICKED = {  # for plain_loop.measure
     "A": ("gpt2-124m", 16, 32, "blocks"),

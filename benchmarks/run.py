@@ -1,6 +1,6 @@
 """Run benchmarks on one GPU, and print their tables.
 
-python benchmarks/run.py agreement jobs settings batching parallel curves
+python benchmarks/run.py agreement jobs settings batching parallel curves fine_tuning
 
 Everything is compiled first, side by side. Then each trial is timed alone.
 """
@@ -10,7 +10,7 @@ import importlib
 import plain_loop
 from harness import in_processes, open_bench, parse_options
 
-NAMES = ("agreement", "jobs", "settings", "batching", "parallel", "curves")
+NAMES = ("agreement", "jobs", "settings", "batching", "parallel", "curves", "fine_tuning")
 
 
 def main() -> None:

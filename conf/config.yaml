@@ -53,6 +53,7 @@ tune:
 train:
   steps: 1000             # also the length of the learning-rate schedule
   tokens: null            # stop at this many tokens, in place of `steps`
+  epochs: null            # passes over the data, in place of `steps`
   eval_every: 100         # steps; null turns evaluation off
   eval_examples: 256      # most held-out examples in one evaluation
   checkpoint_every: 500   # steps; one is also written at the end and on SIGTERM

@@ -10,6 +10,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from sweep import cli
 from sweep.config.request import Request
 from sweep.launch.launcher import modules_to_preload
 from sweep.launch.local import LocalLauncher
@@ -62,6 +63,21 @@ def shared_launcher(launcher, monkeypatch):
     monkeypatch.setattr("sweep.runs.coordinator.choose_launcher", lambda *_, **__: launcher)
     monkeypatch.setattr(launcher, "close", lambda: None)
     monkeypatch.setattr(launcher, "hold", lambda devices: None)
+
+
+@pytest.fixture
+def command(shared_launcher, capsys, monkeypatch):
+    """The command line in this process: check its exit status, and give all that it printed."""
+    monkeypatch.setattr(cli, "_treat_signals_as_ctrl_c", lambda: None)
+
+    def command(*words, status=0):
+        capsys.readouterr()
+        code = cli.main([str(word) for word in words])
+        printed = capsys.readouterr()
+        assert code == status, printed.err + printed.out
+        return printed.err + printed.out
+
+    return command
 
 
 @pytest.fixture

@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 from sweep.base.errors import BadInput
-from sweep.data import jsonl
+from sweep.data import containers, jsonl
+from sweep.data.forms import Reading
+from sweep.data.scan import scan
 from sweep.data.tokenizer import Tokenizer
 from tests.commands import write_jsonl
 
@@ -16,8 +18,9 @@ LINES = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text i
 
 
 def read(path, field=None, tokenizer="bytes"):
-    (scanned,) = jsonl.scan(path, field, None, Tokenizer(tokenizer))
-    return [scanned.column[index].tolist() for index in range(len(scanned.column.lengths))]
+    reading = Reading(task="causal-lm", tokenizer=Tokenizer(tokenizer), field=field)
+    column = scan([path], reading, always_jsonl=True).inputs
+    return [column[index].tolist() for index in range(len(column.lengths))]
 
 
 @pytest.mark.parametrize(
@@ -93,8 +96,10 @@ def test_an_id_beyond_the_vocabulary_is_named_by_its_line(build, tmp_path):
 
 def test_a_file_is_scanned_once_until_it_changes(tmp_path, monkeypatch):
     path, opened = tmp_path / "data.jsonl", []
-    original = jsonl.open_text
-    monkeypatch.setattr(jsonl, "open_text", lambda *a, **k: opened.append(1) or original(*a, **k))
+    original = containers.open_text
+    monkeypatch.setattr(
+        containers, "open_text", lambda *a, **k: opened.append(1) or original(*a, **k)
+    )
     write_jsonl(path, [{"ids": [1, 2]}])
     assert read(path, "ids") == read(path, "ids") == [[1, 2]]
     assert len(opened) == 1

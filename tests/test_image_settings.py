@@ -56,8 +56,8 @@ def test_a_study_tries_channels_last_and_apply_and_the_report_know_it(shared_lau
 
 
 def test_the_exports_know_both():
+    assert "'benchmark': True" in exports(attempt("cudnn_benchmark=true"))["lightning_trainer.py"]
     files = exports(attempt("channels_last=true cudnn_benchmark=true"))
-    assert "'benchmark': True" in files["lightning_trainer.py"]
     assert "channels_last=true" in files["lightning_trainer.py"]
     assert "cudnn_benchmark=true" in files["training_arguments.py"]
 

@@ -4,4 +4,4 @@ defaults: [_shared/batching, _self_]
 kind: tokens
 path: null
 eval_path: null
-dtype: null         # of a .bin file without a header; null: uint16
+dtype: null         # of a .bin file without a header; null: the widest type that gives valid ids

@@ -6,18 +6,17 @@ from pathlib import Path
 
 from sweep.base.errors import BadInput
 from sweep.base.fingerprint import fingerprint
+from sweep.catalog.data_files import data_files
 from sweep.catalog.spec import TrialSpec
+
+_DATA_KEYS = ("path", "eval_path")
 
 
 def check_files(spec: TrialSpec) -> None:
-    missing = []
-    for key in ("path", "eval_path"):
-        path = getattr(spec.data, key, None)
-        if path is not None and not Path(path).expanduser().is_file():
-            missing.append(f"data.{key}: {path} is not a file")
-    missing += spec.model.missing_files()
-    if missing:
-        raise BadInput(f"{missing[0]}; check the path from {Path.cwd()}.")
+    for key in _DATA_KEYS:
+        data_files(spec.data, key)
+    if missing := next(spec.model.missing_files(), None):
+        raise BadInput(f"{missing}; check the path from {Path.cwd()}.")
 
 
 def named_files(specs: Iterable[TrialSpec]) -> dict[str, str]:
@@ -25,6 +24,7 @@ def named_files(specs: Iterable[TrialSpec]) -> dict[str, str]:
     names: set[str | None] = set()
     for spec in specs:
         names.update((spec.script or spec.model).possible_files())
-        names.update(getattr(spec.data, key, None) for key in ("path", "eval_path", "tokenizer"))
+        names.update(str(file) for key in _DATA_KEYS for file in data_files(spec.data, key))
+        names.add(getattr(spec.data, "tokenizer", None))
     paths = (Path(name).expanduser().resolve() for name in sorted(filter(None, names)))
     return {str(path): fingerprint(path) for path in paths if os.path.isfile(path)}

@@ -56,13 +56,23 @@ class SyntheticData(_Batching):
 
 
 @dataclass(frozen=True, kw_only=True)
-class JsonlData(_Batching):
-    kind: Literal["jsonl"]
+class ExampleData(_Batching):
     path: str
     eval_path: str | None
     field: str | None
     label_field: str | None
     tokenizer: str | None
+    train_on: Literal["responses", "all"] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class JsonlData(ExampleData):
+    kind: Literal["jsonl"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileData(ExampleData):
+    kind: Literal["file"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,7 +83,7 @@ class TokenData(_Batching):
     dtype: Literal["uint8", "uint16", "uint32", "int16", "int32", "int64"] | None
 
 
-Data = Annotated[SyntheticData | JsonlData | TokenData, Discriminator("kind")]
+Data = Annotated[SyntheticData | JsonlData | FileData | TokenData, Discriminator("kind")]
 
 
 @dataclass(frozen=True, kw_only=True)

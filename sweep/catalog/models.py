@@ -54,6 +54,14 @@ class ModelSource(Group):
         """Modules that every worker would import, and that are known to survive a fork."""
         return []
 
+    def about_weights(self) -> tuple[str, str | None]:
+        """What `train` says of the weights that it starts from, and a warning if it has one."""
+        return "The weights are random.", None
+
+    def leaner(self) -> list[dict[str, Any]]:
+        """Overrides that train or store less of the model, mildest first."""
+        return []
+
 
 @dataclass(frozen=True, kw_only=True)
 class GptModel(ModelSource):
@@ -84,6 +92,7 @@ class HfModel(ModelSource):
     trust_remote_code: Flag
     imports: tuple[str, ...] | str
     lora: dict[str, Any]
+    quantize: Literal["nf4"] | None
     seq_len: Count
 
     computes_loss = True
@@ -93,6 +102,35 @@ class HfModel(ModelSource):
             yield "model=hf needs model.name: a Hub name, a folder or a config.json."
         if self.pretrained and not self.name:
             yield "model.pretrained=true needs model.name, which says whose weights to load."
+        if self.lora and self.adapter:
+            yield f"{self.name} is an adapter with settings of its own; leave model.lora out."
+        if self.quantize and not self.has_adapter:
+            yield "model.quantize freezes the weights, so it needs an adapter; add model.lora.r=16."
+
+    @property
+    def adapter(self) -> Path | None:
+        """The folder that `name` stands for, if it holds one of peft's adapters."""
+        folder = Path(self.name or "").expanduser()
+        return folder if self.name and (folder / "adapter_config.json").is_file() else None
+
+    @property
+    def has_adapter(self) -> bool:
+        return bool(self.lora or self.adapter)
+
+    def about_weights(self) -> tuple[str, str | None]:
+        note = _loaded_or_random(self.name, self.pretrained)
+        if self.pretrained or not self.has_adapter:
+            return note, None
+        return note, (
+            "The adapter trains on random weights, so it will be of no use. To fine-tune, "
+            f"{'add' if self.name else 'give model.name and'} model.pretrained=true."
+        )
+
+    def leaner(self) -> list[dict[str, Any]]:
+        lora = {"model.lora.r": 16, "model.lora.target_modules": "all-linear"}
+        if self.has_adapter:
+            return [] if self.quantize else [{"model.quantize": "nf4"}]
+        return [lora, lora | {"model.quantize": "nf4"}]
 
     def missing_files(self) -> Iterator[str]:
         name = self.name or ""
@@ -101,7 +139,8 @@ class HfModel(ModelSource):
             yield f"model.name: {name} does not exist"
 
     def possible_files(self) -> list[str]:
-        return [self.name, f"{self.name}/config.json"] if self.name else []
+        inside = ("config.json", "adapter_config.json", "adapter_model.safetensors")
+        return [self.name, *(f"{self.name}/{name}" for name in inside)] if self.name else []
 
     def libraries(self) -> list[str]:
         return _TRANSFORMERS
@@ -117,6 +156,9 @@ class TimmModel(ModelSource):
 
     def libraries(self) -> list[str]:
         return ["timm"]
+
+    def about_weights(self) -> tuple[str, str | None]:
+        return _loaded_or_random(self.name, self.pretrained), None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,6 +183,9 @@ class CustomModel(ModelSource):
     def possible_files(self) -> list[str]:
         return [self.source]
 
+    def about_weights(self) -> tuple[str, str | None]:
+        return f"The weights are as {self.factory} makes them.", None
+
     def libraries(self) -> list[str]:
         path = Path(self.source)
         code = path.read_text(errors="replace") if path.is_file() else ""
@@ -149,6 +194,12 @@ class CustomModel(ModelSource):
         imported = re.findall(r"^\s*(?:import|from) (\w+)", code, re.MULTILINE)
         known = {"transformers": _TRANSFORMERS, "timm": ["timm"]}
         return [module for name in imported for module in known.get(name, [])]
+
+
+def _loaded_or_random(name: str | None, pretrained: bool) -> str:
+    if pretrained:
+        return f"The weights are loaded from {name}."
+    return "The weights are random" + ("; model.pretrained=true would load them." if name else ".")
 
 
 Model = Annotated[GptModel | HfModel | TimmModel | CustomModel, Discriminator("kind")]

@@ -57,6 +57,7 @@ class Tune:
 class Train:
     steps: Count
     tokens: Count | None
+    epochs: Positive | None
     eval_every: Count | None
     eval_examples: Count
     checkpoint_every: Count | None
@@ -101,6 +102,9 @@ class TrialSpec:
     train: Train
     report: Report
     script: Script | None = None
+    # This is no setting. A run that began in format 1 keeps that version's tokens, held-out
+    # examples and fp32 frozen weights, so that its old and new figures are of the same work.
+    as_format_1: bool = False
 
     def leaves(self, key: str) -> bool:
         """Whether a speed setting is left to the user's own script."""
@@ -123,8 +127,9 @@ class TrialSpec:
         return cast(Parallel, self.speed["parallel"])
 
 
-_FIELDS = {each.name for each in fields(TrialSpec)} - {"speed"}
+_FIELDS = {each.name for each in fields(TrialSpec)} - {"speed", "as_format_1"}
 KEYS = frozenset({*_FIELDS, *SETTINGS})
+FORMAT_1_MARK = "began in format 1"  # a key of such a run's manifest, and of its workers' configs
 
 
 def _typed(config: dict[str, Any]) -> TrialSpec:
@@ -133,7 +138,7 @@ def _typed(config: dict[str, Any]) -> TrialSpec:
         return _typed_script(config)
     speed = {key: check(each.values, config.get(key), key) for key, each in SETTINGS.items()}
     given = {key: value for key, value in config.items() if key in _FIELDS}
-    return build(TrialSpec, given | {"speed": speed})
+    return build(TrialSpec, given | {"speed": speed, "as_format_1": FORMAT_1_MARK in config})
 
 
 def _typed_script(config: dict[str, Any]) -> TrialSpec:
@@ -209,5 +214,9 @@ def _problems(spec: TrialSpec) -> Iterator[str]:
             "With packing, batch_size counts rows of seq_len tokens."
         )
     if isinstance(spec.data, TokenData) and packs:
-        yield "data.batching=pack needs documents, and a flat token file has none; use data=jsonl."
+        yield "data.batching=pack needs documents, and a flat token file has none; use data=file."
+    if getattr(spec.model, "quantize", None) and spec.parallel.kind == "fsdp":
+        yield "FSDP cannot shard 4-bit weights; use parallel=ddp."
+    if spec.train.tokens and spec.train.epochs:
+        yield "train.tokens and train.epochs both set the run's length; give only one of them."
     yield from spec.model.problems(spec.seq_len)

@@ -22,16 +22,19 @@ def run_training(request: Request, progress: Progress) -> Path:
     if request.swept:
         raise BadInput(f"{request.swept[0]} is a list, and `train` runs one configuration.")
     trial = request.trial(request.first, verb="train")
-    if "train.steps" in request.axes and trial.spec.train.tokens:
-        raise BadInput("train.tokens stands in place of train.steps; give only one of them.")
+    lengths = [key for key in ("tokens", "epochs") if getattr(trial.spec.train, key)]
+    if "train.steps" in request.axes and lengths:
+        raise BadInput(f"train.{lengths[0]} stands in place of train.steps; give only one of them.")
     for key in ("repeats", "profile", "time_budget", "timeout"):
         if key in request.axes:
             progress.warn(f"{key} is for trials, and has no effect on `train`.")
     promise = _promise(request, trial)
+    weights, doubt = trial.spec.model.about_weights()
 
     def with_promise(record: Record) -> Record:
         note = record.training and dataclasses.replace(record.training, promise=promise)
-        return dataclasses.replace(record, training=note)
+        warnings = record.warnings | {"random_base": doubt} if doubt else record.warnings
+        return dataclasses.replace(record, training=note, warnings=warnings)
 
     folder = folder_for(trial.spec.out, "train")
     with open_run(request, "train", [trial], folder, progress) as run:
@@ -39,12 +42,19 @@ def run_training(request: Request, progress: Progress) -> Path:
         done = max((record.training.steps for record in earlier if record.training), default=0)
         is_finished = False  # a script runs again, and decides for itself whether it resumes
         if earlier and not trial.spec.script:
-            if not trial.spec.train.tokens and done > trial.spec.train.steps:
+            if not lengths and done > trial.spec.train.steps:
                 raise BadInput(
                     f"out={folder} has trained {done:,} steps already; raise train.steps."
                 )
             is_finished = earlier[-1].ok and earlier[-1].config["train"] == trial.config["train"]
         if not is_finished:
+            if not trial.spec.script:
+                resumes = any(folder.glob("checkpoints/step-*"))
+                progress.note(
+                    "The weights are those of the last checkpoint." if resumes else weights
+                )
+            if doubt:
+                progress.warn(doubt)
             saved = yaml.safe_dump(trial.config | {"out": None}, sort_keys=False)
             write_atomically(folder / "config.yaml", saved)
             run.compile_ahead([trial])

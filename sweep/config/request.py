@@ -151,6 +151,19 @@ class Request:
     def command(self, verb: str = "") -> str:
         return self._command(verb, self.multirun, self.overrides)
 
+    def command_with(self, verb: str, settings: Sequence[Setting]) -> str:
+        """The command for a new run, in which `settings` replace what was given for their keys."""
+        keys = {"out", *(each.key for each in settings)}
+        keys |= {f"tune.start.{key}" for key in keys}
+        kept = [
+            str(each) for key, (each, *more) in self.axes.items() if key not in keys and not more
+        ]
+        lists = [
+            line for line in self.overrides if line.partition("=")[0].lstrip("+") in self.swept
+        ]
+        lists = [line for line in lists if line.partition("=")[0] not in keys]
+        return self._command(verb, self.multirun, [*kept, *lists, *map(str, settings)])
+
     def _command(self, verb: str, multirun: bool, overrides: Sequence[str]) -> str:
         words = ["python", "-m", "sweep"]
         if verb:

@@ -15,6 +15,8 @@ _LLM_C_MAGIC = {20240520: "uint16", 20240801: "uint32"}
 _LLM_C_HEADER_BYTES = 1024
 # Random tokens avoid this many of the lowest ids, which are usually padding, start and end.
 _SPECIAL_IDS = 4
+_SAMPLE_BYTES = 2**20
+_LARGEST_VOCABULARY = 2**19  # twice that of the largest common models
 _PIECE_TOKENS = 2**25  # a file is scanned in pieces of this size, to keep memory bounded
 
 
@@ -56,6 +58,24 @@ class RandomTokens:
         if self._end_id is not None and self._end_id < self._vocab_size:
             ids[-1] = self._end_id
         return ids
+
+
+def likely_type(path: Path, vocab_size: int | None) -> str | None:
+    """The type of a .bin file without a header: the widest in which it begins with valid ids.
+
+    Narrow ids that are read as wide ones join into huge numbers. The other way round, every id
+    would look valid, and most would be 0.
+    """
+    with path.open("rb") as file:
+        start = file.read(_SAMPLE_BYTES)
+    if path.suffix == ".npy" or int.from_bytes(start[:4], "little") in _LLM_C_MAGIC:
+        return None
+    for name in ("int64", "uint32"):
+        if start and path.stat().st_size % np.dtype(name).itemsize == 0:
+            ids = np.frombuffer(start, dtype=name)
+            if ids.min() >= 0 and 0 < ids.max() < max(vocab_size or 0, _LARGEST_VOCABULARY):
+                return name
+    return None
 
 
 def flat_file(path: Path, dtype: str | None, seq_len: int) -> tuple[Ragged, int]:

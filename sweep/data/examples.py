@@ -10,6 +10,7 @@ from sweep.catalog.spec import TrialSpec
 
 SYNTHETIC_EXAMPLES = 2**14  # the size of a made-up dataset, whose examples are drawn on demand
 _HELD_OUT_ONE_IN = 20  # without evaluation data, one example in this many is set aside
+_SPLIT_STREAM = 2  # a part of the seed, so that the split is drawn apart from the shuffle
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,8 +46,17 @@ class Examples:
         return self.lengths if self.tokens is None else self.tokens
 
 
-def held_out_count(examples: int, spec: TrialSpec) -> int:
-    """How many examples to set aside from the end: a twentieth, up to train.eval_examples."""
+def split_off(examples: int, spec: TrialSpec) -> list[np.ndarray]:
+    """The indices to train on and, if there are enough, those to evaluate on.
+
+    The second are a twentieth, up to train.eval_examples. They are drawn, as a file may be sorted.
+    """
+    indices = np.arange(examples)
     if examples <= 1:
-        return 0
-    return min(spec.train.eval_examples, max(examples // _HELD_OUT_ONE_IN, 1))
+        return [indices]
+    count = min(spec.train.eval_examples, max(examples // _HELD_OUT_ONE_IN, 1))
+    held = indices[-count:]
+    if not spec.as_format_1:
+        generator = np.random.default_rng([spec.seed, 0, _SPLIT_STREAM])
+        held = np.sort(generator.choice(examples, count, replace=False))
+    return [np.delete(indices, held), held]

@@ -1,6 +1,7 @@
 """Turn text into ids and back. The tokenizer is loaded only when it is needed."""
 
 import functools
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ class Tokenizer:
     trust_remote_code: bool = False
 
     @functools.cached_property
-    def _loaded(self) -> Any:
+    def loaded(self) -> Any:
         transformers = optional_import("transformers", "hf")
         path = Path(self.name).expanduser()
         try:
@@ -38,18 +39,44 @@ class Tokenizer:
         path = Path(self.name).expanduser()
         if self.name == BYTES or not path.exists():
             return [self.name]
-        files = [path] if path.is_file() else sorted(path.glob("tokenizer*"))
+        files = (
+            [path] if path.is_file() else sorted([*path.glob("tokenizer*"), *path.glob("chat_t*")])
+        )
         return [str(path.resolve()), *map(fingerprint, files)]
+
+    @functools.cached_property
+    def chat_template(self) -> str:
+        if self.name == BYTES or not self.loaded.chat_template:
+            return ""
+        return str(self.loaded.get_chat_template())
+
+    @functools.cached_property
+    def closing_tokens(self) -> int:
+        """How many special tokens it puts after a text, as BERT's does with [SEP]."""
+        if self.name == BYTES:
+            return 0
+        is_special = self.loaded("a", return_special_tokens_mask=True)["special_tokens_mask"]
+        return len(is_special) - len(bytes(is_special).rstrip(b"\1"))
+
+    @functools.cached_property
+    def end_of_text(self) -> str:
+        """What to add to a text. It is empty if there is no such token, or it is added anyway."""
+        return "" if self.name == BYTES or self.closing_tokens else self.loaded.eos_token or ""
+
+    @functools.cached_property
+    def special_token(self) -> re.Pattern[str]:
+        tokens = sorted({*self.loaded.get_added_vocab(), *self.loaded.all_special_tokens}, key=len)
+        return re.compile(rf"\s*({'|'.join(map(re.escape, reversed(tokens)))})")
 
     def encode(self, texts: list[str]) -> list[Any]:
         if self.name == BYTES:
             return [memoryview(text.encode(errors="replace")) for text in texts]
-        return list(self._loaded(texts, return_attention_mask=False, verbose=False)["input_ids"])
+        return list(self.loaded(texts, return_attention_mask=False, verbose=False)["input_ids"])
 
     def decode(self, ids: list[int]) -> str:
         if self.name == BYTES:
             return bytes(min(token, _LARGEST_BYTE) for token in ids).decode(errors="replace")
-        return str(self._loaded.decode(ids))
+        return str(self.loaded.decode(ids))
 
     def mask_id(self) -> int | None:
-        return None if self.name == BYTES else self._loaded.mask_token_id
+        return None if self.name == BYTES else self.loaded.mask_token_id

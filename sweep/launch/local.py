@@ -88,6 +88,8 @@ class LocalLauncher:
         supervisor = Supervisor(self.server, [order], None, seconds)
         while not supervisor.is_over():
             self.server.poll(POLL_SECONDS)
+            if progress := supervisor.workers[0].fields.get("progress"):
+                self._listener.running("Starting", progress)
         fields = merge_ranks(supervisor.outcomes())
         if fields.get("bad_input"):
             raise BadInput(fields["message"])

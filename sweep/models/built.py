@@ -9,6 +9,8 @@ from torch import nn
 from sweep.data.examples import Examples
 from sweep.models.workload import Workload
 
+Saver = Callable[[str, dict[str, Any]], None]  # takes a folder, and the model's state
+
 
 @dataclass(frozen=True, kw_only=True)
 class Built:
@@ -21,7 +23,10 @@ class Built:
     flops_per_token: float | None = None
     files: tuple[str, ...] = ()  # the paths of the user's code and data
     warnings: dict[str, str] = field(default_factory=dict)
-    save_pretrained: Callable[[str, dict[str, Any]], None] | None = None
+    # With an adapter: the parameters without it. The frozen ones can then be built anew, so a
+    # checkpoint leaves them out.
+    base_parameters: int | None = None
+    save_pretrained: Saver | None = None
 
 
 def decoder_flops_per_token(

@@ -20,8 +20,9 @@ from sweep.catalog.groups import SyntheticData
 from sweep.catalog.models import CustomModel
 from sweep.catalog.spec import TrialSpec
 from sweep.data.collate import predicted_tokens
-from sweep.data.examples import Examples, held_out_count
-from sweep.data.text import Vocabulary, text_data
+from sweep.data.examples import Examples, split_off
+from sweep.data.reader import Vocabulary
+from sweep.data.text import text_data
 from sweep.models.built import Built
 from sweep.models.workload import Workload
 
@@ -154,16 +155,15 @@ def _own_examples(
     examples = examples_of(workload.dataset, None if measure else workload.lengths)
     if not hold_out or held_out is not None:
         return examples, held_out
-    count = held_out_count(len(workload.dataset), spec)
-    if not count:
+    parts = split_off(len(workload.dataset), spec)
+    if len(parts) == 1:
         return examples, None
 
-    def subset(part: slice) -> Examples:
-        indices = range(len(workload.dataset))[part]
-        lengths = None if examples.lengths is None else examples.lengths[part]
-        return examples_of(Subset(workload.dataset, indices), lengths)
+    def subset(indices: np.ndarray) -> Examples:
+        lengths = None if examples.lengths is None else examples.lengths[indices]
+        return examples_of(Subset(workload.dataset, indices.tolist()), lengths)
 
-    return subset(slice(None, -count)), subset(slice(-count, None))
+    return subset(parts[0]), subset(parts[1])
 
 
 def _on_our_data(
@@ -172,7 +172,7 @@ def _on_our_data(
     if isinstance(spec.data, SyntheticData):
         raise BadInput(
             "The Workload has neither `batch` nor `dataset`; give it one, "
-            "or use data=jsonl or data=tokens."
+            "or use data=file or data=tokens."
         )
     data = text_data(spec, "causal-lm", Vocabulary(), hold_out, collate=workload.collate)
     if workload.weight is None and workload.collate is None:

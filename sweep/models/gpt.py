@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from sweep.catalog.models import GptModel
 from sweep.catalog.spec import TrialSpec
 from sweep.data.collate import IGNORED, predicted_tokens
-from sweep.data.text import Vocabulary, text_data
+from sweep.data.reader import Vocabulary
+from sweep.data.text import text_data
 from sweep.models.built import Built, decoder_flops_per_token
 from sweep.models.generate import sampler
 from sweep.models.packed_attention import packed_attention

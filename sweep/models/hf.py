@@ -1,23 +1,29 @@
 """Hugging Face models as workloads."""
 
+import contextlib
 import dataclasses
 from typing import Any
 
 import torch
 from torch import nn
 
-from sweep.base.errors import BadInput, Unsupported, optional_import
+from sweep.base.errors import BadInput
 from sweep.catalog.models import HfModel
 from sweep.catalog.spec import TrialSpec
 from sweep.data.collate import labelled_tokens, predicted_tokens
-from sweep.data.text import Vocabulary, text_data
-from sweep.models.built import Built, decoder_flops_per_token
+from sweep.data.reader import Vocabulary, class_names, tokenizer_for
+from sweep.data.text import text_data
+from sweep.data.tokenizer import BYTES, Tokenizer
+from sweep.models.built import Built, Saver, decoder_flops_per_token
 from sweep.models.generate import sampler
-from sweep.models.hf_config import TASKS, config_file, find_task, load_config
+from sweep.models.hf_classes import fit_classes
+from sweep.models.hf_config import config_file, find_task, load_config
 from sweep.models.hf_packing import allow_packing
+from sweep.models.hf_weights import base_of, instantiate, with_adapter
 from sweep.models.images import image_examples
 from sweep.models.workload import Workload
-from sweep.speed.structure import find_head, find_layers
+from sweep.speed.precision import resolve_precision
+from sweep.speed.structure import count_parameters, find_head, find_layers
 
 # The images of a model whose config does not describe them are ImageNet's usual: 224 x 224, RGB.
 _DEFAULT_IMAGE_SIZE = 224
@@ -30,20 +36,33 @@ _WEIGHTS = {
 }
 
 
-def build(spec: TrialSpec, named: HfModel, device: torch.device, hold_out: bool) -> Built:
+def build(spec: TrialSpec, given: HfModel, device: torch.device, hold_out: bool) -> Built:
+    named = base_of(given)
     config = load_config(named)
     task = find_task(named, config)
     text = config.get_text_config()
-    text.use_cache = False
+    used_cache, text.use_cache = getattr(text, "use_cache", None), False
     if task in ("sequence-classification", "seq2seq-lm"):
         if getattr(text, "pad_token_id", None) is None:
             text.pad_token_id = 0
         if task == "seq2seq-lm" and getattr(text, "decoder_start_token_id", None) is None:
             text.decoder_start_token_id = text.pad_token_id
-    base = _instantiate(named, config, task, device)
+    if getattr(config, "quantization_config", None) and not given.has_adapter:
+        raise BadInput(f"{named.name} is quantized, so it needs an adapter; add model.lora.r=16.")
+    own_tokenizer = None if task == "image-classification" else _own_tokenizer(given)
+    tokenizer = tokenizer_for(spec, own_tokenizer, named.trust_remote_code)
+    class_ids = {}
+    if task == "sequence-classification":
+        class_ids = fit_classes(config, named, class_names(spec, tokenizer))
+    dtype = torch.float32
+    is_lean = given.has_adapter and not spec.as_format_1
+    if is_lean and device.type != "meta":
+        dtype = resolve_precision(spec.precision, device).compute
+    base = instantiate(named, config, task, device, dtype)
+    base_parameters = count_parameters(base) if is_lean else None
     if spec.data.batching == "pack" and task == "causal-lm" and device.type != "meta":
         allow_packing(base)
-    model = _with_lora(base, named.lora, task) if named.lora else base
+    model = with_adapter(base, given, task, device) if given.has_adapter else base
     workload = Workload(
         model=model,
         loss=lambda model, batch: model(**batch).loss,
@@ -52,17 +71,21 @@ def build(spec: TrialSpec, named: HfModel, device: torch.device, hold_out: bool)
         head=find_head(base) if task in _WEIGHTS else None,
     )
     path = config_file(named)
-    files = (str(path),) if path else ()
-
-    def save(folder: str, state: dict[str, Any]) -> None:
-        model.save_pretrained(folder, state_dict=state)
-
+    built = Built(
+        workload=workload,
+        files=(str(path),) if path else (),
+        base_parameters=base_parameters,
+        save_pretrained=_saver(model, base, used_cache, tokenizer),
+    )
     if task == "image-classification":
         size = getattr(config, "image_size", _DEFAULT_IMAGE_SIZE)
         channels = getattr(config, "num_channels", _DEFAULT_CHANNELS)
         examples = image_examples(spec, channels, size, config.num_labels)
-        return Built(workload=workload, examples=examples, files=files, save_pretrained=save)
-    data = text_data(spec, task, _vocabulary(named, base, text, task), hold_out)
+        return dataclasses.replace(built, examples=examples)
+    vocabulary = dataclasses.replace(
+        _vocabulary(named, base, text, task), tokenizer=own_tokenizer, class_ids=class_ids
+    )
+    data = text_data(spec, task, vocabulary, hold_out)
     flops = None
     if task == "causal-lm":
         sample = sampler(data, lambda model, ids: model(input_ids=ids).logits)
@@ -73,54 +96,31 @@ def build(spec: TrialSpec, named: HfModel, device: torch.device, hold_out: bool)
             flops = decoder_flops_per_token(
                 model, layers=text.num_hidden_layers, attention_width=width, examples=data.examples
             )
-    return Built(
+    return dataclasses.replace(
+        built,
         workload=workload,
         examples=data.examples,
         held_out=data.held_out,
         seq_len=data.seq_len,
         flops_per_token=flops,
-        files=files + data.files,
+        files=built.files + data.files,
         warnings=data.warnings,
-        save_pretrained=save,
     )
 
 
-def _instantiate(named: HfModel, config: Any, task: str, device: torch.device) -> Any:
-    auto_class = getattr(optional_import("transformers", "hf"), TASKS[task][0])
-    # Whatever type a checkpoint was saved in, `precision` decides what trains.
-    options = {"dtype": torch.float32, "trust_remote_code": named.trust_remote_code}
-    if named.pretrained and device.type != "meta":
-        path = config_file(named)
-        try:
-            source = str(path.parent) if path else named.name
-            return auto_class.from_pretrained(source, config=config, **options).train()
-        except OSError as error:
-            reason = str(error).strip().splitlines()[0]
-            raise BadInput(f"model.pretrained=true, but {named.name}: {reason}") from None
-    try:
-        with device:
-            return auto_class.from_config(config, **options)
-    except ValueError as error:
-        if "trust_remote_code" in str(error):
-            raise BadInput(
-                f"{named.name} runs code of its own. If you trust it, "
-                "add model.trust_remote_code=true."
-            ) from None
-        raise BadInput(f"model.config does not describe a valid model: {error}") from None
+def _saver(model: Any, base: Any, used_cache: bool | None, tokenizer: Tokenizer) -> Saver:
+    def save(folder: str, state: dict[str, Any]) -> None:
+        if used_cache is not None:  # it was turned off for training
+            base.config.get_text_config().use_cache = used_cache
+            if generation := getattr(base, "generation_config", None):
+                generation.use_cache = used_cache
+        model.save_pretrained(folder, state_dict=state)
+        # A model that trained on ids may have no tokenizer, and its weights are saved by now.
+        with contextlib.suppress(BadInput):
+            if tokenizer.name != BYTES:
+                tokenizer.loaded.save_pretrained(folder)
 
-
-def _with_lora(model: nn.Module, arguments: dict[str, Any], task: str) -> Any:
-    peft = optional_import("peft", "lora")
-    # A new classifier has to train along with the adapters.
-    kind = "SEQ_CLS" if task == "sequence-classification" else None
-    heads = ["classifier"] if task == "image-classification" else None
-    try:
-        config = peft.LoraConfig(**{"task_type": kind, "modules_to_save": heads, **arguments})
-        return peft.get_peft_model(model, config)
-    except (TypeError, ValueError) as error:
-        raise BadInput(f"model.lora does not fit this model: {error}") from None
-    except ImportError as error:
-        raise Unsupported(f"peft cannot run here: {error}") from None
+    return save
 
 
 def _vocabulary(named: HfModel, model: Any, text: Any, task: str) -> Vocabulary:
@@ -138,13 +138,15 @@ def _vocabulary(named: HfModel, model: Any, text: Any, task: str) -> Vocabulary:
         pad_id=getattr(text, "pad_token_id", None) or 0,
         end_id=end if isinstance(end, int) and task == "sequence-classification" else None,
         classes=text.num_labels,
-        tokenizer=_own_tokenizer(named),
         trust_remote_code=named.trust_remote_code,
     )
 
 
 def _own_tokenizer(named: HfModel) -> str | None:
     """Where the model's tokenizer is: under its Hub name, or beside its local config, if at all."""
+    if named.adapter and any(named.adapter.glob("tokenizer*")):
+        return str(named.adapter)
+    named = base_of(named)
     path = config_file(named)
     if path is None:
         return named.name

@@ -8,6 +8,7 @@ from sweep.base.errors import BadInput
 from sweep.catalog.models import KINDS
 from sweep.catalog.spec import TrialSpec
 from sweep.models.built import Built
+from sweep.speed.structure import count_parameters
 
 _BUILDERS = {kind: import_module(f"sweep.models.{kind}") for kind in KINDS}
 
@@ -19,7 +20,7 @@ def load_workload(spec: TrialSpec, device: torch.device, *, hold_out: bool = Fal
     """
     model = spec.model
     built: Built = _BUILDERS[model.kind].build(spec, model, device, hold_out)
-    count = sum(parameter.numel() for parameter in built.workload.model.parameters())
+    count = built.base_parameters or count_parameters(built.workload.model)
     if model.parameters not in (None, count):
         raise BadInput(
             f"model={model.preset} has {count:,} parameters, but model.parameters states "

@@ -21,7 +21,7 @@ class Workload:
         batch: `batch(size)` gives tensors in any nesting. It is called a few times, seeded,
             before timing.
         dataset: Stands in place of `batch`; needs `len` and indexing. Loading is timed.
-            With neither, batches come from `data=jsonl` or `data=tokens`.
+            With neither, batches come from `data=file` or `data=tokens`.
         collate: Makes a batch from a list of examples. Default: torch's.
         lengths: Each example's length: a sequence, or a function of an example. Needed for
             `token_budget`, and to certify memory on the longest batch.

@@ -93,6 +93,11 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         ) from None
 
 
+def format_of(folder: Path) -> int:
+    """The format version of a run.json that `read_manifest` has read."""
+    return int(json.loads((folder / "run.json").read_text(encoding="utf-8"))["format_version"])
+
+
 def existing_folders(names: list[str]) -> list[Path]:
     for name in names:
         if not Path(name).is_dir():

@@ -28,6 +28,7 @@ class Block:
     micro_batches: Natural = 0  # on one rank
     tokens: Natural | None = None
     padded_tokens: Natural | None = None
+    trained_tokens: Natural | None = None  # those that have a loss
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,6 +98,8 @@ class Facts:
     passes: int = 1
     samples_per_step: int | None = None
     longest_example: int | None = None
+    epoch_samples: int | None = None  # in the user's own data
+    epoch_tokens: int | None = None
     truncated_examples: int = 0
     varied_shapes: bool = False
     has_layers: bool = False
@@ -116,6 +119,13 @@ class Kernel:
 
 
 @dataclass(frozen=True, kw_only=True)
+class WayOut:
+    changes: str  # as overrides
+    keeps_maths: bool
+    command: str  # tunes with them
+
+
+@dataclass(frozen=True, kw_only=True)
 class StudyNote:
     """What `tune` made of an attempt."""
 
@@ -128,6 +138,8 @@ class StudyNote:
     # How far a script's first loss and gradients are from the untouched script's, as shares.
     # `noise` is what rounding alone does to the gradients. None: not checked.
     maths: dict[str, float | None] | None = None
+    # After nothing has fitted, an attempt with these overrides is no point of the search.
+    way_out: WayOut | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

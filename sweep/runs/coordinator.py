@@ -16,6 +16,7 @@ from sweep.base.checking import build
 from sweep.base.errors import BadInput
 from sweep.base.files import writing
 from sweep.catalog.settings import SETTINGS
+from sweep.catalog.spec import FORMAT_1_MARK
 from sweep.config.request import Request, Trial
 from sweep.config.script import shell_code
 from sweep.launch.choose import choose_launcher
@@ -31,7 +32,7 @@ from sweep.records.folder import (
     save_record,
 )
 from sweep.records.record import Record, Role
-from sweep.runs.resume import describe_run, keys_added_since, reconcile
+from sweep.runs.resume import began_in_format_1, describe_run, keys_added_since, reconcile
 from sweep.worker.order import WorkOrder
 
 # Trials that agree in these keys share one check before the run, and one compilation.
@@ -60,6 +61,10 @@ def _identity(trial: Trial, keys: Sequence[str]) -> str:
     return json.dumps([trial.config.get(key) for key in keys], sort_keys=True, default=str)
 
 
+def _marks_of(folder: Path) -> dict[str, Any]:
+    return {FORMAT_1_MARK: True} if began_in_format_1(folder) else {}
+
+
 def folder_for(out: str | None, kind: str) -> Path:
     folder = Path(out).expanduser() if out else new_folder(kind)
     if folder.exists() and not folder.is_dir():
@@ -73,10 +78,15 @@ class Coordinator:
     ) -> None:
         self.folder, self.launcher, self.progress = folder, launcher, progress
         self.machine = machine
+        self._marks = _marks_of(folder)
         self._attempts: Counter[int] = Counter()
         self._compiled: dict[str, dict[str, Any]] = {}
         self._sources: dict[str, str] = {}
         self._script_data: dict[str, dict[str, Any]] = {}  # parts of a work order, by the command
+
+    def config_of(self, trial: Trial) -> dict[str, Any]:
+        """What a worker is given."""
+        return trial.config | self._marks
 
     def earlier_records(self) -> Iterator[Record]:
         """What the folder holds already. Damaged records are renamed, and so measured again."""
@@ -103,7 +113,7 @@ class Coordinator:
         wanted = {_identity(trial, _COMPILED): trial for trial in compiling}
         launches = {
             Launch(
-                order=WorkOrder(kind="compile", configs=(trial.config,)),
+                order=WorkOrder(kind="compile", configs=(self.config_of(trial),)),
                 spec=trial.spec,
                 label=f"Compiling {label_of(trial)}",
                 log=None,
@@ -138,7 +148,7 @@ class Coordinator:
 
     def ask(self, trial: Trial, kind: Literal["gradients", "noise"], label: str) -> dict[str, Any]:
         """Run work that leaves no record, and give what the worker sent."""
-        order = WorkOrder(kind=kind, configs=(trial.config,))
+        order = WorkOrder(kind=kind, configs=(self.config_of(trial),))
         launch = Launch(
             order=order, spec=trial.spec, label=label, log=None, seconds=trial.spec.timeout
         )
@@ -163,7 +173,7 @@ class Coordinator:
         return Launch(
             order=WorkOrder(
                 kind="train" if is_training else "trial",
-                configs=(trial.config,),
+                configs=(self.config_of(trial),),
                 stop_below=attempt.stop_below,
                 trace_path=str(log.with_suffix(".trace.json")),
                 folder=str(self.folder.resolve()),
@@ -232,7 +242,8 @@ def open_run(
         reconcile(folder, manifest, progress.note)
         launcher = choose_launcher(request, specs, folder, progress, kind=kind)
         with contextlib.closing(launcher), contextlib.closing(progress):
-            manifest["machine"] = launcher.prepare(specs, list(distinct.values()))
+            manifest |= (marks := _marks_of(folder))
+            manifest["machine"] = launcher.prepare(specs, [c | marks for c in distinct.values()])
             progress.forget("Starting")
             reconcile(folder, manifest, progress.note)
             manifest["command"] = request.command("" if kind == "grid" else kind)

@@ -13,9 +13,10 @@ from sweep.base.files import writing
 from sweep.base.fingerprint import fingerprint
 from sweep.base.tree import differences, flatten, lookup, without
 from sweep.catalog.files import named_files
+from sweep.catalog.spec import FORMAT_1_MARK
 from sweep.config.request import Trial
 from sweep.records.defaults import filled
-from sweep.records.folder import read_manifest, read_records
+from sweep.records.folder import format_of, read_manifest, read_records, record_paths
 
 # These change how long a run goes on or what it says, but none of its figures.
 _FREE = (
@@ -45,7 +46,7 @@ _OUTPUTS = {
 def measured_settings(config: dict[str, Any]) -> dict[str, Any]:
     free: tuple[str, ...] = _FREE
     if lookup(config, "scheduler.kind") == "constant":  # no schedule depends on the run's length
-        free = (*free, "train.steps", "train.tokens")
+        free = (*free, "train.steps", "train.tokens", "train.epochs")
     return {
         key: value
         for key, value in flatten(config).items()
@@ -89,6 +90,12 @@ def keys_added_since(folder: Path, trials: Sequence[Trial]) -> set[str]:
         added |= unknown
         changed |= {key for key in unknown if key not in defaults or defaults[key] != settings[key]}
     return added - changed
+
+
+def began_in_format_1(folder: Path) -> bool:
+    manifest = read_manifest(folder)
+    has_begun = bool(manifest) and bool(record_paths(folder) or (folder / "checkpoints").exists())
+    return has_begun and (FORMAT_1_MARK in manifest or format_of(folder) == 1)
 
 
 def reconcile(folder: Path, new: dict[str, Any], note: Callable[[str], None]) -> None:

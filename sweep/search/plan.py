@@ -133,6 +133,13 @@ class StudyPlan:
             )
         return tuple(sizes)
 
+    def leanest_size(self, size: int | None) -> Point:
+        """The start at `size`, or else at the smallest that the study may try."""
+        return self.start_point.but(size or self._sizes[0])
+
+    def command_with(self, settings: Sequence[Setting]) -> str:
+        return self._request.command_with("tune", settings)
+
     def size_above(self, size: int) -> int | None:
         return next_above(size, self._sizes)
 

@@ -24,6 +24,7 @@ from sweep.search.sampler import CostModelSampler, ask_for, tell_screened
 from sweep.search.script_plan import ScriptPlan
 from sweep.search.seen import seen_in
 from sweep.search.space import Point
+from sweep.search.ways_out import measure_ways_out
 
 _SCREEN_STEP_SECONDS = 0.2  # a screening trial accumulates until one step fills a timed block
 _FEWEST_MICRO_BATCHES, _MOST_MICRO_BATCHES = 4, 16
@@ -39,7 +40,7 @@ _USUAL_SCREENINGS = (5, 16)  # the trials of a whole search; see docs/benchmarks
 def run_study(plan: StudyPlan, run: Coordinator, deadline: float | None) -> None:
     ledger = Ledger(plan, run, deadline)
     if plan.searches_budget:
-        plan.learn_lengths(run.launcher.longest_example(plan.start.config))
+        plan.learn_lengths(run.launcher.longest_example(run.config_of(plan.start)))
     trial = plan.baseline()
     if ledger.entry("baseline", trial) is None:
         run.compile_ahead([trial], deadline=deadline)
@@ -138,7 +139,8 @@ class _Study:
 
     def _point_of(self, record: Record) -> Point | None:
         """The point that a record stands for in the search, if it does."""
-        if record.study is None or record.role == "confirm" or not record.finished:
+        note = record.study
+        if note is None or note.way_out or record.role == "confirm" or not record.finished:
             return None
         return self._plan.point_of(record) if self._plan.stands_for_its_point(record) else None
 
@@ -211,7 +213,12 @@ class _Study:
                 self._study.tell(trial, state=TrialState.FAIL)
             if asked:
                 return run.progress.note("The search was cut short here.")
-        return None if self._leader() else self._measure_need()
+        if not self._leader():
+            self._measure_need()
+            ran_out = any(seen.status == "oom" for seen in sampler.history(self._study).values())
+            if ran_out and not self._plan.start.spec.script:
+                measure_ways_out(self._ledger)
+        return None
 
     def _compile(self, trials: dict[Point, Trial], ends: float | None) -> None:
         history = self._sampler.history(self._study)

@@ -13,6 +13,7 @@ import torch
 from sweep.catalog.settings import SETTINGS
 from sweep.catalog.spec import TrialSpec
 from sweep.speed.kv_cache import leave_out_cache
+from sweep.speed.lora import cheapen_adapters
 from sweep.speed.target import Target
 
 _MODULES = {key: import_module(f"sweep.speed.{key}") for key in SETTINGS if SETTINGS[key].stage}
@@ -37,6 +38,7 @@ def speed_up(target: Target) -> None:
     chosen = list(_chosen(target.spec, "model", "last"))
     if chosen or not target.spec.script:  # a script without changes stays untouched
         leave_out_cache(target.model)
+        cheapen_adapters(target.model)
     for module, value in chosen:
         module.apply(value, target)
 

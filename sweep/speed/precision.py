@@ -73,6 +73,16 @@ def widen_weights(model: nn.Module, numerics: Numerics) -> None:
                 weight.data = weight.data.float()
 
 
+def narrow_frozen_weights(model: nn.Module, numerics: Numerics) -> None:
+    """Keep the weights under a LoRA adapter in the type that they are computed in."""
+    for module in model.modules():
+        if isinstance(module, nn.modules.batchnorm._NormBase):
+            continue  # its statistics are fp32, and its weights must match them
+        for weight in module.parameters(recurse=False):
+            if weight.dtype is torch.float32 and not weight.requires_grad:
+                weight.data = weight.data.to(numerics.compute)
+
+
 def _cast_weights(model: nn.Module, dtype: torch.dtype) -> None:
     for module in model.modules():
         if isinstance(module, nn.modules.batchnorm._NormBase):

@@ -9,9 +9,16 @@ from torch import Tensor, nn
 from sweep.base.errors import BadInput
 from sweep.catalog.spec import TrialSpec
 from sweep.speed.applying import prepare_process, speed_up
+from sweep.speed.lora import has_adapters
 from sweep.speed.optimizer import ParamGroups, build_optimizer, build_scheduler
-from sweep.speed.precision import Numerics, apply_precision, resolve_precision, widen_weights
-from sweep.speed.structure import find_head, find_layers
+from sweep.speed.precision import (
+    Numerics,
+    apply_precision,
+    narrow_frozen_weights,
+    resolve_precision,
+    widen_weights,
+)
+from sweep.speed.structure import find_head, find_layers, is_quantized
 from sweep.speed.target import Target
 
 
@@ -93,10 +100,15 @@ def set_up(
     """The work of `sweep.apply`, which describes the arguments."""
     if spec.parallel.kind == "fsdp":
         raise BadInput("sweep.apply does not shard a model; use `sweep train` for parallel=fsdp.")
-    if (lora := getattr(spec.model, "lora", None)) and not _has_adapters(model):
+    if (lora := getattr(spec.model, "lora", None)) and not has_adapters(model):
         raise BadInput(
             "These settings were measured with model.lora, and this model has no adapters. First "
             f"wrap it: model = peft.get_peft_model(model, peft.LoraConfig(**{lora!r}))"
+        )
+    if getattr(spec.model, "quantize", None) and not is_quantized(model):
+        raise BadInput(
+            "These settings were measured with model.quantize=nf4; load the model with "
+            "transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type='nf4')."
         )
     automatic = "cuda" if torch.cuda.is_available() else "cpu"
     place = torch.device(device or (automatic if spec.device == "auto" else spec.device))
@@ -105,6 +117,8 @@ def set_up(
     model.to(place)
     if not spec.model.runs_user_code:  # a Workload's model was measured in its own type
         widen_weights(model, numerics)
+        if has_adapters(model):
+            narrow_frozen_weights(model, numerics)
     head = find_head(model) if head is None else head
     layers = find_layers(model) if layers is None else list(layers)
     target = Target(model=model, spec=spec, device=place, layers=layers, head=head)
@@ -112,7 +126,3 @@ def set_up(
     speed_up(target)
     groups = param_groups(model) if callable(param_groups) else param_groups
     return Setup(model, spec, numerics, device=place, groups=groups, head=head)
-
-
-def _has_adapters(model: nn.Module) -> bool:
-    return any("lora_" in name for name, _ in model.named_parameters())

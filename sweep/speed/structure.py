@@ -1,6 +1,7 @@
 """Find a model's repeated layers and its head, and change what a module's forward does."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import Any
@@ -27,6 +28,16 @@ def module_kinds(model: nn.Module) -> tuple[str, ...]:
     """The names of torch.nn's classes that the model's modules are, or inherit from."""
     classes = {base for kind in set(map(type, model.modules())) for base in kind.__mro__}
     return tuple(sorted(cls.__name__ for cls in classes if getattr(nn, cls.__name__, None) is cls))
+
+
+def is_quantized(model: nn.Module) -> bool:
+    return any(getattr(each, "quant_state", None) is not None for each in model.parameters())
+
+
+def count_parameters(model: nn.Module) -> int:
+    """A 4-bit weight has two parameters in each of its bytes."""
+    shapes = (getattr(each, "quant_state", None) or each for each in model.parameters())
+    return sum(math.prod(each.shape) for each in shapes)
 
 
 def find_head(model: nn.Module) -> nn.Module | None:

@@ -4,6 +4,7 @@ import traceback
 from typing import IO
 
 from sweep.base.errors import BadInput
+from sweep.data import scan
 from sweep.worker.channel import Channel
 from sweep.worker.drivers.loop.check import check_configs, longest_example
 from sweep.worker.drivers.loop.precompile import fill_compile_cache
@@ -17,6 +18,7 @@ from sweep.worker.order import WorkOrder
 
 def work(order: WorkOrder, stream: IO[str]) -> None:
     channel = Channel(stream)
+    scan.listeners.append(lambda bar: channel.send(progress=bar))
     try:
         if order.kind == "probe":
             channel.send(machine=describe_machine())

@@ -16,8 +16,9 @@ from sweep.worker.ranks import Ranks
 def state_sizes(model: nn.Module, optimizers: Iterable[torch.optim.Optimizer]) -> dict[str, int]:
     parameters = list(model.parameters())
     states = [state for optimizer in optimizers for state in optimizer.state.values()]
+    scales = [getattr(getattr(each, "quant_state", None), "absmax", None) for each in parameters]
     return {
-        "weights_bytes": tensor_bytes([*parameters, *model.buffers()]),
+        "weights_bytes": tensor_bytes([*parameters, *scales, *model.buffers()]),
         "gradients_bytes": tensor_bytes(p for p in parameters if p.requires_grad),
         "optimizer_bytes": tensor_bytes(value for state in states for value in state.values()),
     }

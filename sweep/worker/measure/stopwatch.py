@@ -47,14 +47,16 @@ class Stopwatch:
     ) -> None:
         self._device, self._ranks, self._clock = device, ranks, clock
         self.steps = 0
-        self._counts: list[tuple[int, int | None, int | None]] = []
+        self._counts: list[tuple[int | None, ...]] = []
         self._graphs = compiled_graphs()
         synchronize(device)
         ranks.barrier()
         self._start = clock()
 
-    def micro_batch(self, samples: int, tokens: int | None, padded_tokens: int | None) -> None:
-        self._counts.append((samples, tokens, padded_tokens))
+    def micro_batch(
+        self, samples: int, tokens: int | None, padded: int | None, trained: int | None = None
+    ) -> None:
+        self._counts.append((samples, tokens, padded, trained))
 
     def step_ended(self) -> None:
         self.steps += 1
@@ -63,13 +65,17 @@ class Stopwatch:
         synchronize(self._device)
         elapsed = self._clock() - self._start
         seconds, compiled = self._ranks.max(elapsed, compiled_graphs() - self._graphs)
+        samples, tokens, padded, trained = (
+            self._total([counts[place] for counts in self._counts]) for place in range(4)
+        )
         block = Block(
             steps=self.steps,
             seconds=seconds,
             micro_batches=len(self._counts),
-            samples=self._total([samples for samples, _, _ in self._counts]) or 0,
-            tokens=self._total([tokens for _, tokens, _ in self._counts]),
-            padded_tokens=self._total([padded for _, _, padded in self._counts]),
+            samples=samples or 0,
+            tokens=tokens,
+            padded_tokens=padded,
+            trained_tokens=trained,
         )
         return Timed(block, disturbed=compiled > 0)
 

@@ -21,7 +21,7 @@ from sweep.speed.applying import prepare_process, speed_up
 from sweep.speed.attention import uses_attention
 from sweep.speed.precision import Numerics, apply_precision, resolve_precision
 from sweep.speed.setup import Setup
-from sweep.speed.structure import module_kinds
+from sweep.speed.structure import count_parameters, module_kinds
 from sweep.speed.target import Target
 from sweep.worker.channel import Channel
 from sweep.worker.drivers.loop.feed import (
@@ -62,6 +62,15 @@ class Assembly:
 
     def state_sizes(self) -> dict[str, int]:
         return state_sizes(self.caller, [self.step.setup.optimizer])
+
+    def changing(self, state: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+        """The part of the model's state that a checkpoint holds: under an adapter, what trains."""
+        if not self.built.base_parameters:
+            return state
+        model = self.caller.model
+        kept = {name for name, each in model.named_parameters() if each.requires_grad}
+        kept.update(name for name, _ in model.named_buffers())
+        return {name: each for name, each in state.items() if name.removeprefix(prefix) in kept}
 
     def mark(self, phase: str) -> None:
         """Note the phase for a failure's message, without the cost of reporting it."""
@@ -141,6 +150,8 @@ def assemble(order: WorkOrder, channel: Channel) -> Assembly:
     feed = make_feed(built, spec, place)
     if order.kind == "train" and spec.train.tokens:
         spec = _with_token_target(spec, feed, ranks)
+    if order.kind == "train" and spec.train.epochs:
+        spec = _with_epochs(spec, built, feed)
     facts = _facts(built, feed)
     channel.send(facts=facts, environment=describe_environment(device))
     _warn_about(built, spec, channel)
@@ -198,6 +209,14 @@ def _with_token_target(spec: TrialSpec, feed: Feed, ranks: Ranks) -> TrialSpec:
     return dataclasses.replace(spec, train=dataclasses.replace(spec.train, steps=total))
 
 
+def _with_epochs(spec: TrialSpec, built: Built, feed: Feed) -> TrialSpec:
+    if built.examples is None or built.examples.synthetic:
+        raise BadInput("train.epochs needs a data file or a Workload.dataset; use train.steps.")
+    samples = (spec.train.epochs or 0) * len(built.examples.dataset)
+    steps = math.ceil(round(samples, 6) / feed.samples_per_step)
+    return dataclasses.replace(spec, train=dataclasses.replace(spec.train, steps=steps))
+
+
 def _configure_compiler(spec: TrialSpec, device: torch.device) -> None:
     torch._dynamo.config.suppress_errors = False
     torch._dynamo.config.fail_on_recompile_limit_hit = spec.compile.enabled
@@ -221,13 +240,17 @@ def _facts(built: Built, feed: Feed) -> Facts:
     workload, examples = built.workload, built.examples
     parameters = list(workload.model.parameters())
     lengths = examples.lengths if examples else None
+    epoch = examples if examples and not examples.synthetic else None
+    tokens = epoch.real_tokens() if epoch and not workload.tokens else None
     return Facts(
-        parameters=sum(p.numel() for p in parameters),
+        parameters=count_parameters(workload.model),
         trainable_parameters=sum(p.numel() for p in parameters if p.requires_grad),
         seq_len=built.seq_len,
         passes=workload.passes,
         samples_per_step=feed.samples_per_step,
         longest_example=None if lengths is None else int(lengths.max()),
+        epoch_samples=len(epoch.dataset) if epoch else None,
+        epoch_tokens=None if tokens is None else int(tokens.sum()),
         truncated_examples=examples.truncated if examples else 0,
         varied_shapes=feed.varied,
         has_layers=bool(workload.layers),

@@ -17,6 +17,8 @@ from sweep.base.files import writing
 from sweep.records.record import FORMAT_VERSION, without_version
 from sweep.worker.drivers.loop.assembly import Assembly
 
+_SUMMED_VALUES = 4096  # enough to tell another model, and few enough that fp32 holds the sum
+
 
 def saved_checkpoints(folder: Path) -> list[Path]:
     return sorted(
@@ -37,10 +39,11 @@ def save_checkpoint(assembly: Assembly, folder: Path, position: dict[str, int]) 
             "scheduler": setup.scheduler.state_dict() if setup.scheduler else None,
             "scaler": setup.scaler.state_dict(),
             "random": _random_state(assembly.place.device),
+            "frozen": _frozen_sums(assembly),
         }
         if assembly.spec.parallel.kind == "none":
             own |= {
-                "model": assembly.caller.model.state_dict(),
+                "model": assembly.changing(assembly.caller.model.state_dict()),
                 "optimizer": setup.optimizer.state_dict(),
             }
         else:
@@ -56,6 +59,16 @@ def save_checkpoint(assembly: Assembly, folder: Path, position: dict[str, int]) 
             for old in saved_checkpoints(folder)[: -assembly.spec.train.keep_checkpoints]:
                 shutil.rmtree(old.rename(draft))  # never a half-deleted one under a real name
         ranks.barrier()
+
+
+def _frozen_sums(assembly: Assembly) -> torch.Tensor:
+    """Exact sums over the first bytes of each weight that a checkpoint leaves out."""
+    sums = []
+    for weight in assembly.caller.parameters():
+        if assembly.built.base_parameters and not weight.requires_grad:
+            local = weight.to_local() if hasattr(weight, "to_local") else weight.data
+            sums.append(int(local.flatten()[:_SUMMED_VALUES].view(torch.uint8).sum()))
+    return torch.tensor(sums, dtype=torch.float32)
 
 
 def _save(content: Any, path: Path) -> None:
@@ -81,8 +94,16 @@ def load_checkpoint(assembly: Assembly, path: Path) -> dict[str, int]:
                 raise BadInput(f"{name} has changed since {path}; undo that, or use another `out`.")
         with warnings.catch_warnings(action="ignore"):
             own = torch.load(path / f"rank-{assembly.ranks.rank}.pt", "cpu", weights_only=True)
+        if not torch.equal(own.get("frozen", torch.zeros(0)), _frozen_sums(assembly)):
+            raise BadInput(
+                f"The frozen weights are not those that {path} was trained on, and it holds only "
+                "the adapter; restore the model that it began with, or use another `out`."
+            )
         if assembly.spec.parallel.kind == "none":
-            assembly.caller.model.load_state_dict(own["model"])
+            model = assembly.caller.model
+            if own["model"].keys() != assembly.changing(model.state_dict()).keys():
+                raise ValueError("its weights are those of another model")
+            model.load_state_dict(own["model"], strict=False)
             setup.optimizer.load_state_dict(own["optimizer"])
         else:
             from sweep.worker.drivers.loop.sharded import load_sharded

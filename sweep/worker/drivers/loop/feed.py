@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from sweep.base.errors import BadInput
 from sweep.catalog.spec import TrialSpec
+from sweep.data.collate import labelled_tokens, predicted_tokens
 from sweep.data.examples import Examples
 from sweep.data.nested import map_tensors, move, tensors_in
 from sweep.data.plan import MicroPlan, Planner, fill_budget
@@ -32,6 +33,7 @@ class Loaded(NamedTuple):
     weight: float
     tokens: int | None
     padded_tokens: int | None
+    trained_tokens: int | None = None
 
 
 class Micro(NamedTuple):
@@ -82,7 +84,8 @@ def _describe(workload: Workload, data: Any, samples: int, tokens: int | None) -
     if not 0 <= weight < math.inf:
         raise BadInput(f"Workload.weight gave {weight}; it must be a number of at least 0.")
     tokens = int(workload.tokens(data)) if workload.tokens else tokens
-    return Loaded(data, samples, weight, tokens, None)
+    counts_targets = workload.weight in (predicted_tokens, labelled_tokens)
+    return Loaded(data, samples, weight, tokens, None, int(weight) if counts_targets else None)
 
 
 @dataclass(frozen=True)

@@ -64,7 +64,7 @@ def _split(assembly: Assembly) -> tuple[dict[str, Any], dict[str, Any]]:
         for wanted in (True, False)
     )
     rest = {"state": plain, "param_groups": optimizer["param_groups"]}
-    return {"model": model, "optimizer": tensors}, rest
+    return {"model": assembly.changing(model, "model."), "optimizer": tensors}, rest
 
 
 def save_sharded(assembly: Assembly, path: Path) -> dict[str, Any]:

@@ -20,11 +20,11 @@ class Tally:
     """One step on one rank. The values stay on the device, since reading them would stall it."""
 
     values: dict[str, Any] = field(default_factory=dict)  # `loss`, named losses and metrics
-    # The samples, real tokens and padded tokens of each micro-batch.
-    counts: list[tuple[int, int | None, int | None]] = field(default_factory=list)
+    # The samples of each micro-batch, and its real, padded and trained tokens.
+    counts: list[tuple[int, int | None, int | None, int | None]] = field(default_factory=list)
 
     def add(self, batch: Loaded, values: dict[str, Any], share: float) -> None:
-        self.counts.append((batch.samples, batch.tokens, batch.padded_tokens))
+        self.counts.append((batch.samples, batch.tokens, batch.padded_tokens, batch.trained_tokens))
         if not share:  # a mean over nothing is NaN
             return
         for name, value in values.items():
@@ -33,7 +33,7 @@ class Tally:
 
     @property
     def tokens(self) -> int | None:
-        counted = [tokens for _, tokens, _ in self.counts if tokens is not None]
+        counted = [tokens for _, tokens, *_ in self.counts if tokens is not None]
         return sum(counted) if len(counted) == len(self.counts) else None
 
 

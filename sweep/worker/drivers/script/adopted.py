@@ -16,7 +16,7 @@ from sweep.records.record import Facts, ScriptFacts
 from sweep.speed.applying import prepare_process, speed_up, verify
 from sweep.speed.attention import uses_attention
 from sweep.speed.precision import apply_precision, resolve_precision, widen_weights
-from sweep.speed.structure import Forward, find_layers, module_kinds, wrap_forward
+from sweep.speed.structure import Forward, count_parameters, find_layers, module_kinds, wrap_forward
 from sweep.speed.target import Target
 from sweep.worker.drivers.script import link, trainers
 from sweep.worker.drivers.script.finding import Found
@@ -50,7 +50,12 @@ class Adopted:
         is_distributed = dist.is_available() and dist.is_initialized()
         self.rank = dist.get_rank() if is_distributed else 0
         ranks = dist.get_world_size() if is_distributed else 1
-        self.totals = Totals(ranks=ranks, stated_samples=self._stated_samples())
+        classes = " ".join({type(module).__name__ for module in found.model.modules()})
+        self.totals = Totals(
+            ranks=ranks,
+            stated_samples=self._stated_samples(),
+            is_causal="CausalLM" in classes or "LMHeadModel" in classes,
+        )
         self.channel.send(rank=self.rank, environment=describe_environment(self.device))
         if self.spec.device.startswith("cuda") and self.device.type != "cuda":
             raise BadInput(
@@ -91,7 +96,7 @@ class Adopted:
                 batch_held_by=trainer.batch_held_by,
             )
         return Facts(
-            parameters=sum(each.numel() for each in parameters),
+            parameters=count_parameters(model),
             trainable_parameters=sum(each.numel() for each in parameters if each.requires_grad),
             has_layers=bool(find_layers(model)),
             has_head=type(self.found.head) is nn.Linear,

@@ -14,6 +14,7 @@ class Counted:
     samples: int | None
     tokens: int | Tensor | None = None  # a tensor, if its mask is on a GPU
     padded_tokens: int | None = None
+    targets: int | None = None  # its `labels` that have a loss, if the model shifts them
     shape: tuple[int, ...] = ()  # of its first tensor
     is_longest: bool = False  # it holds the data's longest example, because we put it there
 
@@ -42,7 +43,11 @@ def count(
         tokens, first = ids.numel(), ids
         if isinstance(mask, Tensor) and mask.shape == ids.shape:
             tokens = int(mask.count_nonzero()) if mask.is_cpu else mask.count_nonzero()
+    labels, targets = named.get("labels") if named else None, None
+    if isinstance(labels, Tensor) and labels.is_cpu and labels.ndim == 2:
+        targets = int((labels[:, 1:] >= 0).count_nonzero())
     return Counted(
+        targets=targets,
         samples=first.shape[0] if samples is None else samples,
         tokens=tokens,
         padded_tokens=None if tokens is None else first.numel(),

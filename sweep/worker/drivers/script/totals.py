@@ -14,6 +14,7 @@ class Totals:
 
     ranks: int
     stated_samples: int | None  # script.samples_per_batch
+    is_causal: bool = False  # it is one of transformers' models that shift their `labels`
 
     def micro_batches(self, step: Step) -> int:
         if step.batches:
@@ -54,6 +55,9 @@ class Totals:
             micro_batches=sum(map(self.micro_batches, steps)),
             tokens=_sum([self.tokens(step) for step in steps]),
             padded_tokens=_sum([self._total(step, "padded_tokens") for step in steps]),
+            trained_tokens=_sum([self._total(step, "targets") for step in steps])
+            if self.is_causal
+            else None,
         )
 
 
