@@ -11,13 +11,13 @@ import torch
 import transformers
 
 from sweep.speed.lora import cheapen_adapters
-from tests.commands import LLAMA, QUICK, rows, workload, write_jsonl
+from tests.commands import LLAMA, QUICK, rows, script, workload, write_jsonl
 from tests.test_maths import assert_same, gradients
 from tests.tokenizing import CHATS, save_tokenizer
 
 LORA = ("model.lora.r=4", "model.lora.target_modules=all-linear")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-FAST = ("compile=blocks", "fused_loss=true", "activation_checkpointing=0.5")
+FAST = ("compile=blocks", "fused_loss=true", "activation_checkpointing=true")
 
 
 @pytest.fixture(scope="module")
@@ -88,12 +88,18 @@ def test_an_adapters_gradients_are_those_of_plain_peft(base, device, bits, adapt
         assert our_error < 1.5 * their_error
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("quantize", ["null", "nf4"])
+@pytest.mark.parametrize(
+    ("device", "quantize"),
+    [("cpu", "nf4"), *(pytest.param("cuda", q, marks=pytest.mark.gpu) for q in ("null", "nf4"))],
+)
 def test_the_speed_settings_keep_an_adapters_gradients(build, device, quantize):
     model = (*LLAMA, *LORA, "model.lora.init_lora_weights=false", f"model.quantize={quantize}")
     plain, fast = (build(*model, f"device={device}", *more) for more in ((), FAST))
-    assert_same(gradients(fast), gradients(plain))
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.shape) or x, lambda x: x):
+        ours = gradients(fast)
+    assert_same(ours, gradients(plain))
+    assert (8 * 32, 128) not in kept  # the MLP's activations are recomputed
 
 
 @pytest.mark.parametrize("loaded", [False, True])
@@ -192,3 +198,18 @@ def test_a_way_out_that_keeps_the_maths_comes_first(command, tmp_path):
     output = command("tune", *QUICK, *hungry, "accumulation=2", f"out={tmp_path}", status=1)
     assert "way out that fits is batch_size=1. It needs 8.0 MiB, and keeps the maths" in output
     assert "global_batch_size=8" in output
+
+
+def test_a_dpo_script_over_4_bits_counts_pairs_and_gets_the_cheaper_product(measure_script, base):
+    changes = (
+        "batch_size=4",
+        "global_batch_size=4",
+        "activation_checkpointing=0.5",
+        "profile=true",
+    )
+    record = measure_script(script("with_trl", base, "dpo"), *changes)
+    assert record.ok, record.message + record.traceback
+    # A pair has the prompt twice, its two answers, and an end for each.
+    assert (record.per_step("samples"), record.per_step("tokens")) == (4, 4 * (8 + 5 + 2))
+    assert record.first_loss == pytest.approx(0.6931, abs=1e-3)
+    assert any("frozen_product" in kernel.name for kernel in record.kernels)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sweep.speed.kernels.frozen_product import DENSE, FrozenProduct, parts_of
+from sweep.speed.kernels.frozen_product import DENSE, adapted_linear, parts_of
 from sweep.speed.structure import Forward, wrap_forward
 
 _PEFT_LAYERS = {"peft.tuners.lora.layer.Linear", "peft.tuners.lora.bnb.Linear4bit"}
@@ -63,7 +63,7 @@ def _product(base: Any, x: Tensor, down: Tensor | None, up: Tensor | None) -> Te
     else:
         weight, packing, sizes = [base.weight], DENSE, (base.out_features, base.in_features)
     rows = x.to(_compute_type(x)).reshape(-1, x.shape[-1])
-    result = FrozenProduct.apply(rows, down, up, packing, sizes, *weight)
+    result = adapted_linear(rows, down, up, packing, sizes, weight)
     if base.bias is not None:
         result = result + base.bias.to(result.dtype)
     return result.view(*x.shape[:-1], result.shape[-1])

@@ -76,9 +76,7 @@ def _flops(rows: Sequence[int], *arguments: Any, out_shape: Sequence[int]) -> in
     return 2 * out_shape[0] * out_shape[1] * (rows[1] + (narrow[1] if narrow else 0))
 
 
-class FrozenProduct(torch.autograd.Function):
-    """`rows @ (weight + up @ down).T`, in the type of `rows`. `down` and `up` may both be None."""
-
+class _Adapted(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -107,3 +105,24 @@ class FrozenProduct(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             to_rows = _product(gradient, weight, ctx.packing, ctx.sizes, False, to_narrow, down)
         return to_rows, to_down, to_up, None, None, *(None for _ in weight)
+
+
+# In torch 2.11, compiled checkpointing recomputes an operation, but not an autograd function.
+torch.library.define(
+    "stepsweep::adapted_linear",
+    "(Tensor rows, Tensor? down, Tensor? up, str packing, int[] sizes, Tensor[] weight) -> Tensor",
+)
+adapted_linear = torch.ops.stepsweep.adapted_linear
+
+
+@torch.library.impl("stepsweep::adapted_linear", "CompositeImplicitAutograd")
+def _adapted_linear(
+    rows: Tensor,
+    down: Tensor | None,
+    up: Tensor | None,
+    packing: str,
+    sizes: Sequence[int],
+    weight: Sequence[Tensor],
+) -> Any:
+    """`rows @ (weight + up @ down).T`, in the type of `rows`. `down` and `up` may both be None."""
+    return _Adapted.apply(rows, down, up, packing, sizes, *weight)
