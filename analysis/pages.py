@@ -32,7 +32,7 @@ from .headline import headline_of
 from .load import Run
 from .pairing import configurations
 from .plots import Plotter, scaling_plot
-from .ranking import ranked, ranking_table
+from .ranking import memory_levels, ranked, ranking_table
 
 _MEMORY_METHOD = (
     "On a GPU, peak memory is what nvidia-smi shows for the process: reserved memory and the CUDA "
@@ -75,6 +75,12 @@ def run_page(run: Run) -> Page:
         if run.kind == "tune":
             lines.append(plotter.progress())
         sections.append(Section(f"Against {plotter.x_key}", lines))
+    if run.kind == "tune" and best and run.comparable:
+        note = (
+            "For a smaller card, take the last row that fits it. These are this card's rates, and "
+            "only of the settings that were tried; a study under that cap may find better."
+        )
+        sections.append(Section("The best at each level of memory", [memory_levels(run), note]))
     if curves := insight.scaling(run):
         rows = [
             [Cell(name), figure(devices), figure(rate), figure(efficiency, "{:.0%}")]

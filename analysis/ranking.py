@@ -50,6 +50,32 @@ def ranked(run: Run) -> Iterator[tuple[str, Entry]]:
         yield "", entry
 
 
+def memory_levels(run: Run) -> Table:
+    """Each row is faster than all that need less memory."""
+    sound = [entry for entry in run.entries if entry.is_sound and entry.peak_bytes]
+    confirmed = [
+        e.record.study.point for e in run.entries if e.record.role == "confirm" and e.record.study
+    ]
+    rows, fastest = [], 0.0
+    for entry in sorted(sound, key=lambda entry: (entry.peak_bytes, -screened_rate(entry))):
+        record, rate = entry.record, screened_rate(entry)
+        is_confirmed = record.role == "confirm"
+        # A confirmation replaces the screening of its point, which may have been lucky.
+        if record.study and (
+            record.study.way_out or (record.study.point in confirmed) != is_confirmed
+        ):
+            continue
+        if rate > fastest:
+            fastest, names = rate, dict(record.varied)
+            if record.role == "screen":  # its accumulation is not the real one
+                names.pop("accumulation", None)
+            settings = " ".join(f"{key}={value}" for key, value in names.items())
+            basis = "confirmed" if is_confirmed else record.role.replace("screen", "screened")
+            cells = [Cell(settings or settings_of(entry)), Cell(basis)]
+            rows.append([size_cell(entry.peak_bytes), figure(rate), *cells])
+    return Table(["Peak memory", f"{run.unit.capitalize()}/s", "Settings", "Figure"], rows)
+
+
 def _remark(entry: Entry) -> str:
     record = entry.record
     if not entry.ok:

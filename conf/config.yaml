@@ -49,6 +49,8 @@ tune:
   max_trials: 60          # most screening trials, the baseline included
   finalists: 3            # most settings to confirm
   repeats: 3              # fresh processes that confirm each finalist
+  sampler: model          # what chooses the screening trials: model, tpe, random or grid
+  storage: null           # an Optuna storage URL; null: optuna.journal in the run folder
 
 train:
   steps: 1000             # also the length of the learning-rate schedule

@@ -102,7 +102,9 @@ def _request(
     if command is not None and (isinstance(command, str | os.PathLike) or not command):
         raise BadInput('command must be a list of words, such as ["python", "train.py"].')
     words = [str(word) for word in command or ()]
-    request = Request(lines, multirun=multirun, config_dirs=folders, script_command=words)
+    request = Request(
+        lines, multirun=multirun, config_dirs=folders, script_command=words, searches=not multirun
+    )
     for warning in request.warnings:
         progress.warn(warning)
     return request

@@ -1,6 +1,7 @@
 """The command line. Everything slow is imported only once the input is known to be good."""
 
 import argparse
+import itertools
 import signal
 import sys
 from collections.abc import Sequence
@@ -10,26 +11,20 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import sweep
 from sweep.base.errors import BadInput, RunError, nearest
 from sweep.base.text import printable
+from sweep.commands import help_text
 
 if TYPE_CHECKING:
     from sweep.config.request import Request
 
 _COMMANDS = ("tune", "train", "report", "compare")
+_FLAGS_WITH_VALUES = (
+    *("-cd", "--config-dir", "-cp", "--config-path", "-cn", "--config-name"),
+    *("-c", "--cfg", "-p", "--package"),
+)
 _EXIT_FAILED = 1
 _EXIT_BAD_INPUT = 2
 _EXIT_REGRESSED = 3
 _EXIT_INTERRUPTED = 130  # as shells report Ctrl-C: 128 plus the number of SIGINT
-_ABOUT = """\
-Measure which settings train a model fastest without running out of memory.
-
-  sweep tune memory_cap=22GiB -- python train.py        tune your own script, unchanged
-  sweep [overrides] [-- COMMAND]                        measure one configuration
-  sweep -m batch_size=4,8,16 compile=true,false         measure a grid
-  sweep tune memory_cap=16GiB global_batch_size=512     find the fastest settings that fit
-  sweep train RUN/best.yaml [overrides]                 train for real
-  sweep report RUN...                                   rebuild a report, or set runs side by side
-  sweep compare OLD NEW                                 say what got faster or slower
-"""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -59,11 +54,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _split_command(words: list[str]) -> tuple[str, list[str]]:
-    """The command and the other words. Only -m may stand before a command."""
-    if words and words[0] in _COMMANDS:
-        return words[0], words[1:]
-    if len(words) > 1 and words[0] in ("-m", "--multirun") and words[1] in _COMMANDS:
-        return words[1], [words[0], *words[2:]]
+    """The command and the other words. Flags and overrides may stand before it."""
+    for place, word in enumerate(itertools.takewhile(lambda word: word != "--", words)):
+        is_a_value = place > 0 and words[place - 1] in _FLAGS_WITH_VALUES
+        if word in _COMMANDS and not is_a_value:
+            return word, [*words[:place], *words[place + 1 :]]
     return "grid", words
 
 
@@ -78,8 +73,9 @@ def _treat_signals_as_ctrl_c() -> None:
 def _measure(command: str, words: list[str]) -> int:
     parser = _Parser(
         prog="sweep",
-        usage="sweep [tune|train] [options] [CONFIG.yaml] [key=value ...] [-- COMMAND]",
-        description=_ABOUT,
+        usage=f"sweep {'[tune|train]' if command == 'grid' else command} [options] [CONFIG.yaml] "
+        "[key=value ...] [-- COMMAND]",
+        description=help_text.ABOUT[command],
         formatter_class=argparse.RawDescriptionHelpFormatter,
         add_help=False,
         allow_abbrev=False,
@@ -93,6 +89,7 @@ def _measure(command: str, words: list[str]) -> int:
     add("-c", "--cfg", choices=["job", "hydra", "all"], help="print the config, and run nothing")
     add("-p", "--package", help="with --cfg: print only this part")
     add("--resolve", action="store_true", help="with --cfg; values are always resolved")
+    add("-i", "--info", action="store_true", help="print where the config comes from")
     add("-h", "--help", action="store_true", help="show this, the groups and the settings")
     add("--version", action="version", version=f"stepsweep {sweep.__version__}")
     script_command: list[str] = []
@@ -104,11 +101,14 @@ def _measure(command: str, words: list[str]) -> int:
         if all("=" in word or _is_config_file(word) for word in script_command):
             words, script_command = [*words, *script_command], []
     options = parser.parse_intermixed_args(words)
-    request = _request(options, script_command)
+    request = _request(options, script_command, searches=command == "tune")
     if options.help:
-        print(parser.format_help(), _settings_help(request), sep="\n")
+        print(parser.format_help(), help_text.settings(request, command), sep="\n")
         return 0
-    if command == "grid" and not options.multirun:
+    if options.info:
+        print(help_text.sources(request))
+        return 0
+    if command == "grid" and not request.multirun:
         request.refuse_lists()
     for warning in request.warnings:
         print(f"Warning: {printable(warning)}", file=sys.stderr)
@@ -117,8 +117,9 @@ def _measure(command: str, words: list[str]) -> int:
     return _run(command, request)
 
 
-def _request(options: argparse.Namespace, script_command: list[str]) -> "Request":
+def _request(options: argparse.Namespace, script_command: list[str], searches: bool) -> "Request":
     from sweep.config.request import Request
+    from sweep.config.sources import yml_hint
 
     files = [word for word in options.overrides if _is_config_file(word)]
     overrides = [word for word in options.overrides if word not in files]
@@ -133,9 +134,12 @@ def _request(options: argparse.Namespace, script_command: list[str]) -> "Request
                 advice = "Write overrides as key=value."
             raise BadInput(f"{word} is neither a command nor an override. {advice}")
     if options.config_name:
-        name = options.config_name.removesuffix(".yaml") + ".yaml"
+        stem = options.config_name.removesuffix(".yaml").removesuffix(".yml")
+        name = f"{stem}.yaml"
         paths = [Path(folder, name) for folder in options.config_dir or ["."]]
         found = [path for path in paths if path.is_file()]
+        if not found and (hint := yml_hint(tuple(options.config_dir or ["."]), stem)):
+            raise BadInput(hint)
         if found:
             files.append(str(found[0]))
         elif name != "config.yaml":  # that name also stands for the built-in config
@@ -148,6 +152,7 @@ def _request(options: argparse.Namespace, script_command: list[str]) -> "Request
         config_dirs=options.config_dir,
         config_file=files[0] if files else None,
         script_command=script_command,
+        searches=searches,
     )
 
 
@@ -156,15 +161,6 @@ def _is_config_file(word: str) -> bool:
     if not word.lower().endswith((".yaml", ".yml")):
         return False
     return "=" not in word or Path(word).is_file()
-
-
-def _settings_help(request: "Request") -> str:
-    from sweep.catalog.groups import GROUPS
-    from sweep.records.defaults import BUILT_IN
-
-    groups = [f"  {group}: {', '.join(request.composer.options(group))}" for group in GROUPS]
-    settings = (BUILT_IN / "config.yaml").read_text().partition("\n\n")[2]
-    return "\n".join(["groups (group=option):", *groups, "", "settings (key=value):", "", settings])
 
 
 def _print_config(command: str, request: "Request", part: str, package: str | None) -> int:
@@ -181,7 +177,7 @@ def _print_config(command: str, request: "Request", part: str, package: str | No
     # As in Hydra, `part` is "job" for the settings, "hydra" for Hydra's own node, or "all".
     config: Any = {} if part == "hydra" else settings
     if part != "job":
-        config = {"hydra": request.composer.hydra_node(request.first), **config}
+        config = {"hydra": request.hydra_node(), **config}
     if package:
         missing = object()
         config = lookup(config, package, missing)

@@ -11,7 +11,7 @@ import optuna
 import pandas
 
 from sweep.config.request import Request
-from sweep.search.sampler import CostModelSampler, tell_screened
+from sweep.search.proposals import propose
 from sweep.search.space import Point, Seen, Space
 
 GRIDS = Path(__file__).with_name("grids")
@@ -133,15 +133,12 @@ def recommend(landscape, screened, rng):
 
 def search(landscape, seed, trials=60):
     """The recommended point, and the points that were screened, in order."""
-    rng, sampler = random.Random(seed), CostModelSampler(landscape.space, "batch_size")
-    study = optuna.create_study(sampler=sampler, direction="maximize")
-    while sampler.upcoming(study) and len(study.get_trials(deepcopy=False)) < trials:
-        if landscape.space.compiles(sampler.upcoming(study)[0]):
-            sampler.compiled.update(sampler.upcoming(study))
-        trial = study.ask(sampler.distributions)
-        tell_screened(study, trial, landscape.measure(sampler.point(trial.params), rng))
-    points = [sampler.point(trial.params) for trial in study.trials]
-    return recommend(landscape, sampler.history(study), rng), points
+    rng, history, compiled = random.Random(seed), {}, set()
+    while len(history) < trials and (points := propose(landscape.space, history, compiled)):
+        if landscape.space.compiles(points[0]):
+            compiled.update(points)
+        history[points[0]] = landscape.measure(points[0], rng)
+    return recommend(landscape, history, rng), list(history)
 
 
 def tpe(landscape, seed, trials):

@@ -15,6 +15,7 @@ import pytest
 
 from sweep.base.errors import BadInput, RunError
 from sweep.base.files import write_atomically
+from sweep.base.tree import flatten
 from sweep.commands.grid import run_grid
 from sweep.config.request import Request
 from sweep.launch.local import LocalLauncher
@@ -269,7 +270,7 @@ def test_a_stored_run_of_format_1_opens_whole(tmp_path):
     assert rows(folder)[expected.columns].equals(expected)
     rebuilt = json.loads((folder / "best.json").read_text())
     assert best.pop("format_version") < rebuilt["format_version"]
-    assert best.pop("config").items() <= rebuilt["config"].items()  # with the newer keys' defaults
+    assert flatten(best.pop("config")).items() <= flatten(rebuilt["config"]).items()
     assert best.items() <= rebuilt.items()
     sweep(folder / "best.yaml", "--cfg", "job")
 

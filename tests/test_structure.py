@@ -53,6 +53,7 @@ def importers(*packages):
                 "sweep/config/",
                 "sweep/records/defaults.py",
                 "sweep/speed/optimizer.py",
+                "sweep/models/custom.py",
                 "sweep/api.py",
             ),
         ),

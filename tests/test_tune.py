@@ -54,21 +54,13 @@ def test_the_winner_is_the_fastest_that_fits_and_not_the_largest(tune):
     storage = JournalStorage(JournalFileBackend(str(folder / "optuna.journal")))
     study = optuna.load_study(study_name=None, storage=storage)
     assert (study.best_params["batch_size"], study.best_value) == (16, best["samples_per_second"])
-    assert dashboard_best(storage) == study.best_trial.number
+    assert [t.number for t in study.trials if t.user_attrs["winner"]] == [study.best_trial.number]
 
     with (folder / "optuna.journal").open("a") as journal:
         journal.write('{"op_code": 4, "torn')
     count = len(records(folder))
     tune(*paced, "global_batch_size=128", "memory_cap=100MiB")
     assert (len(records(folder)), best_of(folder)) == (count, best)
-
-
-def dashboard_best(storage):
-    from optuna_dashboard import wsgi
-
-    request = {"REQUEST_METHOD": "GET", "PATH_INFO": "/api/studies/0", "QUERY_STRING": "after=0"}
-    (trial,) = json.loads(b"".join(wsgi(storage)(request, lambda *_: None)))["best_trials"]
-    return trial["number"]
 
 
 def test_the_cap_and_errors_above_a_size_bound_the_winner(tune):

@@ -40,3 +40,8 @@ def without(tree: dict[str, Any], keys: Collection[str], prefix: str = "") -> di
         for key, value in tree.items()
         if f"{prefix}{key}" not in keys
     }
+
+
+def is_under(key: str, *names: str) -> bool:
+    """Whether `key` is one of `names`, or a part of one. Hydra's groups part with a slash."""
+    return any(key == name or key.startswith((f"{name}.", f"{name}/")) for name in names)

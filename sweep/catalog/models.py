@@ -22,6 +22,7 @@ Task = Literal[
     "sequence-classification",
     "image-classification",
 ]
+_FACTORY = re.compile(r".+:[\w.]+|\w+(\.\w+)+(?<!\.py)")
 # The second is imported for the code that all of transformers' models share.
 _TRANSFORMERS = [
     "transformers.models.auto.modeling_auto",
@@ -165,7 +166,7 @@ class TimmModel(ModelSource):
 class CustomModel(ModelSource):
     kind: Literal["custom"]
     factory: Annotated[
-        str, Rule(lambda s: bool(re.fullmatch(r".+:[\w.]+", s)), "FILE.py:NAME or module:NAME")
+        str, Rule(lambda s: bool(_FACTORY.fullmatch(s)), "FILE.py:NAME, module:NAME or module.NAME")
     ]
     args: dict[str, Any] = field(default_factory=dict)
 
@@ -174,7 +175,7 @@ class CustomModel(ModelSource):
     @property
     def source(self) -> str:
         """The file or the module that holds the factory."""
-        return self.factory.rpartition(":")[0]
+        return self.factory.rpartition(":" if ":" in self.factory else ".")[0]
 
     def missing_files(self) -> Iterator[str]:
         if self.source.endswith(".py") and not Path(self.source).expanduser().is_file():

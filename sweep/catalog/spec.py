@@ -51,6 +51,8 @@ class Tune:
     max_trials: Count
     finalists: Count
     repeats: Count
+    sampler: Literal["model", "tpe", "random", "grid"]
+    storage: str | None
 
 
 @dataclass(frozen=True, kw_only=True)

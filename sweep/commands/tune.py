@@ -5,9 +5,11 @@ import re
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
 
 from sweep.base.errors import BadInput, RunError
-from sweep.catalog.settings import SCRIPT_SETTINGS, SETTINGS
+from sweep.base.tree import is_under
 from sweep.config.overrides import Setting
 from sweep.config.request import Request
 from sweep.launch.choose import cluster_for, follow_leader
@@ -16,26 +18,31 @@ from sweep.launch.slurm import Cluster
 from sweep.launch.slurm_job import reporting
 from sweep.records.folder import record_paths, runs_inside
 from sweep.runs.coordinator import Interrupted, folder_for, open_run
-from sweep.search.plan import SEARCHED, SIZES, StudyPlan
+from sweep.search.plan import SEARCHED, StudyPlan
 from sweep.search.script_plan import ScriptPlan
 
+# These say how a study measures, so each value needs a study of its own. So do `model` and `data`.
+_NOT_COMPARABLE = ("device", "memory_cap", "memory_margin", "measure", "tune", "train", "timeout")
 _REPORT_SECONDS = 3.0  # kept back from a time budget, but never more than a tenth of it
 
 
 def run_studies(request: Request, progress: Progress) -> Path:
     if request.multirun and request.swept:
         combinations: list[Sequence[Setting]] = list(request.combinations())
-        searched = []
+        plans = [plan_for(request.narrowed(each), each, []) for each in combinations]
     else:
-        settings = [*SCRIPT_SETTINGS, *request.script.placeholders] if request.script else SETTINGS
-        request.refuse_lists({*SIZES, *settings} - {"accumulation", "global_batch_size"})
-        combinations, searched = [request.first], request.swept
-    plans = [plan_for(request, each, searched) for each in combinations]
+        request.refuse_lists([key for key in request.swept if _can_choose(request, key)])
+        combinations = [request.first]
+        plans = [plan_for(request, request.first, request.swept)]
     held = [key for key in ("batch_size", *SEARCHED) if request.only_file_gives(key)]
     if held:
         progress.warn(
-            f"{request.config_file} sets {', '.join(held)}, so the study holds "
+            f"{request.config_file or 'Your config'} sets {', '.join(held)}, so the study holds "
             f"{'them' if len(held) > 1 else 'it'} fixed. Give the model's settings alone to search."
+        )
+    if urlsplit(plans[0].tune.storage or "").password:
+        progress.warn(
+            "tune.storage holds a password, which the run's records and report will show."
         )
     folder = folder_for(plans[0].start.spec.out, "tune")
     folders = [folder]
@@ -59,6 +66,14 @@ def run_studies(request: Request, progress: Progress) -> Path:
     return folder
 
 
+def _can_choose(request: Request, key: str) -> bool:
+    if request.script and key in ("accumulation", "global_batch_size", "parallel.world_size"):
+        return False  # they follow from the script's own batch
+    if request.script and key in request.script.placeholders and key not in _NOT_COMPARABLE:
+        return True
+    return key not in ("model", "data") and not is_under(key, *_NOT_COMPARABLE)
+
+
 def plan_for(request: Request, settings: Sequence[Setting], searched: Sequence[str]) -> StudyPlan:
     return (ScriptPlan if request.script else StudyPlan)(request, settings, searched)
 
@@ -71,7 +86,8 @@ def _name(number: int, settings: Sequence[Setting], swept: Sequence[str]) -> str
 def _run_study(request: Request, plan: StudyPlan, folder: Path, progress: Progress) -> None:
     budget = plan.start.spec.time_budget
     deadline = time.monotonic() + max(budget - _REPORT_SECONDS, budget * 0.9) if budget else None
-    with open_run(request, "tune", [plan.start], folder, progress, searched=plan.identity()) as run:
+    study: dict[str, Any] = {"searched": plan.identity(), "alternatives": plan.alternatives}
+    with open_run(request, "tune", [plan.start], folder, progress, **study) as run:
         if len(run.machine["cards"]) > 1:
             raise BadInput(
                 f"A study cannot rank {' against '.join(run.machine['cards'])}; "
@@ -144,6 +160,7 @@ def _tune_in_job(
             config_dirs=config_dirs,
             config_file=config_file,
             script_command=script_command,
+            searches=True,
         )
         request.stay_local = True
         request.axes["out"] = [Setting.of("out", str(folder))]

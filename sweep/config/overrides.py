@@ -19,6 +19,8 @@ TEXT_KEYS = {
     "out",
     "model.name",
     "model.factory",
+    "model._target_",
+    "tune.storage",
     "data.path",
     "data.eval_path",
     "data.tokenizer",

@@ -1,5 +1,6 @@
 """What the user asked for: flags and overrides, and the checked trials that they describe."""
 
+import copy
 import dataclasses
 import itertools
 import math
@@ -10,10 +11,11 @@ from pathlib import Path
 
 from sweep.base.checking import Count, check
 from sweep.base.errors import BadInput, nearest
-from sweep.base.tree import lookup
+from sweep.base.tree import is_under, lookup
 from sweep.catalog.files import check_files
 from sweep.catalog.script import BATCH_KEYS
 from sweep.catalog.spec import KEYS, TrialSpec, parse_spec
+from sweep.config import hydra_keys
 from sweep.config.batches import BatchPlan, plan_batch
 from sweep.config.compose import Composer, Config
 from sweep.config.overrides import Setting, parse_override, refuse_large_grid
@@ -22,8 +24,8 @@ from sweep.config.sources import shadowed_files
 from sweep.records.defaults import SCRIPT
 
 # These describe a whole run, so a list makes no sense for them.
-RUN_KEYS = ("out", "time_budget", "devices", "repeats", "report.", "hydra")
-_NOT_OF_A_TRIAL = ("out", "time_budget", "devices", "tune.")
+RUN_KEYS = ("out", "time_budget", "devices", "repeats", "report", "hydra", "tune.storage")
+_NOT_OF_A_TRIAL = ("out", "time_budget", "devices", "tune", "hydra.mode")
 _BATCH_KEYS = (*BATCH_KEYS, "token_budget")
 
 
@@ -44,6 +46,7 @@ class Request:
         config_dirs: Sequence[str] = (),
         config_file: str | None = None,
         script_command: Sequence[str] = (),
+        searches: bool = False,
     ) -> None:
         self.multirun = multirun
         self.stay_local = False  # set inside a cluster job, which must not submit others
@@ -60,41 +63,91 @@ class Request:
             raise BadInput(f"{config_file} holds figures; the settings are in best.yaml beside it.")
         self.composer = Composer(folders, config_file)
         self.warnings = shadowed_files(folders)
-        self._file_keys = self.composer.file_keys()
         self.script_command = tuple(script_command)
         self.script: ScriptRequest | None = None
         if script_command or self.composer.script:
             self.script = ScriptRequest(script_command, self.composer.script)
-            for key in sorted(self._file_keys):
-                if not any(other.startswith(f"{key}.") for other in self._file_keys):
-                    self.script.check_key(key)
-        for key in sorted({str(key).split(".")[0] for key in self._file_keys} - KEYS):
-            self._note_label(key)
         self.axes: dict[str, list[Setting]] = {}
         for line in overrides:
             self._add(parse_override(line, self.composer.loader))
+        self._follow_hydra(searches)
+        self._check_files()
         if self.script:
             self.warnings += self.script.unfilled(self.axes)
+
+    def _follow_hydra(self, searches: bool) -> None:
+        """As in Hydra, the command line beats the sweeper's parameters."""
+        node = self.hydra_node()
+        self.multirun |= hydra_keys.asks_for_multirun(node)
+        lines = hydra_keys.sweeper_overrides(node)
+        if lines and not (self.multirun or searches):
+            self.warnings.append("hydra.sweeper.params has no effect without -m or `tune`.")
+            return
+        for line in lines:
+            values = parse_override(line, self.composer.loader)
+            if values[0].key not in self.axes:
+                self._add(values)
+
+    def _check_files(self) -> None:
+        for key in hydra_keys.without_effect(keys := self.file_keys()):
+            self.warnings.append(f"{key} in your config has no effect here.")
+        keys = {key for key in keys if not is_under(key, "hydra")}
+        if self.script:
+            for key in sorted(keys):
+                if not any(other.startswith(f"{key}.") for other in keys):
+                    self.script.check_key(key)
+        self.compose(self.first)  # a plain file's unknown key is an error, and no label
+        for key in sorted({str(key).split(".")[0] for key in keys} - KEYS):
+            self._note_label(key)
+
+    def file_keys(self, settings: Sequence[Setting] | None = None) -> set[str]:
+        """What the user's files set under `settings`, or else under any value of any list."""
+        if settings is not None:
+            return self.composer.file_keys(self._for_hydra(settings))
+        groups = (values for key, values in self.axes.items() if self.composer.is_group(key))
+        choices = [self.first, *([*self.first, each] for values in groups for each in values[1:])]
+        return set().union(*map(self.file_keys, choices))
+
+    def narrowed(self, settings: Sequence[Setting]) -> "Request":
+        """This request with one value of each list, for one of the studies of `tune -m`."""
+        one = copy.copy(self)
+        one.axes = {setting.key: [setting] for setting in settings}
+        return one
+
+    def hydra_node(self) -> Config:
+        return self.composer.hydra_node(self._for_hydra(self.first))
+
+    def launcher(self) -> Config:
+        """Hydra's `hydra.launcher`, in which only Hydra's own defaults stay unresolved."""
+        hydra, prefix = self.hydra_node(), "hydra.launcher."
+        node, unused = dict(hydra["launcher"]), hydra_keys.without_effect(self.file_keys())
+        for key in [key for key in unused if key.startswith(prefix) and key not in self.axes]:
+            del node[key.removeprefix(prefix)]
+        given = {
+            key.split(".")[2] for key in (*self.axes, *self.file_keys()) if key.startswith(prefix)
+        }
+        own = {"launcher": {key: node[key] for key in given if key in node}}
+        return node | hydra_keys.resolved(own, hydra, self.compose(self.first))["launcher"]
 
     def _add(self, values: list[Setting]) -> None:
         key = values[0].key
         if key in self.axes and [s.value for s in self.axes[key]] != [s.value for s in values]:
             self.warnings.append(f"{key} is given twice; the last one counts.")
         self.axes[key] = values
-        if len(values) > 1 and key.startswith(RUN_KEYS):
+        if len(values) > 1 and is_under(key, *RUN_KEYS):
             raise BadInput(f"{key} holds for the whole run; give it one value.")
-        if key.startswith("hydra") and not key.startswith(("hydra/launcher", "hydra.launcher.")):
-            raise BadInput(f"{key} has no effect here; of Hydra's settings only the launcher has.")
+        if is_under(key, "hydra"):
+            hydra_keys.refuse_without_effect(key)
         if not (values := self._for_hydra(values)):
             return
         if self.script:
             self.script.check_key(key)
         elif key.split(".")[0] == "script":
             raise BadInput(f"{key} is for your own script; give its command after `--`.")
-        if self.composer.is_group(key):
-            for setting in values:
-                self.composer.check_option(setting)
-        elif values[0].prefix in ("+", "++") and key.split(".")[0] not in {*KEYS, "hydra"}:
+        for setting in values:
+            self.composer.check_option(setting)
+        is_added = values[0].prefix in ("+", "++") and not self.composer.is_group(key)
+        if is_added and not is_under(key, *KEYS, "hydra"):
             self._note_label(key)
 
     def _for_hydra(self, settings: Iterable[Setting]) -> list[Setting]:
@@ -102,7 +155,7 @@ class Request:
 
     def compose(self, settings: Sequence[Setting]) -> Config:
         """Hydra's config for `settings`, before the batch is planned or a script's part is cut."""
-        return self.composer.compose(self._for_hydra(settings))
+        return self.composer.compose(self._for_hydra(settings), multirun=self.multirun)
 
     def _note_label(self, key: str) -> None:
         advice = nearest(key, KEYS)
@@ -119,9 +172,7 @@ class Request:
 
     def gives(self, key: str) -> bool:
         """Whether the user set `key`, or a part of it."""
-        return any(
-            given == key or given.startswith(f"{key}.") for given in (*self.axes, *self._file_keys)
-        )
+        return any(is_under(given, key) for given in (*self.axes, *self.file_keys()))
 
     def only_file_gives(self, key: str) -> bool:
         return self.gives(key) and not any(given.split(".")[0] == key for given in self.axes)
@@ -156,13 +207,11 @@ class Request:
         keys = {"out", *(each.key for each in settings)}
         keys |= {f"tune.start.{key}" for key in keys}
         kept = [
-            str(each) for key, (each, *more) in self.axes.items() if key not in keys and not more
+            f"{values[0]}{''.join(f',{each.text}' for each in values[1:])}"
+            for key, values in self.axes.items()
+            if key not in keys
         ]
-        lists = [
-            line for line in self.overrides if line.partition("=")[0].lstrip("+") in self.swept
-        ]
-        lists = [line for line in lists if line.partition("=")[0] not in keys]
-        return self._command(verb, self.multirun, [*kept, *lists, *map(str, settings)])
+        return self._command(verb, False, [*kept, *map(str, settings)])
 
     def _command(self, verb: str, multirun: bool, overrides: Sequence[str]) -> str:
         words = ["python", "-m", "sweep"]
@@ -177,7 +226,6 @@ class Request:
         """The resolved config. Of two settings for one key, the later counts."""
         by_key = {setting.key: setting for setting in settings}
         config = self.compose(list(by_key.values()))
-        _name_compile(config, by_key)
         if self.script:
             return self._script_config(self.script, config, by_key)
         self._plan_batch(config, by_key)
@@ -188,7 +236,8 @@ class Request:
     ) -> Config:
         ours = {setting.key: setting for setting in self._for_hydra(by_key.values())}
         withheld = by_key.keys() - ours.keys()
-        given = {*ours, *(key for key in self._file_keys if key.split(".")[0] not in withheld)}
+        in_files = self.file_keys(list(by_key.values()))
+        given = {*ours, *(key for key in in_files if key.split(".")[0] not in withheld)}
         config = script.config(composed, by_key, given - withheld)
         # One of the three says nothing about the others, which then stay the script's own.
         known = [key for key in BATCH_KEYS if config[key] not in (SCRIPT, None)]
@@ -211,7 +260,7 @@ class Request:
         check_files(spec)
         if spec.script:
             check_command(spec.script.words(config))
-        words = [str(s) for key, s in by_key.items() if not key.startswith(_NOT_OF_A_TRIAL)]
+        words = [str(s) for key, s in by_key.items() if not is_under(key, *_NOT_OF_A_TRIAL)]
         return Trial(
             config=config,
             spec=spec,
@@ -243,7 +292,10 @@ class Request:
             token_budget=budget,
             world_size=check(Count, config["parallel"].get("world_size"), "parallel.world_size"),
             size_is_given="batch_size" in given
-            or ("batch_size" in self._file_keys and not given.keys() & set(_BATCH_KEYS)),
+            or (
+                "batch_size" in self.file_keys(list(given.values()))
+                and not given.keys() & set(_BATCH_KEYS)
+            ),
         )
         config.update(dataclasses.asdict(plan), token_budget=budget)
 
@@ -254,23 +306,3 @@ def read_spec(config_file: str) -> TrialSpec:
     if request.script:
         raise BadInput(f"{config_file} is a script's; run it with `sweep train {config_file}`.")
     return parse_spec(request.config([]))
-
-
-def _name_compile(config: Config, given: dict[str, Setting]) -> None:
-    """Keep the `compile` column true to what runs, whichever keys turned it on or off."""
-    node = config["compile"]
-    scope, mode = node.get("scope"), node.get("mode")
-    if scope is None and mode is None:
-        node["preset"] = "false"
-        return
-    if node["preset"] == "false" and "compile" in given:
-        raise BadInput(
-            "compile=false contradicts compile.scope and compile.mode; sweep presets "
-            "instead, as in compile=false,blocks,reduce-overhead."
-        )
-    node.update(scope=scope or "model", mode=mode or "default")
-    if node["preset"] == "false" or given.keys() & {"compile.scope", "compile.mode"}:
-        parts = ["blocks"] if scope == "blocks" else []
-        if node["mode"] != "default":
-            parts.append(str(mode))
-        node["preset"] = "-".join(parts) or "true"

@@ -19,11 +19,8 @@ _ADDRESS_FILE = ".team"  # in the run folder; rank 0 writes there how the other 
 
 def cluster_for(request: Request, specs: Sequence[TrialSpec], folder: Path) -> Cluster | None:
     """The cluster that `hydra/launcher` names, or None if the run stays on this machine."""
-    overrides_hydra = any(key.startswith("hydra") for key in request.axes)
-    if request.stay_local or not (request.config_file or overrides_hydra):
-        return None
-    node = request.composer.hydra_node(request.first)["launcher"]
-    if node["_target_"].endswith(".BasicLauncher"):
+    node = request.launcher()
+    if request.stay_local or node["_target_"].endswith(".BasicLauncher"):
         return None
     if "submitit" not in node["_target_"]:
         raise BadInput(

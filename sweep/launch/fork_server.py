@@ -45,6 +45,7 @@ def _preload(modules: list[str]) -> str | None:
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     # Importing torchao initializes CUDA, and transformers imports it wherever it is installed.
     sys.modules["torchao"] = None  # type: ignore[assignment]
+    gc.disable()  # imports make many objects and next to no garbage
     try:
         importlib.import_module("sweep.worker.main")
         for name in modules:
@@ -55,6 +56,7 @@ def _preload(modules: list[str]) -> str | None:
     finally:
         del sys.modules["torchao"], os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"]
         os.environ.update(environment)
+        gc.enable()
     if "torch._inductor.compile_fx" in modules:
         # These hash the installed code, which takes a second each. Workers inherit the results.
         with contextlib.suppress(Exception):

@@ -73,7 +73,9 @@ class Cluster:
             and value not in (None, {})
             and not str(value).startswith("${")
         }
-        if not str(node["submitit_folder"]).startswith("${") or node.get("max_num_timeout"):
+        if not str(node.get("submitit_folder", "${")).startswith("${") or node.get(
+            "max_num_timeout"
+        ):
             raise BadInput(
                 "hydra.launcher.submitit_folder and max_num_timeout have no effect: Slurm's files "
                 "go into the run folder, and the same command with the same `out` resumes."

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from hydra.utils import instantiate
 from torch.utils.data import Subset, default_collate
 
 from sweep.base.errors import BadInput, nearest
@@ -48,6 +49,8 @@ def bind_factory(spec: TrialSpec, named: CustomModel) -> functools.partial[Any]:
 @functools.cache
 def _find(reference: str) -> Callable[..., Any]:
     source, _, name = reference.rpartition(":")
+    if not source:  # as Hydra names a `_target_`
+        source, name = _split_target(reference)
     module = _import_file(Path(source).expanduser()) if source.endswith(".py") else _import(source)
     try:
         factory: Any = functools.reduce(getattr, name.split("."), module)
@@ -58,6 +61,17 @@ def _find(reference: str) -> Callable[..., Any]:
     if not callable(factory):
         raise BadInput(f"model.factory: {name} must be a function that returns a Workload.")
     return factory  # type: ignore[no-any-return, unused-ignore]
+
+
+def _split_target(reference: str) -> tuple[str, str]:
+    """The module, and the rest. The rest may be a class and its method."""
+    parts = reference.split(".")
+    module, length = _import(parts[0]), 1
+    while length < len(parts) - 1 and hasattr(module, "__path__"):
+        if importlib.util.find_spec(name := ".".join(parts[: length + 1])) is None:
+            break
+        module, length = _import(name), length + 1
+    return ".".join(parts[:length]), ".".join(parts[length:])
 
 
 def _import(name: str) -> Any:
@@ -99,6 +113,8 @@ def _user_files(already_loaded: set[str]) -> tuple[str, ...]:
 def build(spec: TrialSpec, named: CustomModel, device: torch.device, hold_out: bool) -> Built:
     already_loaded = set(sys.modules)
     factory = bind_factory(spec, named)
+    if ":" not in named.factory:  # as in Hydra, an argument may have a `_target_` of its own
+        factory = functools.partial(factory, **instantiate(named.args, _convert_="all"))
     workload = factory()
     if not isinstance(workload, Workload):
         raise BadInput(

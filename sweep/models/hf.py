@@ -17,7 +17,7 @@ from sweep.data.tokenizer import BYTES, Tokenizer
 from sweep.models.built import Built, Saver, decoder_flops_per_token
 from sweep.models.generate import sampler
 from sweep.models.hf_classes import fit_classes
-from sweep.models.hf_config import config_file, find_task, load_config
+from sweep.models.hf_config import ATTENTION_KEYS, config_file, find_task, load_config
 from sweep.models.hf_packing import allow_packing
 from sweep.models.hf_weights import base_of, instantiate, with_adapter
 from sweep.models.images import image_examples
@@ -47,6 +47,10 @@ def build(spec: TrialSpec, given: HfModel, device: torch.device, hold_out: bool)
             text.pad_token_id = 0
         if task == "seq2seq-lm" and getattr(text, "decoder_start_token_id", None) is None:
             text.decoder_start_token_id = text.pad_token_id
+    if spec.data.batching == "pack" and named.config.keys() & ATTENTION_KEYS:
+        raise BadInput(
+            "Packed rows have an attention of their own; leave _attn_implementation out."
+        )
     if getattr(config, "quantization_config", None) and not given.has_adapter:
         raise BadInput(f"{named.name} is quantized, so it needs an adapter; add model.lora.r=16.")
     own_tokenizer = None if task == "image-classification" else _own_tokenizer(given)

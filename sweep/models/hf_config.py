@@ -9,6 +9,7 @@ from sweep.base.errors import BadInput, nearest, optional_import
 from sweep.base.text import read_text
 from sweep.catalog.models import HfModel
 
+ATTENTION_KEYS = ("attn_implementation", "_attn_implementation")
 # Each task's auto class, and how its architectures' names end.
 TASKS = {
     "causal-lm": ("AutoModelForCausalLM", ("ForCausalLM", "LMHeadModel")),
@@ -42,6 +43,7 @@ def load_config(model: HfModel) -> Any:
             raise BadInput(f"model.imports: {error}; install it, or check its name.") from None
     changes = dict(model.config)
     model_type = changes.pop("model_type", None)
+    attention = [changes.pop(key) for key in ATTENTION_KEYS if key in changes]
     if model.name:
         config = _read(model, transformers)
         if model_type not in (None, config.model_type):
@@ -52,7 +54,10 @@ def load_config(model: HfModel) -> Any:
     else:
         advice = nearest(str(model_type), transformers.CONFIG_MAPPING.keys())
         raise BadInput(f"model.config.model_type={model_type} is not known. {advice}")
-    return _changed(config, values, changes) if changes else config
+    config = _changed(config, values, changes) if changes else config
+    if attention:  # transformers keeps it apart from a config's values
+        config._attn_implementation = attention[-1]
+    return config
 
 
 def _read(model: HfModel, transformers: Any) -> Any:

@@ -72,6 +72,8 @@ def instantiate(
                 "add model.trust_remote_code=true."
             ) from None
         raise BadInput(f"model.config does not describe a valid model: {error}") from None
+    except ImportError as error:  # of the attention that the config names
+        raise Unsupported(str(error).strip()) from None
     if in_4_bits:
         _fill_in_4_bits(model, device, dtype)
     return model

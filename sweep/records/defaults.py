@@ -30,13 +30,13 @@ def default_of(key: str) -> Any:
     return _default_options().get(key) or _read("config")[key]
 
 
-def _option(group: str, name: str) -> dict[str, Any]:
+def option_of(group: str, name: str) -> dict[str, Any]:
     """A built-in option, over the options that it extends."""
     own = dict(_read(f"{group}/{name}"))
     values: dict[str, Any] = {}
     for parent in own.pop("defaults", []):
         if parent != "_self_":
-            values |= _option(group, parent)
+            values |= option_of(group, parent)
     return values | own
 
 
@@ -44,7 +44,7 @@ def built_in_config() -> dict[str, Any]:
     """What Hydra composes when nothing is overridden."""
     config = {key: value for key, value in _read("config").items() if key != "defaults"}
     for group, name in _default_options().items():
-        config[group] = {"preset": name, **_option(group, name)}
+        config[group] = {"preset": name, **option_of(group, name)}
     return copy.deepcopy(config)
 
 
@@ -55,7 +55,7 @@ def filled_group(group: str, stored: dict[str, Any]) -> dict[str, Any]:
     name = stored.get("kind")
     if not (BUILT_IN / group / f"{name}.yaml").is_file():
         name = default_of(group)
-    defaults = _option(group, str(name))
+    defaults = option_of(group, str(name))
     if defaults.get("kind") != stored.get("kind"):
         return stored
     return stored | {key: copy.deepcopy(defaults[key]) for key in defaults if key not in stored}

@@ -12,9 +12,11 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal
 
+import yaml
+
 from sweep.base.checking import build
 from sweep.base.errors import BadInput
-from sweep.base.files import writing
+from sweep.base.files import write_atomically, writing
 from sweep.catalog.settings import SETTINGS
 from sweep.catalog.spec import FORMAT_1_MARK
 from sweep.config.request import Request, Trial
@@ -219,17 +221,20 @@ def open_run(
     progress: Progress,
     *,
     searched: dict[str, Any] | None = None,
+    alternatives: Sequence[Trial] = (),
 ) -> Iterator[Coordinator]:
     """Check the trials, take the folder and the devices, and write the report at the end.
+
+    `alternatives` are trials that a study may run. They are checked, and get their devices.
 
     After Ctrl-C it reports what had finished, and raises `Interrupted`.
     """
     distinct = {
         _identity(t, _CHECKED) + str([*t.spec.optimizer, t.spec.optimizer["_target_"]]): t.config
-        for t in trials
+        for t in (*trials, *alternatives)
         if not t.spec.script
     }
-    specs = [trial.spec for trial in trials]
+    specs = [trial.spec for trial in (*trials, *alternatives)]
     if specs[0].script and kind != "train" and shell_code(specs[0].script.command):
         progress.warn(
             "The shell script's own commands run in every trial, and stepsweep cannot undo "
@@ -249,6 +254,7 @@ def open_run(
             manifest["command"] = request.command("" if kind == "grid" else kind)
             manifest["report"] = trials[0].config["report"]
             save_manifest(folder, manifest)
+            _save_hydra_snapshot(request, trials[0], folder)
             interrupted = False
             try:
                 yield Coordinator(folder, launcher, manifest["machine"], progress)
@@ -261,6 +267,16 @@ def open_run(
             write_report(folder)
     if interrupted:
         raise Interrupted(folder)
+
+
+def _save_hydra_snapshot(request: Request, first: Trial, folder: Path) -> None:
+    """The three files that a Hydra app leaves. `config` is that of the run's first trial."""
+    hydra = request.hydra_node()
+    files = {"config": first.config, "hydra": {"hydra": hydra}, "overrides": [*request.overrides]}
+    if subfolder := hydra["output_subdir"]:
+        for name, content in files.items():
+            text = yaml.safe_dump(content, sort_keys=False)
+            write_atomically(folder / subfolder / f"{name}.yaml", text)
 
 
 class Interrupted(KeyboardInterrupt):

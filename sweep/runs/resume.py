@@ -29,6 +29,7 @@ _FREE = (
     "tune.max_trials",
     "tune.finalists",
     "tune.repeats",
+    "tune.storage",
     "train.checkpoint_every",
     "train.keep_checkpoints",
     "train.grace_seconds",

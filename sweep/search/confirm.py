@@ -81,7 +81,7 @@ class Confirmation:
     def _candidates(self) -> list[_Candidate]:
         ranked = sorted(
             (
-                _Candidate(seen.rate, point, self._plan.accumulation(point.size))
+                _Candidate(seen.rate, point, self._plan.accumulation(point.size, point.variant))
                 for point, seen in self._history.items()
                 if seen.ok
             ),

@@ -181,6 +181,8 @@ class CostModel:
         # One draw decides for all points that share a doubt, since they share its cause.
         runs = generator.random(count) < chance_of_running(self.points, self._history)[:, None]
         works = runs & (self._peaks(values) <= self.cap_bytes)
+        if self._space.listed:  # only a listed key can leave a size that does not fit its variant
+            works[[not self._space.allows(self.points[row]) for row in range(len(works))]] = False
         for point, trial in self._history.items():
             works[self.points.row(point)] = False
             if trial.status == "oom":

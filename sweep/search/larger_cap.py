@@ -13,7 +13,7 @@ def larger_cap(space: Space, history: History, model: CostModel, point: Point) -
     if not above or len(sizes_run) < 2:
         return {}
     larger = point.but(above)
-    if any(
+    if not space.allows(larger) or any(
         seen.status not in ("ok", "oom", "unsupported")
         and (each == larger or max(sizes_run) < each.size <= larger.size)
         for each, seen in history.items()

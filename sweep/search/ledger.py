@@ -35,7 +35,7 @@ class Ledger:
             note = StudyNote(
                 point={self.plan.size_key: str(size), **dict(point.variant)},
                 next_size=self.plan.size_above(size),
-                projected_rate=record.rate_at(self.plan.accumulation(size))
+                projected_rate=record.rate_at(self.plan.accumulation(size, point.variant))
                 if is_projected
                 else None,
                 prefer_small_batch=self.plan.open_batch,

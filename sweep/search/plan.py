@@ -1,8 +1,10 @@
 """What a study may change, and how a point becomes a configuration."""
 
+import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from sweep.base.checking import Count, build, check, spell
 from sweep.base.errors import BadInput, nearest
@@ -13,24 +15,35 @@ from sweep.config.batches import MAX_GLOBAL_BATCH
 from sweep.config.overrides import Setting, parse_override
 from sweep.config.request import Request, Trial
 from sweep.records.record import Facts, Record
-from sweep.search.space import Point, Space, next_above
+from sweep.search.space import Point, Space, Variant, next_above
 
 SIZES = ("batch_size", "token_budget")
 SEARCHED = tuple(key for key, setting in SETTINGS.items() if setting.candidates)  # unasked
 _BATCH = (*SIZES, "accumulation", "global_batch_size")
+_SPLITTING = ("accumulation", "global_batch_size", "parallel", "parallel.world_size")
 # Without an exact global batch, the sizes are the powers of two and, from 12, those halfway.
 _LADDER = {base * 2**power for base in (1, 3) for power in range(25)} - {3, 6}
 _ANY_BUDGET = 2**30  # holds any example, until `learn_lengths` knows the longest
 _START_EXAMPLES = 8  # the default batch_size, for a first token budget of as many longest examples
 
 
+class _Split(NamedTuple):
+    """What a step's samples are divided by. A listed key may give each variant another."""
+
+    ranks: int
+    accumulation: int | None
+    totals: tuple[int, int] | None  # the least and the most samples in a step
+
+
 class StudyPlan:
-    """`searched` names the keys whose lists the study chooses among."""
+    """`searched` names the keys whose lists the study chooses among.
+
+    Attributes:
+        notes: What the user should know about the search.
+    """
 
     def __init__(self, request: Request, settings: Sequence[Setting], searched: Sequence[str]):
-        self._request = request
-        self._lists = {key: request.axes[key] for key in searched}
-        self._fixed = [s for s in settings if s.key not in (*_BATCH, *searched)]
+        self._read_lists(request, settings, searched)
         raw = request.compose(settings)
         self.tune = build(Tune, raw["tune"], "tune")
         self._world = check(Count, raw["parallel"].get("world_size"), "parallel.world_size")
@@ -50,6 +63,7 @@ class StudyPlan:
         self.searches_budget = raw["token_budget"] == "auto"
         self.open_batch = self._totals is None and self._accumulation is None
         self._start = self._read_start(flatten(self.tune.start))
+        self._splits.update(self._listed_splits(settings))
         self._sizes = self._given_sizes(raw)
         wanted = self._start.pop(self.size_key, None)
         if wanted and wanted.value not in self._sizes and not self.searches_budget:
@@ -57,17 +71,72 @@ class StudyPlan:
                 raise BadInput(f"tune.start.{wanted} does not divide global_batch_size.")
             self._sizes = tuple(sorted({*self._sizes, wanted.value}))
         default = math.inf if by_budget else raw["batch_size"]
-        self._start_size = wanted.value if wanted else _at_most(self._sizes, default)
+        usable = [size for size in self._sizes if by_budget or self.accumulation(size)]
+        if not usable:
+            raise BadInput("No batch_size fits the first value of each list; put another first.")
+        self._start_size = wanted.value if wanted else _at_most(usable, default)
         self._start_is_given = wanted is not None
         self.start = self.baseline()
         self._check_lists()
 
+    def _read_lists(
+        self, request: Request, settings: Sequence[Setting], searched: Sequence[str]
+    ) -> None:
+        self._request = request
+        self._lists = {key: self._spelt_alike(request.axes[key]) for key in searched}
+        self._fixed = [s for s in settings if s.key not in (*_BATCH, *searched)]
+        self._splits: dict[Variant, _Split] = {}
+        self.lists_steps = bool({"accumulation", "global_batch_size"} & {*searched})
+        self.notes: list[str] = []
+
+    def _spelt_alike(self, values: list[Setting]) -> list[Setting]:
+        """The search knows `true`, and not `True`. A script gets its values as they were typed."""
+        script = self._request.script
+        if not (script and values[0].key in script.placeholders):
+            values = [
+                dataclasses.replace(s, text=spell(s.value)) if isinstance(s.value, bool) else s
+                for s in values
+            ]
+        return list({each.label: each for each in values}.values())
+
+    def _listed_splits(self, settings: Sequence[Setting]) -> dict[Variant, _Split]:
+        splits = {}
+        lists = [self._lists[key] for key in self._lists if key in _SPLITTING]
+        for chosen in itertools.product(*lists) if lists else ():
+            raw = self._request.compose([*settings, *chosen])
+            own = check(Count | None, raw["accumulation"], "accumulation")
+            splits[tuple((each.key, each.label) for each in chosen)] = _Split(
+                ranks=check(Count, raw["parallel"].get("world_size"), "parallel.world_size"),
+                accumulation=self._accumulation and own,
+                totals=batch_range(raw["global_batch_size"]),
+            )
+        return splits
+
+    def _split(self, variant: Variant | None) -> _Split:
+        """Without a variant, that of the start."""
+        for pairs, split in self._splits.items():
+            if variant is None or set(pairs) <= set(variant):
+                return split
+        return _Split(self._world, self._accumulation, self._totals)
+
+    def _fits_a_split(self, size: int) -> bool:
+        return any(self.accumulation(size, variant) for variant in self._splits or [()])
+
+    def allows(self, point: Point) -> bool:
+        by_budget = self.size_key == "token_budget"
+        return by_budget or not self._splits or bool(self.accumulation(point.size, point.variant))
+
     def _check_lists(self) -> None:
         """Find a bad value now, not in its trial."""
-        for key, values in self._lists.items():
-            if key not in SIZES:
-                for setting in values:
-                    self._value(key, setting.label)
+        self.alternatives = [
+            self._with(key, setting.label)
+            for key, values in self._lists.items()
+            if key not in SIZES
+            for setting in values[1:]
+        ]
+
+    def _with(self, key: str, label: str) -> Trial:
+        return self.trial(self.start_point.but(None, **{key: label}), None)
 
     def baseline(self) -> Trial:
         """What the winner's gain is measured against."""
@@ -80,7 +149,8 @@ class StudyPlan:
     def stands_for_its_point(self, record: Record) -> bool:
         """Without accumulation there is one set of gradients fewer, which understates memory."""
         understates = record.ok and record.config["accumulation"] == 1
-        return not understates or self.accumulation(self.point_of(record).size) in (1, None)
+        point = self.point_of(record)
+        return not understates or self.accumulation(point.size, point.variant) in (1, None)
 
     def gives(self, key: str) -> bool:
         return self._request.gives(key)
@@ -107,24 +177,35 @@ class StudyPlan:
         if self._request.gives(key):
             values = [s.value for s in self._lists[key]] if key in self._lists else [raw[key]]
             sizes = sorted({check(Count, value, key) for value in values})
-            for size in sizes:
-                if self.accumulation(size) is None and key == "batch_size":
-                    total = self._totals[0] if self._totals else None
-                    batch = {
-                        key: size,
-                        "accumulation": self._accumulation,
-                        "global_batch_size": total,
-                    }
-                    self._request.trial([*self._fixed, *(Setting.of(*i) for i in batch.items())])
-            return tuple(sizes)
+            if key == "batch_size" and not any(map(self._fits_a_split, sizes)):
+                total = self._totals[0] if self._totals else None
+                batch = {
+                    key: sizes[0],
+                    "accumulation": self._accumulation,
+                    "global_batch_size": total,
+                }
+                # This raises, and says which batch sizes would do.
+                self._request.trial([*self._fixed, *(Setting.of(*i) for i in batch.items())])
+            return self._without_misfits(sizes) if key == "batch_size" else tuple(sizes)
         return self._possible_sizes()
+
+    def _without_misfits(self, sizes: Sequence[int]) -> tuple[int, ...]:
+        total = " to ".join(map(str, dict.fromkeys(self._totals or ())))
+        kept = tuple(filter(self._fits_a_split, sizes))
+        misfits = ",".join(str(size) for size in sizes if size not in kept)
+        problem = f"batch_size={misfits} cannot give the global batch{total and f' of {total}'}"
+        if not kept:
+            raise BadInput(f"{problem}; list other sizes.")
+        if misfits:
+            self.notes.append(f"{problem}, and is skipped.")
+        return kept
 
     def _possible_sizes(self) -> tuple[int, ...]:
         limit, totals = self.tune.max_batch_size, self._totals
         exact = totals is not None and totals[0] == totals[1]
         ends = {end // self._world // (self._accumulation or 1) for end in totals or ()}
         candidates = range(1, limit + 1) if exact else sorted((_LADDER | ends) - {0})
-        sizes = [size for size in candidates if size <= limit and self.accumulation(size)]
+        sizes = [size for size in candidates if size <= limit and self._fits_a_split(size)]
         if not sizes:
             wanted = totals[0] if totals and exact else totals and list(totals)
             raise BadInput(
@@ -149,14 +230,14 @@ class StudyPlan:
         variant = tuple((key, stored.get(key, start)) for key, start in self._start_variant())
         return Point(int(stored[self.size_key]), variant)
 
-    def accumulation(self, size: int) -> int | None:
+    def accumulation(self, size: int, variant: Variant | None = None) -> int | None:
         """The most that goes with `size`; None if none does, or under a token budget."""
         if self.size_key == "token_budget":
             return None
-        unit = size * self._world
-        low, high = self._totals or (1, MAX_GLOBAL_BATCH)
-        most = high // unit if self._totals else min(self.tune.max_accumulation, high // unit)
-        count = self._accumulation or most
+        ranks, held, totals = self._split(variant)
+        unit, (low, high) = size * ranks, totals or (1, MAX_GLOBAL_BATCH)
+        most = high // unit if totals else min(self.tune.max_accumulation, high // unit)
+        count = held or most
         return count if count and low <= count * unit <= high else None
 
     def _start_variant(self) -> tuple[tuple[str, str], ...]:
@@ -178,10 +259,9 @@ class StudyPlan:
         situation = situation_of(spec, facts, on_gpu)
         choices = {}
         for key, first in start.variant:
-            setting = SETTINGS[key]
             labels = [each.label for each in self._lists.get(key, ())]
-            if not labels and setting.candidates:
-                labels = [spell(value) for value in setting.candidates(situation)]
+            if not labels and (candidates := SETTINGS[key].candidates):
+                labels = [spell(value) for value in candidates(situation)]
             choices[key] = {label: self._value(key, label) for label in [first, *labels]}
         return Space(
             sizes=self._sizes,
@@ -189,6 +269,8 @@ class StudyPlan:
             start=start,
             on_gpu=on_gpu,
             always_compiles="compile" not in choices and self.start.spec.compile.enabled,
+            listed=tuple(key for key in choices if key in self._lists),
+            allows=self.allows,
         )
 
     def learn_lengths(self, longest: int) -> None:
@@ -203,19 +285,22 @@ class StudyPlan:
     def trial(self, point: Point, accumulation: int | None, *extra: Setting) -> Trial:
         """`accumulation` may be a screening trial's short one. None: that of the start."""
         batch: dict[str, Any] = {self.size_key: point.size}
+        ranks, _, totals = self._split(point.variant)
         if self.size_key == "token_budget":
-            batch["global_batch_size"] = self._totals[0] if self._totals else None
+            batch["global_batch_size"] = totals[0] if totals else None
         else:
-            usual = 1 if self.open_batch else self.accumulation(point.size)
+            usual = 1 if self.open_batch else self.accumulation(point.size, point.variant)
             count = accumulation or usual or 1
-            batch |= {"accumulation": count, "global_batch_size": point.size * count * self._world}
-        every = [self._setting(key, value) for key, value in point.variant]
+            batch |= {"accumulation": count, "global_batch_size": point.size * count * ranks}
+        every = [self._setting(key, value) for key, value in point.variant if key not in _BATCH]
         # A setting at its default is left out of labels and commands, unless the user listed it.
         chosen = [
             s for s in every if s.key in self._lists or s.label != SETTINGS[s.key].default_label
         ]
         settings = [*self._fixed, *(Setting.of(*item) for item in batch.items()), *chosen, *extra]
         varied = [self.size_key, "accumulation", *(setting.key for setting in chosen)]
+        if self.lists_steps:
+            varied.append("global_batch_size")
         return self._request.trial(settings, varied)
 
     def _setting(self, key: str, label: str) -> Setting:
@@ -226,8 +311,8 @@ class StudyPlan:
         return parse_override(f"{key}={label}", self._request.composer.loader)[0]
 
     def _value(self, key: str, label: str) -> Any:
-        """The checked value that a label stands for."""
-        return self.trial(self.start_point.but(None, **{key: label}), None).spec.speed[key]
+        """The checked value that a label stands for, if its key is a speed setting."""
+        return self._with(key, label).spec.speed.get(key, label)
 
 
 def _at_most(sizes: Sequence[int], wanted: float) -> int:

@@ -1,6 +1,7 @@
 """Which points are worth measuring next. This follows from the history alone, so it can resume."""
 
-from collections.abc import Collection, Iterator
+import itertools
+from collections.abc import Collection, Iterable, Iterator
 
 import numpy as np
 
@@ -28,14 +29,19 @@ def propose(space: Space, history: History, compiled: Collection[Point] = ()) ->
     They complement each other, so they can be compiled, or measured, side by side. Those in
     `compiled` are cheap to measure, and so come sooner.
     """
+
+    def allowed(points: Iterable[Point]) -> list[Point]:
+        return [point for point in points if point not in history and space.allows(point)]
+
     if not any(seen.ok for seen in history.values()):
-        return [point for point in _until_one_runs(space, history) if point not in history][:1]
+        return allowed(_until_one_runs(space, history))[:1]
     model, draws = _climb(space, history)
     best = max(history, key=lambda point: history[point].rate)
     return (
         _by_expected_gain(space, history, model, draws, compiled)
-        or _just_below(space, history, best)
-        or without_each_change(space, history, model)
+        or allowed(_listed_and_untried(space, history, best))
+        or allowed(_just_below(space, history, best))
+        or allowed(without_each_change(space, history, model))
     )
 
 
@@ -93,6 +99,17 @@ def _by_expected_gain(
     return choose(near & ~slow, _COMPILED_TOGETHER, 1) or choose(near & slow, 2, _SLOW_ROUND)
 
 
+def _listed_and_untried(space: Space, history: History, best: Point) -> Iterator[Point]:
+    """The user expects a figure for each value that they listed, however little it promises."""
+    tried = {pair for point in history for pair in point.variant}
+    for key in space.listed:
+        for label in space.choices[key]:
+            if (key, label) not in tried:
+                sizes = sorted(space.sizes, key=lambda size: abs(np.log(size / best.size)))
+                points = (best.but(size, **{key: label}) for size in sizes)
+                yield from itertools.islice(filter(space.allows, points), 1)
+
+
 def _just_below(space: Space, history: History, best: Point) -> list[Point]:
     """The model does not expect a cliff until it has seen one, so look below the best size."""
     measured = {point.size for point, seen in history.items() if seen.ok}
@@ -127,6 +144,6 @@ def _until_one_runs(space: Space, history: History) -> Iterator[Point]:
         yield base.but(min(larger, default=sizes[-1]))
     for key, values in space.choices.items():
         for label, value in values.items():
-            may_fit = key in space.placeholders or space.declaration(key).may_fit(value)
+            may_fit = space.declaration(key).may_fit(value)
             if "unsupported" in statuses or ("oom" in statuses and may_fit):
                 yield base.but(None, **{key: label})

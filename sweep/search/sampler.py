@@ -1,73 +1,62 @@
-"""The cost model's search as an Optuna sampler, and the study that it draws for."""
+"""What chooses a study's screening trials: our cost model, one of Optuna's samplers, or a grid."""
 
-import dataclasses
-from typing import Any
+import itertools
+from collections.abc import Collection, Iterator
 
 import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution
-from optuna.trial import FrozenTrial, TrialState
+from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
+from optuna.trial import TrialState
 
 from sweep.search.proposals import propose
-from sweep.search.space import History, Point, Seen, Space
+from sweep.search.space import History, Point, Space
+
+_DRAWS = 64  # after this many points that were tried before, a sampler counts as stuck
+_RANDOM_STARTS = 5  # TPE's own ten would be most of a study
 
 
-class CostModelSampler(optuna.samplers.BaseSampler):
-    """Draws the most promising point that is not running. It never repeats one."""
-
-    def __init__(self, space: Space, size_key: str) -> None:
-        self.space, self._size_key = space, size_key
-        self.compiled: set[Point] = set()
-        # The latest proposals, and the length of the history that they follow from.
-        self._proposed: tuple[int, list[Point]] = -1, []
-        self.distributions: dict[str, BaseDistribution] = {
-            size_key: CategoricalDistribution(space.sizes),
-            **{key: CategoricalDistribution(list(labels)) for key, labels in space.choices.items()},
-        }
-
-    def params(self, point: Point) -> dict[str, Any]:
-        return {self._size_key: point.size, **dict(point.variant)}
-
-    def point(self, params: dict[str, Any]) -> Point:
-        variant = tuple((key, params[key]) for key in self.space.choices)
-        return Point(params[self._size_key], variant)
-
-    def history(self, study: optuna.Study) -> History:
-        return {
-            self.point(trial.params): Seen(**trial.user_attrs["seen"])
-            for trial in study.get_trials(deepcopy=False)
-            if "seen" in trial.user_attrs
-        }
-
-    def upcoming(self, study: optuna.Study) -> list[Point]:
-        running = [trial.params for trial in study.get_trials(False, [TrialState.RUNNING])]
-        if len(history := self.history(study)) != self._proposed[0]:
-            self._proposed = len(history), propose(self.space, history, self.compiled)
-        return [point for point in self._proposed[1] if self.params(point) not in running]
-
-    def infer_relative_search_space(
-        self, study: optuna.Study, trial: FrozenTrial
-    ) -> dict[str, BaseDistribution]:
-        return self.distributions
-
-    def sample_relative(
-        self, study: optuna.Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
-    ) -> dict[str, Any]:
-        return self.params(self.upcoming(study)[0])
-
-    def sample_independent(
-        self, study: optuna.Study, trial: FrozenTrial, name: str, distribution: BaseDistribution
-    ) -> Any:
-        raise ValueError(f"{name} is not in the search space")
+def upcoming(
+    sampler: str, space: Space, history: History, compiled: Collection[Point], seed: int
+) -> list[Point]:
+    """The next points, or none if the search is over. They follow from the history alone."""
+    if sampler == "model":
+        return propose(space, history, compiled)
+    points: Iterator[Point] = _every_point(space)
+    if sampler != "grid":
+        points = itertools.chain(_drawn(sampler, space, history, seed), points)
+    untried = (point for point in points if point not in history and space.allows(point))
+    return list(itertools.islice(untried, 1))
 
 
-def tell_screened(study: optuna.Study, trial: optuna.Trial, seen: Seen) -> None:
-    """Only confirmed trials are complete, so that Optuna's best trial is never just a lucky one."""
-    trial.set_user_attr("seen", dataclasses.asdict(seen))
-    if seen.ok:
-        trial.report(seen.rate, 0)
-    study.tell(trial, state=TrialState.PRUNED)
+def _every_point(space: Space) -> Iterator[Point]:
+    for labels in itertools.product(*space.choices.values()):
+        for size in space.sizes:
+            yield Point(size, tuple(zip(space.choices, labels, strict=True)))
 
 
-def ask_for(study: optuna.Study, sampler: CostModelSampler, point: Point) -> optuna.Trial:
-    study.enqueue_trial(sampler.params(point))
-    return study.ask(sampler.distributions)
+def _drawn(name: str, space: Space, history: History, seed: int) -> Iterator[Point]:
+    """A size is drawn by its place among the sizes, so that TPE knows which are neighbours."""
+    seed = (seed + len(history)) % 2**32
+    distributions: dict[str, BaseDistribution] = {
+        "": IntDistribution(0, len(space.sizes) - 1),
+        **{key: CategoricalDistribution(list(labels)) for key, labels in space.choices.items()},
+    }
+    samplers = [
+        optuna.samplers.TPESampler(seed=seed, n_startup_trials=_RANDOM_STARTS),
+        optuna.samplers.RandomSampler(seed=seed),
+    ]
+    for sampler in samplers if name == "tpe" else samplers[1:]:
+        study = optuna.create_study(sampler=sampler, direction="maximize")
+        for point, seen in history.items():
+            # TPE takes a pruned trial for a bad one, and would learn nothing from a failed one.
+            study.add_trial(
+                optuna.trial.create_trial(
+                    params={"": space.sizes.index(point.size), **dict(point.variant)},
+                    distributions=distributions,
+                    value=seen.rate if seen.ok else None,
+                    state=TrialState.COMPLETE if seen.ok else TrialState.PRUNED,
+                )
+            )
+        for _ in range(_DRAWS):
+            trial = study.ask(distributions)
+            variant = tuple((key, trial.params[key]) for key in space.choices)
+            yield Point(space.sizes[trial.params[""]], variant)

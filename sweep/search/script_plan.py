@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from sweep.base.checking import Count, build, check, spell
 from sweep.base.errors import BadInput
@@ -28,17 +27,12 @@ _ADD_FLAGS = (
 
 
 class ScriptPlan(StudyPlan):
-    """The baseline is the script as it is. Its batch is ours only through placeholders.
-
-    Attributes:
-        notes: What the user should know about the search, once the baseline has run.
-    """
+    """The baseline is the script as it is. Its batch is ours only through placeholders."""
 
     def __init__(self, request: Request, settings: Sequence[Setting], searched: Sequence[str]):
         assert request.script is not None
-        self._request, self._takes = request, request.script.placeholders
-        self._lists = {key: request.axes[key] for key in searched}
-        self._fixed = [s for s in settings if s.key not in (*BATCH_KEYS, *searched)]
+        self._takes = request.script.placeholders
+        self._read_lists(request, settings, searched)
         raw = request.compose(settings)
         self.tune = build(Tune, raw["tune"], "tune")
         self.size_key, self.searches_budget, self.open_batch = "batch_size", False, False
@@ -58,7 +52,6 @@ class ScriptPlan(StudyPlan):
         self._reference: Record | None = None  # the first good attempt, which others must match
         self._holds_batch = self._can_accumulate = False
         self._own_settings: dict[str, str] = {}  # those that the script turns on itself
-        self.notes: list[str] = []
         self.start = self.baseline()
         self._check_lists()
 
@@ -138,13 +131,9 @@ class ScriptPlan(StudyPlan):
                     "The model has BatchNorm, so splitting its batch would change the training. "
                     "batch_size is held. To search it all the same, list sizes: batch_size=16,32."
                 )
-        for listed in self._listed:
-            if self.accumulation(listed) is None:
-                raise BadInput(
-                    f"batch_size={listed} cannot give the global batch of "
-                    f"{' to '.join(map(str, dict.fromkeys(self._totals)))}; list other sizes."
-                )
-        self._sizes = tuple(self._listed or self._possible_sizes())
+        self._sizes = (
+            self._without_misfits(self._listed) if self._listed else self._possible_sizes()
+        )
         if not self._listed and self.accumulation(size):
             self._sizes = tuple(sorted({*self._sizes, size}))
         self._start_size = min(self._sizes, key=lambda each: abs(math.log(each / size)))
@@ -180,7 +169,7 @@ class ScriptPlan(StudyPlan):
         situation, choices = situation_of(self.start.spec, facts, on_gpu), {}
         for key, first in self.start_point.variant:
             labels = [each.label for each in self._lists.get(key, ())]
-            if key in self._takes:
+            if key in self._takes or key not in SCRIPT_SETTINGS:
                 choices[key] = {label: label for label in labels}
                 continue
             setting, own = SCRIPT_SETTINGS[key], script.own.get(key)
@@ -201,6 +190,7 @@ class ScriptPlan(StudyPlan):
             start=self.start_point,
             on_gpu=on_gpu,
             always_compiles="compile" in script.own or self.start.spec.compile.enabled,
+            listed=tuple(key for key in choices if key in self._lists),
             placeholders=frozenset(self._takes),
         )
 
@@ -245,9 +235,8 @@ class ScriptPlan(StudyPlan):
         varied = [setting.key for setting in (*settings, *chosen)]
         return self._request.trial([*self._fixed, *left, *settings, *chosen, *extra], varied)
 
-    def _value(self, key: str, label: str) -> Any:
-        trial = self._trial(self.start_point.but(None, **{key: label}), self._start_batch)
-        return label if key in self._takes else trial.spec.speed[key]
+    def _with(self, key: str, label: str) -> Trial:
+        return self._trial(self.start_point.but(None, **{key: label}), self._start_batch)
 
 
 def _difference(record: Record, reference: Record) -> str | None:

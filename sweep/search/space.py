@@ -1,7 +1,7 @@
 """The search's vocabulary: points, what was seen at them, and the space that they span."""
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,6 +45,8 @@ class Space:
     on_gpu: bool
     always_compiles: bool = False  # the user has fixed a compile mode
     placeholders: frozenset[str] = frozenset()  # keys that mean whatever a script makes of them
+    listed: tuple[str, ...] = ()  # the keys whose values the user has listed
+    allows: Callable[[Point], bool] = lambda point: True  # whether its batch can be split so
 
     def declaration(self, key: str) -> SpeedSetting:
         return _unknown(key) if key in self.placeholders else declaration(key)
@@ -89,7 +91,9 @@ def declaration(key: str) -> SpeedSetting:
 @functools.cache
 def _unknown(key: str) -> SpeedSetting:
     """Of a key that is not a speed setting, nothing is known but its name."""
-    return SpeedSetting(key=key, title=key, values=Any, stage=None)
+    return SpeedSetting(
+        key=key, title=key, values=Any, stage=None, changes_state=True, may_fit=lambda value: True
+    )
 
 
 History = dict[Point, Seen]

@@ -4,12 +4,8 @@ import dataclasses
 import math
 import time
 
-import optuna
-from optuna.storages import JournalStorage
-from optuna.storages.journal import JournalFileBackend
-from optuna.trial import TrialState
+from optuna.storages import BaseStorage
 
-from sweep.base.files import writing
 from sweep.base.sizes import describe_need
 from sweep.config.overrides import Setting
 from sweep.config.request import Trial
@@ -18,12 +14,14 @@ from sweep.records.verdict import Entry, choose_winner, entries_of
 from sweep.runs.coordinator import Coordinator
 from sweep.search.confirm import CONFIRM_SECONDS, Confirmation
 from sweep.search.cost_model import CostModel
+from sweep.search.importance import importances
+from sweep.search.journal import Journal, open_storage
 from sweep.search.ledger import Ledger
 from sweep.search.plan import StudyPlan
-from sweep.search.sampler import CostModelSampler, ask_for, tell_screened
+from sweep.search.sampler import upcoming
 from sweep.search.script_plan import ScriptPlan
 from sweep.search.seen import seen_in
-from sweep.search.space import Point
+from sweep.search.space import History, Point
 from sweep.search.ways_out import measure_ways_out
 
 _SCREEN_STEP_SECONDS = 0.2  # a screening trial accumulates until one step fills a timed block
@@ -38,6 +36,7 @@ _USUAL_SCREENINGS = (5, 16)  # the trials of a whole search; see docs/benchmarks
 
 
 def run_study(plan: StudyPlan, run: Coordinator, deadline: float | None) -> None:
+    storage = open_storage(plan.tune.storage, run.folder)
     ledger = Ledger(plan, run, deadline)
     if plan.searches_budget:
         plan.learn_lengths(run.launcher.longest_example(run.config_of(plan.start)))
@@ -49,14 +48,15 @@ def run_study(plan: StudyPlan, run: Coordinator, deadline: float | None) -> None
     if start is None or start.record.bad_input:
         return
     first = start.attempts[0]
+    for note in plan.notes:
+        run.progress.note(note)
     if isinstance(plan, ScriptPlan):
-        for note in (*plan.notes, _duration(plan, first)):
-            run.progress.note(note)
+        run.progress.note(_duration(plan, first))
     if _typical(ledger, first) is first:
-        _Study(ledger, first).run()
+        _Study(ledger, first, storage).run()
     if _typical(ledger, first) is not first:
         run.progress.note("The start's first attempt was far too slow, so the search goes on.")
-        _Study(ledger, first).run()
+        _Study(ledger, first, storage).run()
 
 
 def _duration(plan: StudyPlan, start: Record) -> str:
@@ -79,18 +79,21 @@ def _typical(ledger: Ledger, first: Record) -> Record:
 
 
 class _Study:
-    def __init__(self, ledger: Ledger, start: Record) -> None:
+    def __init__(self, ledger: Ledger, start: Record, storage: BaseStorage) -> None:
         self._ledger, self._plan, self._run = ledger, ledger.plan, ledger.run
-        space = self._plan.space(start.facts, start.on_gpu)
-        self._sampler = CostModelSampler(space, self._plan.size_key)
-        self._study = self._new_journal()
+        self._space = self._plan.space(start.facts, start.on_gpu)
+        name = (
+            f"{self._run.folder.resolve().name} {start.ended}" if self._plan.tune.storage else None
+        )
+        self._journal = Journal(storage, name, self._space, self._plan.size_key)
+        self._history: History = {}
+        self._compiled: set[Point] = set()
         self._screened: dict[Point, Record] = {}
         typical = _typical(ledger, start)
         self._was_misled = typical is not start
         for record in ledger.records:
             if (point := self._point_of(record)) and point not in self._screened:
-                told = typical if record == start else record
-                self._tell(ask_for(self._study, self._sampler, point), point, told)
+                self._tell(point, typical if record == start else record)
 
     def run(self) -> None:
         # A study that a limit cut short may go on, once the user has raised the limit.
@@ -99,43 +102,29 @@ class _Study:
         ended = any(all(before[key] == now[key] for key in limits) for before in confirmed)
         if self._was_misled or not ended:
             self._screen()
-        history = self._sampler.history(self._study)
-        if not any(seen.ok for seen in history.values()):
+        if not self._leader():
             return
-        self._ledger.cut_short = bool(self._sampler.upcoming(self._study))
+        self._ledger.cut_short = bool(self._upcoming())
         try:
-            Confirmation(self._ledger, self._sampler.space, history, self._screened).run()
+            Confirmation(self._ledger, self._space, self._history, self._screened).run()
         finally:  # a report after Ctrl-C may have a winner too
             self._tell_finalists()
+
+    def _upcoming(self) -> list[Point]:
+        sampler, seed = self._plan.tune.sampler, self._plan.start.spec.seed
+        return upcoming(sampler, self._space, self._history, self._compiled, seed)
 
     def _tell_finalists(self) -> None:
         entries = entries_of(self._ledger.records)
         winner = choose_winner(entries)
-        for entry in (entry for entry in entries if entry.record.role == "confirm"):
-            asked = ask_for(self._study, self._sampler, self._plan.point_of(entry.record))
-            asked.set_user_attr("trial", entry.record.trial)
-            asked.set_user_attr("accumulation", entry.record.config["accumulation"])
-            # A finalist that lost a tie, though a little faster, must not show as the best.
-            if winner and entry.is_sound and entry.rate.value <= winner.rate.value:
-                self._study.tell(asked, entry.rate.value)
-                continue
-            if entry.ok:
-                asked.report(entry.rate.value, 0)
-            self._study.tell(asked, state=TrialState.PRUNED)
-
-    def _new_journal(self) -> optuna.Study:
-        """It is written anew from the records, so a torn line or a stale lock cannot matter."""
-        optuna.logging.set_verbosity(optuna.logging.WARNING)
-        path = self._run.folder / "optuna.journal"
-        with writing(path):
-            for old in path.parent.glob("optuna.journal*"):
-                old.unlink()
-            return optuna.create_study(
-                storage=JournalStorage(JournalFileBackend(str(path))),
-                sampler=self._sampler,
-                study_name="stepsweep",
-                direction="maximize",
-            )
+        for entry in entries:
+            if entry.record.role == "baseline":
+                for record in filter(self._point_of, entry.attempts[1:]):
+                    self._journal.add(self._plan.point_of(record), Entry((record,)), record.rate)
+            if entry.record.role == "confirm" and entry.record.finished:
+                point = self._plan.point_of(entry.record)
+                self._journal.add(point, entry, entry.rate.value, is_winner=entry is winner)
+        self._journal.show_importances(importances(self._history, self._plan.size_key))
 
     def _point_of(self, record: Record) -> Point | None:
         """The point that a record stands for in the search, if it does."""
@@ -144,21 +133,21 @@ class _Study:
             return None
         return self._plan.point_of(record) if self._plan.stands_for_its_point(record) else None
 
-    def _tell(self, asked: optuna.Trial, point: Point, record: Record) -> None:
+    def _tell(self, point: Point, record: Record) -> None:
         self._screened[point] = record
-        with writing(self._run.folder / "optuna.journal"):
-            asked.set_user_attr("trial", record.trial)
-            tell_screened(self._study, asked, seen_in(record, self._plan.accumulation(point.size)))
+        accumulation = self._plan.accumulation(point.size, point.variant)
+        self._history[point] = seen_in(record, accumulation)
+        self._journal.add(point, Entry((record,)), record.rate_at(accumulation))
 
     def _leader(self) -> Point | None:
-        history = self._sampler.history(self._study)
-        return max(
-            (p for p in history if history[p].ok), key=lambda p: history[p].rate, default=None
-        )
+        good = {point: seen.rate for point, seen in self._history.items() if seen.ok}
+        return max(good, key=lambda point: good[point], default=None)
 
     def _screening_trial(self, point: Point) -> Trial:
         """Enough micro-batches that the first, which adds to no gradients, does not flatter it."""
-        real = self._plan.accumulation(point.size)
+        real = self._plan.accumulation(point.size, point.variant)
+        if self._plan.lists_steps:
+            return self._plan.trial(point, real)
         rates = [record.per_second("samples") or 0 for record in self._ledger.records]
         if real is None or not any(rates):
             return self._plan.trial(point, min(real, _FEWEST_MICRO_BATCHES) if real else None)
@@ -177,7 +166,7 @@ class _Study:
             return deadline
         if self._plan.start.spec.script:  # the check of the winner's maths starts it twice more
             return deadline - (_CONFIRMATIONS + 2) * (record.wall_seconds + CONFIRM_SECONDS)
-        real = self._plan.accumulation(leader.size) if leader else None
+        real = self._plan.accumulation(leader.size, leader.variant) if leader else None
         longer = (real or 1) / (record.config["accumulation"] or 1) - 1 if real else 0
         seconds = record.wall_seconds + CONFIRM_SECONDS
         seconds += _STEPS_OF_A_TRIAL * longer * (record.seconds_per_step or 0)
@@ -186,49 +175,44 @@ class _Study:
         return deadline - _CONFIRMATIONS * seconds
 
     def _screen(self) -> None:
-        run, sampler = self._run, self._sampler
+        run = self._run
         run.progress.expect(None)
-        while upcoming := sampler.upcoming(self._study):
+        while points := self._upcoming():
             ends, room = self._screening_ends(), self._plan.tune.max_trials - len(self._screened)
             leader = self._leader()
             if room <= 0 or (leader and ends is not None and time.monotonic() > ends):
                 limit = "tune.max_trials" if room <= 0 else "The time budget"
                 return run.progress.note(f"{limit} ends the search here.")
-            trials = {point: self._screening_trial(point) for point in upcoming[:room]}
+            trials = {point: self._screening_trial(point) for point in points[:room]}
             ends = ends if leader else self._ledger.deadline
-            if sampler.space.compiles(upcoming[0]) and upcoming[0] not in sampler.compiled:
+            if self._space.compiles(points[0]) and points[0] not in self._compiled:
                 self._compile(trials, ends)
             floor = self._screened[leader].rate * _CLEARLY_SLOWER if leader else None
             asked, attempts = {}, []
-            for _ in range(min(run.launcher.slots, len(trials))):
-                trial = self._study.ask(sampler.distributions)
-                point = sampler.point(trial.params)
+            for point in list(trials)[: run.launcher.slots]:
                 attempt = self._ledger.attempt("screen", point, trials[point])
                 attempts.append(dataclasses.replace(attempt, stop_below=floor, deadline=ends))
-                asked[attempt.number] = trial, point
+                asked[attempt.number] = point
             for record in self._ledger.measure(attempts):
                 if record.finished:
-                    self._tell(*asked.pop(record.trial), record)
-            for trial, _ in asked.values():
-                self._study.tell(trial, state=TrialState.FAIL)
+                    self._tell(asked.pop(record.trial), record)
             if asked:
                 return run.progress.note("The search was cut short here.")
         if not self._leader():
             self._measure_need()
-            ran_out = any(seen.status == "oom" for seen in sampler.history(self._study).values())
+            ran_out = any(seen.status == "oom" for seen in self._history.values())
             if ran_out and not self._plan.start.spec.script:
                 measure_ways_out(self._ledger)
         return None
 
     def _compile(self, trials: dict[Point, Trial], ends: float | None) -> None:
-        history = self._sampler.history(self._study)
-        model = CostModel(self._sampler.space, history) if self._leader() else None
+        model = CostModel(self._space, self._history) if self._leader() else None
         memory = {
             trial.command: model.peak_bytes(point) if model else None
             for point, trial in trials.items()
         }
         self._run.compile_ahead(trials.values(), lambda trial: memory[trial.command], ends)
-        self._sampler.compiled.update(trials)
+        self._compiled.update(trials)
 
     def _measure_need(self) -> None:
         """A GPU trial that hits the cap cannot say how much it needed, so lift the cap once."""
