@@ -124,6 +124,13 @@ def test_every_container_gives_the_same_tokens_and_labels(tmp_path, read, load, 
     assert lists(load(tmp_path / name)) == lists(read(CHATS))
 
 
+def test_a_space_after_a_separator_is_text_unless_the_header_has_one_too(tmp_path, load, tokenizer):
+    (tmp_path / "a.csv").write_text("prompt,completion\nSky:, blue\n")
+    (tmp_path / "b.csv").write_text('prompt, completion\nSky:, " blue"\n')
+    assert trained(load(tmp_path / "a.csv"), tokenizer) == [" blue<|end|>"]
+    assert lists(load(tmp_path / "b.csv")) == lists(load(tmp_path / "a.csv"))
+
+
 def test_a_glob_and_a_folders_other_split_are_read(tmp_path, read, load):
     in_two_files(tmp_path / "folder")
     built = load(f"{tmp_path}/folder/train-*.jsonl", f"data.eval_path={tmp_path}/folder")

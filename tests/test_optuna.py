@@ -147,6 +147,6 @@ def test_the_dashboard_draws_a_study_and_ranks_what_matters_first(tune, tmp_path
         theirs, ours = traces("", "bar", 2, " && trace.y.includes('seed')")
         assert len(set(theirs["x"])) > 1
         assert (ours["y"][-1], ours["x"][-1]) == ("model.args.overhead", pytest.approx(1, abs=0.1))
-        (lines,) = traces("/trialSelection", "parcoords")
+        (lines,) = traces("/smartSelection", "parcoords")
         assert {len(axis["values"]) for axis in lines["dimensions"]} == {measured}
         server.shutdown()

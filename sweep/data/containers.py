@@ -73,7 +73,7 @@ class Container:
             elif kind == "text":
                 for number, line in enumerate(jsonl.lines(file, path), start=1):
                     if line.strip():
-                        yield f"{path}, line {number}", {"text": line.rstrip("\n")}
+                        yield f"{path}, line {number}", {"text": line.rstrip()}
             elif kind == "jsonl" or self._has_an_object_on_each_line():
                 yield from jsonl.objects(file, path)
             else:
@@ -119,8 +119,10 @@ class Container:
 
     def _csv_rows(self, lines: Iterator[str]) -> Iterator[Row]:
         csv.field_size_limit(jsonl.MAX_LINE_CHARACTERS)
-        above, separator, names = self._csv_header(lines)
-        reader = csv.reader(lines, delimiter=separator, strict=True)
+        above, header, separator, names = self._csv_header(lines)
+        # A cell's first space may be part of its text, unless the header has such spaces too.
+        is_spaced = f"{separator} " in header
+        reader = csv.reader(lines, delimiter=separator, skipinitialspace=is_spaced, strict=True)
         try:
             for cells in reader:
                 place = f"{self._path}, line {above + reader.line_num}"
@@ -136,18 +138,19 @@ class Container:
             place = f"{self._path}, line {above + reader.line_num}"
             raise BadInput(f"{place}: {error}. Check its quotes.") from None
 
-    def _csv_header(self, lines: Iterator[str]) -> tuple[int, str, list[str]]:
-        """The first line that names a known column: its number, its separator and its names."""
+    def _csv_header(self, lines: Iterator[str]) -> tuple[int, str, str, list[str]]:
+        """The first line that names a known column: its number, text, separator and names."""
         seen = []
         for number, line in enumerate(itertools.islice(lines, _HEADER_LINES), start=1):
             seen.append(line.strip())
             separator = max(_SEPARATORS, key=line.count)
-            names = [name.strip() for name in next(csv.reader([line], delimiter=separator), [])]
+            cells = csv.reader([line], delimiter=separator, skipinitialspace=True)
+            names = [name.strip() for name in next(cells, [])]
             known = [name.lower() for name in names if self._is_known(name)]
             if len(set(known)) < len(known):
                 raise BadInput(f"{self._path}, line {number}: a column is named twice.")
             if known:
-                return number, separator, names
+                return number, line, separator, names
         raise BadInput(
             f"{self._path} has no header that names a known column, such as text; name one with "
             f"data.field. It begins: {next(filter(None, seen), '')[:200]}"
