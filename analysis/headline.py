@@ -8,12 +8,14 @@ from sweep.catalog.spec import spec_of
 from sweep.records.record import WayOut
 from sweep.records.verdict import SMALL_BATCH_TOLERANCE, Entry
 
-from .blocks import Headline, interval, number, settings_of
+from .blocks import Headline, counted, interval, number, settings_of
 from .contributions import contributions
 from .insight import epoch_figure
 from .load import Run
 from .ranking import is_tie
 from .table import gain_over_start
+
+_FEW_STEPS = 50  # scripts often log, or collect garbage, every 10 to 50 steps
 
 
 def headline_of(run: Run) -> Headline:
@@ -28,7 +30,12 @@ def headline_of(run: Run) -> Headline:
         title=title,
         settings=settings_of(best),
         figures=_figures(run, best),
-        sentences=[*_rivals(run, best), *sentences, *_script_sentences(best)],
+        sentences=[
+            *_rivals(run, best),
+            *sentences,
+            *_script_sentences(best),
+            *_little_timed(run, best),
+        ],
         warnings=[*run.damage, *best.warnings.values(), *_creep(best)],
         command=best.record.command,
     )
@@ -88,6 +95,16 @@ def _figures(run: Run, best: Entry) -> list[tuple[str, str, str]]:
         start = f"{bounds}from {number(run.baseline.rate.value)} {record.unit}/s"
         figures.append(("Gain over the start", f"{gain.value:.2f}x", start))
     return figures + epoch_figure(run, best)
+
+
+def _little_timed(run: Run, best: Entry) -> list[str]:
+    steps = max(record.steps for record in best.attempts)
+    if run.kind == "train" or not 0 < steps < _FEW_STEPS:
+        return []
+    return [
+        f"A process was timed for at most {counted(steps, 'step')}, so a rarer stall is not in "
+        "this figure; measure.steps times more."
+    ]
 
 
 def _creep(best: Entry) -> list[str]:
@@ -203,6 +220,8 @@ def _way_out(entry: Entry) -> WayOut | None:
 
 
 def why_no_best(run: Run) -> str:
+    if run.damage and run.kind == "tune":
+        return "A damaged record leaves the study without a winner. An earlier best.yaml is kept."
     entries = [entry for entry in run.entries if not _way_out(entry)]
     judged = [e for e in entries if e.ok and e.record.role in ("confirm", "grid")]
     if any(entry.creeps for entry in judged):

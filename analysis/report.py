@@ -28,7 +28,9 @@ def write_report(folder: Path) -> None:
 
 def _write_run(run: Run, folder: Path) -> None:
     files = {"results.csv": to_csv(results_frame(run))}
-    if run.best and run.kind != "train":
+    # With a record missing, the answer that was written before is the better one.
+    keeps_answer = bool(run.damage) and (folder / "best.yaml").exists()
+    if run.best and run.kind != "train" and not keeps_answer:
         settings = yaml.safe_dump(best_config(run), sort_keys=False)
         files |= {f"export/{name}": text for name, text in exports(run.best.record).items()}
         files["export/settings.yaml"] = settings
@@ -42,7 +44,8 @@ def _write_run(run: Run, folder: Path) -> None:
     if run.kind == "tune":
         own |= {"best.yaml", "best.json"}
     # A later attempt may have ruled out the winner for which an earlier report wrote files.
-    for name in own - files.keys():
+    stale = set() if keeps_answer else own - files.keys()
+    for name in stale:
         with writing(folder / name):
             (folder / name).unlink(missing_ok=True)
     with style():

@@ -1,6 +1,7 @@
 """Run sweeps and studies from Python. The calling process never imports torch."""
 
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -80,6 +81,8 @@ def load(*folders: Folder) -> pd.DataFrame:
     if not folders:
         raise BadInput("load needs a run folder, such as one in outputs/.")
     runs = load_runs([Path(folder).expanduser() for folder in folders])
+    for message in (message for each in runs for message in each.damage):
+        warnings.warn(message, stacklevel=2)
     frames = [results_frame(each).assign(run=each.name) for each in runs]
     return pd.concat(frames, ignore_index=True)
 

@@ -1,7 +1,10 @@
 """The command line. Everything slow is imported only once the input is known to be good."""
 
 import argparse
+import errno
+import io
 import itertools
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -39,6 +42,22 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     command, words = _split_command(list(sys.argv[1:] if argv is None else argv))
     _treat_signals_as_ctrl_c()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may know only ASCII
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        status = _dispatch(command, words)
+        sys.stdout.flush()
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, errno.ENOSPC) or error.filename:
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or exiting fails again
+        if error.errno == errno.ENOSPC:
+            print(f"Error: Cannot write the output: {error.strerror}.", file=sys.stderr)
+        return _EXIT_FAILED
+    return status
+
+
+def _dispatch(command: str, words: list[str]) -> int:
     try:
         if command == "report":
             return _report(words)

@@ -21,7 +21,7 @@ def gradients(training, steps=1):
 
     def mark(phase):
         if phase == "optimizer":
-            grads = [p.grad for p in training.caller.parameters() if p.requires_grad]
+            grads = [p.grad for p in training.caller.parameters() if p.grad is not None]
             seen.append(torch.cat([grad.flatten().float() for grad in grads]))
 
     runner, micros = Runner(training), training.feed.steps()

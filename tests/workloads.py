@@ -241,3 +241,34 @@ def timestamped(path):
 
 def fixed_batch():
     return dataclasses.replace(linear(), batch=lambda _: linear().batch(3))
+
+
+def running_out():
+    class Stream(torch.utils.data.Dataset):
+        left = iter(range(20))
+
+        def __len__(self):
+            return 1000
+
+        def __getitem__(self, index):
+            return torch.full((4,), float(next(self.left)))
+
+    return Workload(model=nn.Linear(4, 1), dataset=Stream(), loss=lambda m, x: m(x).mean())
+
+
+def flawed(flaw):
+    def loss(model, batch):
+        value = model(batch).square().mean()
+        return value.detach().requires_grad_() if flaw == "detached" else value
+
+    def layer():
+        return nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Tanh())
+
+    model = nn.Sequential(layer(), layer()) if flaw != "lstm" else nn.LSTM(4, 4)
+    return Workload(
+        model=model,
+        layers=list(model.children()),
+        dataset=torch.randn(64, 4),
+        loss=loss if flaw != "lstm" else lambda model, batch: model(batch)[0].mean(),
+        evaluate=(lambda model, batch: 1 / 0) if flaw == "evaluation" else None,
+    )

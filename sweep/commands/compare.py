@@ -1,5 +1,7 @@
 """The `compare` command: say what got faster or slower between two runs."""
 
+import sys
+
 from sweep.base.errors import BadInput
 from sweep.records.folder import existing_folders
 
@@ -7,6 +9,11 @@ from sweep.records.folder import existing_folders
 def has_regressed(old: str, new: str, threshold: str) -> bool:
     """Print the comparison, and say whether anything got worse by more than `threshold`."""
     share = _percentage(threshold)
+    if not threshold.strip().endswith("%") and 0 < float(threshold) <= 1:
+        print(
+            f"Warning: --threshold {threshold} is read as {share * 100:g}%; add % to be sure.",
+            file=sys.stderr,
+        )
     old_folder, new_folder = existing_folders([old, new])
     from sweep.analysis.compare import compare_folders  # deferred: pandas is slow to import
 

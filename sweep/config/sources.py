@@ -17,6 +17,8 @@ from sweep.records.defaults import BUILT_IN
 def parse_yaml(text: str, path: Path | str) -> Any:
     try:
         return OmegaConf.load(io.StringIO(text))
+    except RecursionError:
+        raise BadInput(f"{path} is nested too deeply, or refers to itself.") from None
     except (yaml.YAMLError, OmegaConfBaseException, OSError) as error:
         reason = " ".join(str(error).replace('"<file>"', "the file").split())
         raise BadInput(f"{path} is not a valid config: {reason}") from None
@@ -34,7 +36,7 @@ def _without_script(text: str) -> tuple[str, dict[str, Any]]:
     """Take the `script` part out. OmegaConf would read its words `1e-4` and `${HOME}` as more."""
     try:
         data = yaml.load(text, yaml.BaseLoader)  # every value stays text
-    except yaml.YAMLError:  # OmegaConf reports it
+    except (yaml.YAMLError, RecursionError):  # OmegaConf reports it
         return text, {}
     if not (isinstance(data, dict) and isinstance(data.get("script"), dict)):
         return text, {}

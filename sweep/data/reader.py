@@ -31,6 +31,7 @@ class Vocabulary:
     pad_id: int = 0
     end_id: int | None = None
     classes: int = 2
+    needs_mask: bool = False  # although it is causal; a router's loss would count the padding
     class_ids: Mapping[str, int] = field(default_factory=dict)  # by the names in the files
     tokenizer: str | None = None
     trust_remote_code: bool = False

@@ -99,7 +99,7 @@ def _padded(
     if collate is None:
         pad_id_is_valid = 0 <= vocabulary.pad_id < (vocabulary.size or 1)
         is_users_model = vocabulary.size is None
-        sees_padding = not static and documents.task != "causal-lm"
+        sees_padding = not static and (documents.task != "causal-lm" or vocabulary.needs_mask)
         collate = functools.partial(
             collate_padded,
             multiple=multiple,

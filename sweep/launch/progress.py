@@ -24,9 +24,15 @@ def describe_attempt(record: Record) -> str:
     return f"ok, {record.rate:,.0f} {record.unit}/s{memory}"
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """A run goes on when its reader has left, as `head` does."""
+        self.quiet = True
+
+
 class Progress:
     def __init__(self, quiet: bool = False) -> None:
-        self._console = Console(stderr=True, quiet=quiet, soft_wrap=True)
+        self._console = _Console(stderr=True, quiet=quiet, soft_wrap=True)
         self._live: Live | None = None
         self._phases: dict[str, str] = {}
         self._drawn = self._said = time.monotonic()

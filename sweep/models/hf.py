@@ -5,12 +5,13 @@ import dataclasses
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from sweep.base.errors import BadInput
 from sweep.catalog.models import HfModel
 from sweep.catalog.spec import TrialSpec
-from sweep.data.collate import labelled_tokens, predicted_tokens
+from sweep.data.collate import IGNORED, labelled_tokens, predicted_tokens
 from sweep.data.reader import Vocabulary, class_names, tokenizer_for
 from sweep.data.text import text_data
 from sweep.data.tokenizer import BYTES, Tokenizer
@@ -23,11 +24,12 @@ from sweep.models.hf_weights import base_of, instantiate, with_adapter
 from sweep.models.images import image_examples
 from sweep.models.workload import Workload
 from sweep.speed.precision import resolve_precision
-from sweep.speed.structure import count_parameters, find_head, find_layers
+from sweep.speed.structure import count_parameters, find_head, find_layers, is_quantized
 
 # The images of a model whose config does not describe them are ImageNet's usual: 224 x 224, RGB.
 _DEFAULT_IMAGE_SIZE = 224
 _DEFAULT_CHANNELS = 3
+_PROBE_TOKENS = 2
 # For each task that predicts tokens, the function that counts what its loss is a mean over.
 _WEIGHTS = {
     "causal-lm": predicted_tokens,
@@ -64,12 +66,14 @@ def build(spec: TrialSpec, given: HfModel, device: torch.device, hold_out: bool)
         dtype = resolve_precision(spec.precision, device).compute
     base = instantiate(named, config, task, device, dtype)
     base_parameters = count_parameters(base) if is_lean else None
-    if spec.data.batching == "pack" and task == "causal-lm" and device.type != "meta":
+    is_real_decoder = task == "causal-lm" and device.type != "meta"
+    must_shift = is_real_decoder and not spec.as_format_1 and not _shifts_its_labels(base)
+    if spec.data.batching == "pack" and is_real_decoder:
         allow_packing(base)
     model = with_adapter(base, given, task, device) if given.has_adapter else base
     workload = Workload(
         model=model,
-        loss=lambda model, batch: model(**batch).loss,
+        loss=_loss_of_next_tokens if must_shift else lambda model, batch: model(**batch).loss,
         weight=_WEIGHTS.get(task),
         layers=find_layers(model),
         head=find_head(base) if task in _WEIGHTS else None,
@@ -112,6 +116,25 @@ def build(spec: TrialSpec, given: HfModel, device: torch.device, hold_out: bool)
     )
 
 
+@torch.no_grad()
+def _shifts_its_labels(model: Any) -> bool:
+    """One that does has no loss from a first label alone. BART's decoder and its kin do not."""
+    if is_quantized(model):  # on a CPU, bitsandbytes would repack its weights for inference
+        return True
+    ids = torch.ones(1, _PROBE_TOKENS, dtype=torch.long, device=model.device)
+    labels = F.pad(ids[:, :1], (0, _PROBE_TOKENS - 1), value=IGNORED)
+    try:
+        return not model.eval()(input_ids=ids, labels=labels).loss > 0
+    except (RuntimeError, ValueError, IndexError):  # its kernels may need autocast, or more tokens
+        return True
+    finally:
+        model.train()
+
+
+def _loss_of_next_tokens(model: Any, batch: dict[str, Any]) -> Any:
+    return model(**batch | {"labels": F.pad(batch["labels"][:, 1:], (0, 1), value=IGNORED)}).loss
+
+
 def _saver(model: Any, base: Any, used_cache: bool | None, tokenizer: Tokenizer) -> Saver:
     def save(folder: str, state: dict[str, Any]) -> None:
         if used_cache is not None:  # it was turned off for training
@@ -142,6 +165,7 @@ def _vocabulary(named: HfModel, model: Any, text: Any, task: str) -> Vocabulary:
         pad_id=getattr(text, "pad_token_id", None) or 0,
         end_id=end if isinstance(end, int) and task == "sequence-classification" else None,
         classes=text.num_labels,
+        needs_mask=bool(getattr(text, "output_router_logits", False)),
         trust_remote_code=named.trust_remote_code,
     )
 

@@ -76,8 +76,8 @@ def _read(model: HfModel, transformers: Any) -> Any:
         with TemporaryDirectory() as folder:  # transformers reads plain UTF-8 only
             Path(folder, "config.json").write_text(text, encoding="utf-8")
             return read(folder)
-    except (OSError, ValueError) as error:
-        reason = str(error).strip().splitlines()[0]
+    except Exception as error:  # each config class validates in its own way
+        reason = " ".join(str(error).strip().splitlines()[: 1 if isinstance(error, OSError) else 2])
         if "trust_remote_code" in str(error):
             reason = "it runs code of its own. If you trust it, add model.trust_remote_code=true."
         raise BadInput(f"Cannot load model.name={model.name}: {reason}") from None

@@ -22,6 +22,8 @@ def allow_packing(model: Any) -> None:
     Otherwise the model keeps its own attention, which transformers masks by `position_ids`.
     """
     text = model.config.get_text_config()
+    if getattr(text, "output_router_logits", False):
+        raise Unsupported("The router's loss would count a packed row's padding; use token_budget.")
     has_extras = any(
         getattr(text, name, None)
         for name in ("sliding_window", "attn_logit_softcapping", "attention_chunk_size")
@@ -51,6 +53,8 @@ def _attend(
     cu_seq_lens_q: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
+    if attention_mask is not None:  # the model makes a sparse or a learnt one by itself
+        raise TypeError("the packed kernel takes no mask")
     offsets = cu_seq_lens_q
     if offsets is None:  # not packed: each row is one document
         rows, length = query.shape[0], query.shape[2]
@@ -75,7 +79,9 @@ def _keeps_documents_apart(model: Any) -> bool:
         second = [4, 2, 7, 5]
         after_one, after_another = logits([1, 2, 3, 4], second), logits([7, 6, 5, 3], second)
         alone = logits(second)
-    except TypeError:  # the model's `forward` does not accept a packed batch's keys
+    except (TypeError, ValueError, RuntimeError) as error:  # it cannot take a packed batch
+        if isinstance(error, torch.OutOfMemoryError):
+            raise
         return False
     finally:
         model.train()

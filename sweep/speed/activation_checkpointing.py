@@ -1,5 +1,7 @@
 """Recompute some layers' activations in the backward pass, in place of keeping them."""
 
+import contextlib
+import functools
 import math
 from typing import Any
 
@@ -24,6 +26,32 @@ def _recomputed(forward: Forward) -> Forward:
     def recomputed(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return forward(module, *args, **kwargs)
+        if not torch.compiler.is_compiling():  # a compiled graph changes its buffers only once
+            kwargs["context_fn"] = functools.partial(_contexts, module)
         return checkpoint(forward, module, *args, use_reentrant=False, **kwargs)
 
     return recomputed
+
+
+def _contexts(layer: nn.Module) -> tuple[Any, Any]:
+    """For the first pass, and for the second. That one works on the buffers as the first did."""
+    parts = (part for part in layer.modules() if part._buffers)
+    before = {
+        part: {name: each if each is None else each.clone() for name, each in part._buffers.items()}
+        for part in parts
+    }
+    return contextlib.nullcontext(), _OtherBuffers(before)
+
+
+class _OtherBuffers:
+    """So that running statistics, such as BatchNorm's, are not updated a second time."""
+
+    def __init__(self, buffers: dict[nn.Module, dict[str, Any]]) -> None:
+        self._buffers = buffers
+
+    def _swap(self, *_: Any) -> None:
+        for part, others in self._buffers.items():
+            self._buffers[part] = dict(part._buffers)
+            part._buffers.update(others)
+
+    __enter__ = __exit__ = _swap

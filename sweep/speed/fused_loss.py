@@ -40,7 +40,8 @@ def verify(value: bool, target: Target) -> None:
 
 def fuse_head(head: nn.Module) -> None:
     if type(head) is not nn.Linear:
-        raise Unsupported(f"fused_loss needs a plain nn.Linear head, not {type(head).__name__}.")
+        kind = f"{type(head).__module__}.{type(head).__name__}"
+        raise Unsupported(f"fused_loss needs a plain nn.Linear head, not {kind}.")
     head.fused_calls = 0  # type: ignore[assignment]
     wrap_forward(head, lambda _: torch.compiler.disable(_deferred_forward))
 

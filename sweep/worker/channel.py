@@ -21,5 +21,7 @@ class Channel:
         self.send(phase=phase)
 
     def warn(self, name: str, message: str) -> None:
-        self._warnings[name] = message
+        """A later message replaces the one of its name, except that unused settings add up."""
+        earlier = self._warnings.get(name, "") if name == "unused_setting" else ""
+        self._warnings[name] = earlier if message in earlier else f"{earlier} {message}".lstrip()
         self.send(warnings=self._warnings)

@@ -100,11 +100,17 @@ class _Fetcher:
         if get_worker_info() is not None:
             seed_everything(*seed)  # so that augmentation does not depend on which process loads
         source = self.examples
-        if fetch_many := getattr(source.dataset, "__getitems__", None):
-            items = fetch_many(indices)
-        else:
-            items = [source.dataset[index] for index in indices]
-        data = source.collate(source.widest(items) if widest and source.widest else items)
+        try:
+            if fetch_many := getattr(source.dataset, "__getitems__", None):
+                items = fetch_many(indices)
+            else:
+                items = [source.dataset[index] for index in indices]
+            data = source.collate(source.widest(items) if widest and source.widest else items)
+        except StopIteration as error:  # the loader would take it for the end of the data
+            raise RuntimeError(
+                f"The dataset ran out, although its length is {len(source.dataset):,}; "
+                "make its length true."
+            ) from error
         real = source.real_tokens()
         if real is None or source.lengths is None:
             return _describe(self.workload, data, len(indices), None)

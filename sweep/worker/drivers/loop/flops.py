@@ -1,15 +1,21 @@
 """Model FLOPs utilization: the model's own arithmetic, as a share of the card's dense peak."""
 
 import itertools
+import math
 import re
+from collections.abc import Sequence
+from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from sweep.records.record import Block
 from sweep.worker.drivers.loop.assembly import Assembly
 from sweep.worker.drivers.loop.step import named
 
+Shape = Sequence[int]
+_PRODUCT = re.compile(r"mm\b|convolution|attention|rnn|lstm|gru|trilinear")
 # Dense TFLOP/s from NVIDIA's data sheets: 16-bit, TF32 and fp32. A name must match whole.
 _PEAKS = {
     r"H100 (80GB HBM3|SXM5?( 80GB)?)|H200": (989.4, 494.7, 66.9),
@@ -21,6 +27,45 @@ _PEAKS = {
     r"T4": (65.0, None, 8.1),
     r"V100-SXM2-(16|32)GB": (125.0, None, 15.7),
 }
+
+
+def _attention_flops(query: Shape, key: Shape, value: Shape, *_: Any, **__: Any) -> int:
+    return 2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
+
+
+def _grouped_flops(left: Shape, right: Shape, *_: Any, **__: Any) -> int:
+    """The product of a mixture of experts. Each row goes to one group, unless both are batches."""
+    batches = left[0] if len(left) == len(right) == 3 else 1
+    return 2 * batches * left[-2] * left[-1] * right[-1]
+
+
+def _formulas() -> dict[Any, Any]:
+    """torch's own leave some kernels out, and credit attention for what it recomputes."""
+    formulas: dict[Any, Any] = {torch.ops.aten._grouped_mm: _grouped_flops}
+    for kernel in ("flash", "efficient", "cudnn"):
+        for suffix in ("", "_for_cpu") if kernel == "flash" else ("",):
+            name = f"_scaled_dot_product_{kernel}_attention{suffix}"
+            formulas[getattr(torch.ops.aten, name)] = _attention_flops
+            formulas[getattr(torch.ops.aten, f"{name}_backward")] = lambda _, *inputs, **__: (
+                2 * _attention_flops(*inputs)
+            )
+    return formulas
+
+
+_FORMULAS = _formulas()
+
+
+class _Products(TorchDispatchMode):
+    """Notes the operations that may do much arithmetic: by their name, or as a library's own."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.operations: set[Any] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.namespace not in ("aten", "prim", "profiler") or _PRODUCT.search(func.__name__):
+            self.operations.add(func.overloadpacket)
+        return func(*args, **kwargs or {})
 
 
 def peak_tflops(card: str, compute: torch.dtype, tf32: bool) -> float | None:
@@ -53,14 +98,17 @@ def _counted(assembly: Assembly, samples: int, tokens: int) -> float | None:
         return None  # the count would include recomputation, or leave ranks out of step
     workload = assembly.built.workload
     ((batch, _, _),) = itertools.islice(assembly.feed.typical(), 1)
-    counter = FlopCounterMode(display=False)
+    counter, seen = FlopCounterMode(display=False, custom_mapping=_FORMULAS), _Products()
     try:
-        with torch.compiler.set_stance("force_eager"), counter:
+        with torch.compiler.set_stance("force_eager"), counter, seen:
             with assembly.step.setup.forward():
                 loss = named(workload.loss(workload.model, batch.data))["loss"]
             loss.backward()
     except Exception as error:  # the figures are in; an eager pass may not fit, or not count
         print(f"No MFU: {type(error).__name__}: {error}")
+        return None
+    if unknown := sorted(map(str, seen.operations - counter.flop_registry.keys())):
+        print(f"No MFU: the work of {', '.join(unknown)} is not known.")
         return None
     if tokens and (slots := batch.padded_tokens or batch.tokens):
         return counter.get_total_flops() / slots * tokens

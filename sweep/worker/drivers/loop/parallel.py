@@ -44,6 +44,8 @@ def distribute(
         return replica, groups
     if spec.compile.wants_cuda_graphs and device.type == "cuda":
         raise Unsupported("FSDP frees the weights that CUDA graphs need; use compile=blocks.")
+    if spec.optimizer["_target_"] == "torch.optim.Adafactor":
+        raise Unsupported("torch's Adafactor cannot update sharded weights; use parallel=ddp.")
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 

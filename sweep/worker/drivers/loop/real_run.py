@@ -167,8 +167,14 @@ class _Loop:
         assembly, settings = self._assembly, self._settings
         evaluates = self._is_due(settings.eval_every)
         if evaluates:
-            with self._spending("evaluation"):
-                lines[-1] |= _evaluate(assembly)
+            try:
+                with self._spending("evaluation"):
+                    lines[-1] |= _evaluate(assembly)
+            except Exception:
+                if assembly.ranks.size == 1:  # other ranks would not join in writing it
+                    self._keep(lines, saves=True)
+                    assembly.channel.phase = "evaluation"
+                raise
         if settings.tensorboard and self._is_due(settings.histogram_every):
             with self._spending("histograms"):
                 for name, parameter in assembly.caller.model.named_parameters():
@@ -178,7 +184,10 @@ class _Loop:
         early = self.step - self._first_step <= _UNTIMED_STEPS
         if early or evaluates or time.monotonic() > self._memory_read + _MEMORY_SECONDS:
             lines[-1] |= self._memory()
-        saves = stopping or self.is_done() or self._is_due(settings.checkpoint_every)
+        self._keep(lines, stopping or self.is_done() or self._is_due(settings.checkpoint_every))
+
+    def _keep(self, lines: list[Line], saves: bool) -> None:
+        assembly = self._assembly
         if self._log:  # before the checkpoint, so that no step behind one is missing
             self._log.write(lines, durably=saves)
         if saves:

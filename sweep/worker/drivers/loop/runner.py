@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch._dynamo.utils import counters
 
-from sweep.base.errors import Unsupported
+from sweep.base.errors import BadInput, Unsupported
 from sweep.speed.applying import verify
 from sweep.worker.drivers.loop.assembly import Assembly
 from sweep.worker.drivers.loop.feed import Micro
@@ -96,6 +96,11 @@ class Runner:
                 )
             if phase == "backward":
                 verify(assembly.target)
+            if phase == "optimizer" and not _has_gradients(assembly.step.setup.optimizer):
+                raise BadInput(
+                    "No parameter gets a gradient from the loss, so nothing would be trained; "
+                    "look for a `detach` or a `no_grad` in it."
+                )
 
         timed = self.block(micros, 1, mark)
         if spec.compile.wants_cuda_graphs and counters["inductor"]["cudagraph_skips"]:
@@ -110,3 +115,7 @@ class Runner:
                 "TORCH_LOGS=graph_breaks shows them.",
             )
         return timed
+
+
+def _has_gradients(optimizer: torch.optim.Optimizer) -> bool:
+    return any(p.grad is not None for group in optimizer.param_groups for p in group["params"])
