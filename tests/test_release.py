@@ -242,3 +242,19 @@ def test_compare_pairs_a_stored_grid_with_the_same_grid_today(todays_grid, tmp_p
     output = sweep("compare", copy_of(GRID, tmp_path), todays_grid, "--threshold", "1000%")
     assert "Only in OLD" not in output
     assert "Only in NEW, and so not compared: 1 of its 4" in output  # the trial that it lacks
+
+
+def test_an_adapters_checkpoint_goes_on_with_the_tokens_and_the_split_of_the_release(
+    todays_grid, tmp_path
+):
+    folder = copy_of("format-1-lora", tmp_path)
+    shutil.copy(folder / "data.jsonl", tmp_path)
+    for path in folder.rglob("*.json"):
+        path.write_text(path.read_text().replace("/tmp/stored", str(tmp_path)))
+    machine = read(todays_grid / "run.json")["machine"]
+    (folder / "run.json").write_text(json.dumps(read(folder / "run.json") | {"machine": machine}))
+    words = [word for word in command_of("format-1-lora", folder) if "train.steps" not in word]
+    for steps in (7, 10):  # the second time from a checkpoint that today's version wrote
+        sweep(*words, f"train.steps={steps}", cwd=tmp_path)
+    expected = losses(folder / "expected-metrics.jsonl")
+    assert losses(folder / "metrics.jsonl") == pytest.approx(expected, abs=5e-4)
