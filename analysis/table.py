@@ -1,5 +1,6 @@
 """Turn records into the rows of results.csv, the DataFrame and best.json."""
 
+import functools
 import re
 from typing import Any
 
@@ -11,7 +12,7 @@ from sweep.base.stats import Estimate
 from sweep.base.text import printable
 from sweep.base.tree import lookup
 from sweep.catalog.spec import spec_of
-from sweep.records.defaults import SCRIPT
+from sweep.records.defaults import BUILT_IN, SCRIPT, option_of
 from sweep.records.record import FORMAT_VERSION, Record
 
 from .load import Run
@@ -48,6 +49,27 @@ def setting_of(record: Record, key: str) -> str:
     return record.varied.get(key) or spell(value)
 
 
+@functools.cache
+def _precisions() -> dict[str, dict[str, Any]]:
+    return {path.stem: option_of("precision", path.stem) for path in BUILT_IN.glob("precision/*")}
+
+
+def _precision_of(record: Record) -> str:
+    """The option that ran, even if a file or an override changed the parts of the chosen one."""
+    ran = spec_of(record).precision
+    name = record.varied.get("precision") or record.precision or ran.preset
+    options = _precisions()
+    if ran.compute == "auto" or name not in options:
+        return name
+    alike = [
+        each
+        for each, option in sorted(options.items())
+        if all(option[key] == getattr(ran, key) for key in ("compute", "weights"))
+        and bool(option["fp8_width"]) == bool(ran.fp8_width)
+    ]
+    return name if name in alike else next(iter(alike), "custom")
+
+
 def world_size_of(record: Record) -> int:
     script = record.facts and record.facts.script
     return script.world_size if script else spec_of(record).parallel.world_size
@@ -74,7 +96,7 @@ def row_of(record: Record) -> dict[str, Any]:
         "message": record.message,
         "model": setting_of(record, "model"),
         "optimizer": setting_of(record, "optimizer"),
-        "precision": record.varied.get("precision") or record.precision or spec.precision.preset,
+        "precision": _precision_of(record),
         "compile": setting_of(record, "compile"),
         "batch_size": record.config["batch_size"],
         "accumulation": None if spec.token_budget else record.config["accumulation"],

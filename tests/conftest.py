@@ -1,6 +1,7 @@
 """Three ways to run the product: its command, a real worker, and the step in this process."""
 
 import contextlib
+import gc
 import io
 import itertools
 import os
@@ -26,6 +27,7 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
+    gc.freeze()  # or each collection would go through all that the test files have imported
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
@@ -66,7 +68,15 @@ def shared_launcher(launcher, monkeypatch):
 
 
 @pytest.fixture
-def command(shared_launcher, capsys, monkeypatch):
+def undrawn_plots(monkeypatch):
+    """Plots are made but not drawn, which takes two seconds a run. test_report.py draws them."""
+    monkeypatch.setattr(
+        "matplotlib.figure.Figure.savefig", lambda _, file, **__: file.write(b"<svg/>")
+    )
+
+
+@pytest.fixture
+def command(undrawn_plots, shared_launcher, capsys, monkeypatch):
     """The command line in this process: check its exit status, and give all that it printed."""
     monkeypatch.setattr(cli, "_treat_signals_as_ctrl_c", lambda: None)
 

@@ -45,21 +45,26 @@ def test_a_study_holds_what_an_experiment_sets_even_at_the_default(command, save
     ]
 
 
-def test_a_groups_name_says_what_runs_whatever_a_file_changed(config, save):
+def test_a_groups_name_says_what_runs_whatever_a_file_changed(command, config, save):
     changes = "compile: {scope: blocks}\nprecision: {compute: bf16, weights: bf16}\n"
     save("experiment/x.yaml", f"{GLOBAL}{changes}optimizer: {{_target_: torch.optim.SGD}}\n")
     save("experiment/y.yaml", f"{GLOBAL}compile: true\noptimizer: sgd\n")
 
     def names(*words):
         composed = config(*words)
-        return [composed[group]["preset"] for group in ("compile", "precision", "optimizer")]
+        return [composed[group]["preset"] for group in ("compile", "optimizer")]
 
-    assert names("+experiment=x") == ["blocks", "bf16-true", "custom"]
+    assert names("+experiment=x") == ["blocks", "custom"]
     assert "betas" not in config("+experiment=x")["optimizer"]
-    assert names("+experiment=y") == ["true", "auto", "sgd"]
+    assert names("+experiment=y") == ["true", "sgd"]
     chosen = ("compile=false", "precision=fp32", "optimizer=adamw")
     for experiment in "xy":
         assert config(f"+experiment={experiment}", *chosen) == config(*chosen)
+    command("-cd", "conf", "+experiment=x", *BRIEF, *workload("linear"), "compile=false", "out=run")
+    assert list(rows("run").precision) == ["bf16-true"]
+    save("saved.yaml", yaml.safe_dump(config("compile=blocks-lean")))
+    assert names("conf/saved.yaml")[0] == "blocks-lean"
+    assert names("conf/saved.yaml", "compile.scope=model")[0] == "true"
 
 
 @pytest.mark.parametrize("form", ["+experiment=x", "conf/plain.yaml"])

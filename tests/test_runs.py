@@ -25,7 +25,7 @@ from tests.commands import QUICK, ROOT, is_alive, records, rows, start, sweep, w
 
 
 @pytest.fixture
-def grid(shared_launcher, tmp_path):
+def grid(shared_launcher, undrawn_plots, tmp_path):
     """Run a grid into one folder, with the workers' server that is up already."""
 
     def grid(*overrides):

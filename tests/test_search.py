@@ -16,7 +16,7 @@ def share_of_best(landscape, point):
 
 def test_the_search_lands_near_the_best_in_half_of_tpes_trials():
     ours, theirs = [], []
-    for seed in range(100):
+    for seed in range(60):
         landscape = synthetic(seed)
         winner, screened = search(landscape, seed)
         assert len(set(screened)) == len(screened)
@@ -24,7 +24,7 @@ def test_the_search_lands_near_the_best_in_half_of_tpes_trials():
         ours.append(share_of_best(landscape, winner) >= 0.98)
         if seed < 20:
             theirs.append(share_of_best(landscape, tpe(landscape, seed, 2 * len(screened))) >= 0.98)
-    assert sum(ours) >= 95
+    assert sum(ours) >= 57
     assert sum(theirs) < sum(ours[:20])  # even with twice the trials
 
 

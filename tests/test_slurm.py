@@ -94,13 +94,13 @@ def submitted(out):
     return sorted(path.name for path in (out / "cluster").iterdir() if path.name.isdigit())
 
 
-def test_the_headline_sweep_gives_six_rows_and_one_report(slurm, tmp_path):
-    grid = ("batch_size=4,8,16", "compile=true,false")
+def test_a_grid_gives_six_rows_and_one_report(slurm, tmp_path):
+    grid = ("batch_size=4,8,16", "fused_loss=true,false")
     leave_room = "hydra.launcher.array_parallelism=2"  # for tests that run beside this one
     sweep("-m", *grid, *slurm.words, leave_room, "seq_len=16", f"out={tmp_path}")
     table = rows(tmp_path)
     assert list(table.status) == ["ok"] * 6
-    assert len(table.groupby(["batch_size", "compile"])) == 6
+    assert len(table.groupby(["batch_size", "fused_loss"])) == 6
     assert len(submitted(tmp_path)) == 6
     assert list(tmp_path.rglob("report.html")) == [tmp_path / "report.html"]
 

@@ -21,7 +21,7 @@ EAGER = ("compile=false", "tune.repeats=2")
 
 
 @pytest.fixture
-def tune(shared_launcher, tmp_path):
+def tune(shared_launcher, undrawn_plots, tmp_path):
     def tune(*overrides, multirun=False):
         request = Request([*QUICK, *EAGER, *overrides, f"out={tmp_path}/run"], multirun=multirun)
         return run_studies(request, Progress(quiet=True))

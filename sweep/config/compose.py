@@ -89,7 +89,8 @@ class Composer:
 
     def check_option(self, setting: Setting) -> None:
         """Pass over a setting whose key is no group."""
-        if hint := yml_hint(self._folders, f"{setting.key}/{_option(setting)}"):
+        hint = yml_hint(self._folders, f"{setting.key}/{_option(setting)}")
+        if hint and _option(setting) not in self.options(setting.key):
             raise BadInput(f"{setting} is not an option. {hint}")
         if not self.is_group(setting.key):
             return
@@ -119,7 +120,7 @@ class Composer:
                 config["out"] = hydra[kind]["dir"]
         config = hydra_keys.resolved(config, hydra)
         presets.take_target(config["model"])
-        presets.name_presets(config, given, file_keys)
+        presets.name_compile(config["compile"], given, file_keys)
         return config
 
     def hydra_node(self, settings: Sequence[Setting]) -> Config:

@@ -17,43 +17,27 @@ DEFINING = {
 }
 
 
-def name_presets(config: Config, given: Collection[str], in_files: Collection[str]) -> None:
+def name_compile(node: Config, given: Collection[str], in_files: Collection[str]) -> None:
     """`given` are the keys of the command line."""
-    changed = {*given, *(key for key in in_files if key.partition(".")[0] not in given)}
-    _name_compile(config["compile"], "compile" in given, changed)
-    for group in ("precision", "parallel", "scheduler"):
-        node, keys = config[group], DEFINING[group]
-        options = {
-            p.stem: option_of(group, p.stem) for p in sorted(BUILT_IN.glob(f"{group}/*.yaml"))
-        }
-        own = options.get(node["preset"]) or node
-        differing = {key for key in keys if node.get(key) != own.get(key)}
-        # Under `auto`, a record names the type that ran.
-        if differing and (node["preset"], differing) != ("auto", {"compute"}):
-            alike = (n for n, o in options.items() if all(node.get(k) == o.get(k) for k in keys))
-            node["preset"] = next(alike, "custom")
-
-
-def _name_compile(node: Config, is_chosen: bool, changed: Collection[str]) -> None:
     scope, mode = node.get("scope"), node.get("mode")
     if scope is None and mode is None:
         node["preset"] = "false"
         return
-    if node["preset"] == "false" and is_chosen:
+    if node["preset"] == "false" and "compile" in given:
         raise BadInput(
             "compile=false contradicts compile.scope and compile.mode; sweep presets "
             "instead, as in compile=false,blocks,reduce-overhead."
         )
     node.update(scope=scope or "model", mode=mode or "default")
-    is_changed = "compile.scope" in changed or "compile.mode" in changed
+    parts = {"compile.scope", "compile.mode"}
+    # A saved config and an option of the user's own have their names already.
     is_built_in = (BUILT_IN / f"compile/{node['preset']}.yaml").is_file()
-    if node["preset"] == "false" or (
-        is_changed and is_built_in and "compile.preset" not in changed
-    ):
-        parts = ["blocks"] if scope == "blocks" else []
+    is_named = "compile" in given or "compile.preset" in in_files or not is_built_in
+    if node["preset"] == "false" or parts & {*given} or (parts & {*in_files} and not is_named):
+        words = ["blocks"] if scope == "blocks" else []
         if node["mode"] != "default":
-            parts.append(str(mode))
-        node["preset"] = "-".join(parts) or "true"
+            words.append(str(mode))
+        node["preset"] = "-".join(words) or "true"
 
 
 def keep_common_arguments(config: Config, kept: Collection[str] = ()) -> None:
