@@ -60,6 +60,8 @@ class Headline:
     # Each figure has a name, a value and a remark.
     figures: list[tuple[str, str, str]] = field(default_factory=list)
     sentences: list[str] = field(default_factory=list)
+    changes: list[str] = field(default_factory=list)  # what each of a winner's gave
+    limit: str = ""
     warnings: list[str] = field(default_factory=list)
     command: str = ""
 
@@ -116,7 +118,12 @@ def counted(count: int, noun: str) -> str:
 
 def settings_of(entry: Entry) -> str:
     """Name an entry by the settings that were varied, or else by its model and batch."""
-    if varied := entry.record.varied:
+    note, varied = entry.record.study, entry.record.varied
+    if note and note.real_settings:
+        varied = note.real_settings
+    elif note and note.projected_rate:  # the first release did not store the real accumulation
+        varied = {key: value for key, value in varied.items() if key != "accumulation"}
+    if varied:
         return " ".join(f"{key}={value}" for key, value in varied.items())
     spec = spec_of(entry.record)
     if spec.script:

@@ -7,6 +7,7 @@ from sweep.base.text import printable
 from sweep.catalog.declaration import Trainer, label_of
 from sweep.catalog.settings import SETTINGS
 from sweep.catalog.spec import TrialSpec, spec_of
+from sweep.records.defaults import default_of
 from sweep.records.record import Record
 
 from .render import fill
@@ -33,6 +34,10 @@ def _lost_everywhere(record: Record, spec: TrialSpec) -> list[str]:
     elif record.facts and record.facts.varied_shapes:
         multiple = spec.data.pad_multiple
         lost.append(f"data.pad_multiple={multiple} (pad each batch to a multiple of it)")
+    if spec.speed["cuda_graph"]:
+        lost.append("cuda_graph=true (only `sweep train` can record the step)")
+    if record.facts and record.facts.own_optimizer:
+        lost.append("Workload.optimizer (step your own in place of the one set here)")
     if spec.train.tokens:
         lost.append(f"train.tokens={spec.train.tokens} (STEPS is only the default)")
     if spec.train.epochs:
@@ -48,6 +53,8 @@ def _loader_settings(record: Record, spec: TrialSpec) -> list[str]:
     lost = []
     if spec.data.workers:
         lost.append(f"data.workers={spec.data.workers} (pass num_workers to your DataLoader)")
+    if spec.data.workers and spec.data.prefetch != default_of("data.prefetch"):
+        lost.append(f"data.prefetch={spec.data.prefetch} (pass prefetch_factor to your DataLoader)")
     if spec.data.pin_memory and record.on_gpu:
         lost.append("data.pin_memory=true (pass pin_memory to your DataLoader)")
     return lost
@@ -80,6 +87,8 @@ def _speed_settings(record: Record, spec: TrialSpec, trainer: Trainer) -> _Expor
         chosen.append("model.lora")
     lost = _lost_everywhere(record, spec)
     if spec.parallel.kind == "fsdp":  # which sweep.apply refuses
+        parts = (key for key in SETTINGS if key.startswith("parallel."))
+        lost += [f"{key}=false" for key in parts if not spec.speed[key]]
         return _Export(arguments=arguments, lost=[*beyond, *lost])
     if spec.compile.wants_cuda_graphs and spec.accumulation != 1:
         lost.append("CUDA graphs with accumulation, which only the plain loop can do")
@@ -111,6 +120,7 @@ def _for_transformers(record: Record, spec: TrialSpec) -> _Export:
         "gradient_checkpointing": False,  # TRL's trainers turn it on unless they are told
         **export.arguments,
         "dataloader_num_workers": spec.data.workers,
+        "dataloader_prefetch_factor": spec.data.prefetch if spec.data.workers else None,
         "dataloader_pin_memory": None if spec.data.pin_memory else False,
         "seed": spec.seed,
     }

@@ -10,11 +10,16 @@ from sweep.records.verdict import SMALL_BATCH_TOLERANCE, Entry
 
 from .blocks import Headline, counted, interval, number, settings_of
 from .contributions import contributions
-from .insight import epoch_figure
+from .insight import epoch_figure, main_limit
 from .load import Run
-from .ranking import is_tie
+from .ranking import is_tie, screened_rate, unconfirmed_leader
 from .table import gain_over_start
 
+_DISAGREE = 1.1  # the fastest process over the slowest, beyond what a busy host explains
+_UNCONFIRMED = (
+    "The study ended before a setting was confirmed. "
+    "The same command with the same `out` goes on; raise time_budget if it ran out."
+)
 _FEW_STEPS = 50  # scripts often log, or collect garbage, every 10 to 50 steps
 
 
@@ -34,36 +39,57 @@ def headline_of(run: Run) -> Headline:
             *_rivals(run, best),
             *sentences,
             *_script_sentences(best),
+            *_maths_sentences(best),
             *_little_timed(run, best),
         ],
-        warnings=[*run.damage, *best.warnings.values(), *_creep(best)],
+        changes=contributions(run),
+        limit=main_limit(best),
+        warnings=[*run.damage, *best.warnings.values(), *_creep(best), *_disagreement(best)],
         command=best.record.command,
     )
 
 
 def _script_sentences(best: Entry) -> list[str]:
-    facts, note = best.record.facts, best.record.study
+    facts = best.record.facts
     if not (facts and (script := facts.script)):
         return []
     batch = f"{script.batch_size} x {script.accumulation}"
     ranks = f" on each of {script.world_size} ranks" if script.world_size > 1 else ""
     sentences = [f"A step has {facts.samples_per_step:,} samples, as {batch}{ranks}."]
-    if note and (maths := note.maths):
-        rounding = (
-            f" Rounding alone moves them by {maths['noise']:.2g}." if "noise" in maths else ""
-        )
-        sentences.append(
-            "Against the untouched model on the script's first batch, the relative difference is "
-            f"{maths['loss']:.2g} in the loss and {maths['gradients']:.2g} in the gradients."
-            + rounding
-        )
-    elif note and maths is None:
-        sentences.append("Its loss and gradients were not checked against the untouched model.")
     if script.unseen:
         sentences.append(
             f"Not seen: {' and '.join(script.unseen)}. The real run may need more memory there."
         )
     return sentences
+
+
+def _maths_sentences(best: Entry) -> list[str]:
+    if (note := best.record.study) is None or note.maths == {}:
+        return []
+    if (maths := note.maths) is None:
+        return ["Its loss and gradients were not checked against the untouched model."]
+    sentences = [
+        "It keeps the maths. Against the untouched model's first step, the relative difference is "
+        f"{maths['loss']:.2g} in the loss and {maths['gradients']:.2g} in the gradients."
+    ]
+    if "noise" in maths:
+        sentences[0] += f" Rounding alone moves them by {maths['noise']:.2g}."
+    if "split" in maths:
+        sentences.append(
+            f"At the start's batch_size the gradients differ by {maths['split']:.2g}, so the loss "
+            "or the data depends on how a step is split. Give batch_size to hold it."
+        )
+    return sentences
+
+
+def _disagreement(best: Entry) -> list[str]:
+    low, high = min(best.rates), max(best.rates)
+    if high <= low * _DISAGREE:
+        return []
+    return [
+        f"Its processes disagree, from {number(low)} to {number(high)} {best.record.unit}/s. "
+        "Check that the machine is idle, or raise measure.seconds."
+    ]
 
 
 def _title(run: Run) -> str:
@@ -80,13 +106,18 @@ def _certainty(entry: Entry) -> str:
     return f"one process, blocks ±{entry.record.spread:.1%}"
 
 
+def _memory_figure(entry: Entry) -> list[tuple[str, str, str]]:
+    if not ((memory := entry.record.memory) and entry.peak_bytes):
+        return []
+    cap = f"of a {format_size(memory.cap_bytes)} cap"
+    kind = "" if memory.kind == "process" else ", tensors only"
+    return [("Peak memory", format_size(entry.peak_bytes), cap + kind)]
+
+
 def _figures(run: Run, best: Entry) -> list[tuple[str, str, str]]:
-    record, memory = best.record, best.record.memory
+    record = best.record
     figures = [("Throughput", f"{number(best.rate.value)} {record.unit}/s", _certainty(best))]
-    if memory and best.peak_bytes:
-        cap = f"of a {format_size(memory.cap_bytes)} cap"
-        kind = "" if memory.kind == "process" else ", tensors only"
-        figures.append(("Peak memory", format_size(best.peak_bytes), cap + kind))
+    figures += _memory_figure(best)
     if mfu := best.mean("mfu"):
         figures.append(("MFU", f"{mfu:.1%}", "of the dense peak"))
     if (gain := gain_over_start(run)) and not run.start_won:
@@ -127,6 +158,8 @@ def _rivals(run: Run, best: Entry) -> list[str]:
         lead = f"{settings_of(leader)} was {leader.rate.value / best.rate.value - 1:.1%} faster"
         if leader.doubts:
             return [f"{lead}, but {' and '.join(leader.doubts)}."]
+        if leader.standing.changes > best.standing.changes:
+            return [f"{lead}, which is too little for a setting more."]
         if (leader.peak_bytes or 0) > (best.peak_bytes or 0):
             return [f"{lead}, but needs {format_size(leader.peak_bytes or 0)}."]
     elif leader and leader.rate.value and is_tie(leader, best):
@@ -174,11 +207,6 @@ def _study_sentences(run: Run, best: Entry) -> list[str]:
             f"is projected to come within {SMALL_BATCH_TOLERANCE:.0%} of the best. "
             "Set global_batch_size to hold your own."
         )
-    if shares := contributions(run):
-        sentence = f"What each change gave in screening: {'; '.join(shares)}."
-        if len(shares) > 1:
-            sentence += " They overlap, so they do not multiply to the whole."
-        sentences.append(sentence)
     if note and (larger := note.larger_cap):
         key = next(iter(note.point))
         change = f"{larger['gain'] - 1:+z.0%} to {larger['gain_high'] - 1:+z.0%}"
@@ -198,6 +226,8 @@ def _without_best(run: Run) -> Headline:
             top = max(group, key=lambda entry: (entry.is_sound, entry.rate.value))
             sentences.append(f"On {card}: {settings_of(top)}, {number(top.rate.value)} {unit}/s.")
         return Headline(title="Fastest of each kind", sentences=sentences, warnings=run.damage)
+    if why_no_best(run) == _UNCONFIRMED and (leader := unconfirmed_leader(run)):
+        return _unconfirmed(run, leader)
     title = "No recommendation" if any(entry.ok for entry in run.entries) else "No trial succeeded"
     sentences = [why_no_best(run)]
     tried = [(entry, way) for entry in run.entries if (way := _way_out(entry))]
@@ -207,12 +237,30 @@ def _without_best(run: Run) -> Headline:
         need, verb = format_size(entry.peak_bytes or 0), "keeps" if way.keeps_maths else "changes"
         sentences += [
             f"The mildest way out that fits is {way.changes}. It needs {need}, and {verb} "
-            "the maths. To tune with it:",
-            way.command,
+            "the maths."
         ]
-    elif tried:
+        return Headline(title=title, sentences=sentences, warnings=run.damage, command=way.command)
+    if tried:
         sentences.append(f"No way out fits either; the last was {tried[-1][1].changes}.")
     return Headline(title=title, sentences=sentences, warnings=run.damage)
+
+
+def _unconfirmed(run: Run, leader: Entry) -> Headline:
+    record, start, rate = leader.record, run.baseline, screened_rate(leader)
+    figures = [("Throughput", f"{number(rate)} {record.unit}/s", "unconfirmed")]
+    figures += _memory_figure(leader)
+    if start and start.ok and start is not leader:
+        remark = f"from {number(start.rate.value)} {record.unit}/s"
+        figures.append(("Gain over the start", f"{rate / start.rate.value:.2f}x", remark))
+    return Headline(
+        title="Best so far, unconfirmed",
+        settings=settings_of(leader),
+        figures=figures,
+        sentences=[_UNCONFIRMED],
+        limit=main_limit(leader),
+        warnings=[*run.damage, *leader.warnings.values()],
+        command=(record.study and record.study.real_command) or record.command,
+    )
 
 
 def _way_out(entry: Entry) -> WayOut | None:
@@ -234,10 +282,7 @@ def why_no_best(run: Run) -> str:
         return f"No finalist passed its confirmation. {failed.record.message}"
     cut_off = run.kind == "tune" and not all(entry.record.finished for entry in entries)
     if cut_off or any(entry.is_sound for entry in entries):
-        return (
-            "The study ended before a setting was confirmed. "
-            "The same command with the same `out` goes on; raise time_budget if it ran out."
-        )
+        return _UNCONFIRMED
     too_large = [e for e in entries if e.record.status == "oom" or e.ok]
     if too_large and (run.kind == "tune" or len(too_large) == len(entries)):
         return _nothing_fits(too_large)
@@ -265,3 +310,13 @@ def _nothing_fits(too_large: list[Entry]) -> str:
         f"Nothing fits under the cap of {format_size(memory.cap_bytes)}. The smallest setting, "
         f"{name}, {bound} {format_size(least.peak_bytes or 0)}."
     )
+
+
+def best_study(runs: list[Run]) -> list[str]:
+    """Name the fastest of several studies, if their rates can be compared."""
+    won = [(run, run.best) for run in runs if run.kind == "tune" and run.best]
+    if len(won) < 2 or len({(best.card, best.record.unit) for _, best in won}) > 1:
+        return []
+    run, best = max(won, key=lambda pair: pair[1].rate.value)
+    rate = f"{number(best.rate.value)} {best.record.unit}/s"
+    return [f"The fastest study is {run.title}: {rate} with {settings_of(best)}."]

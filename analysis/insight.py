@@ -8,7 +8,7 @@ from sweep.base.checking import build, spell
 from sweep.base.tree import flatten
 from sweep.catalog.settings import SETTINGS
 from sweep.catalog.spec import Report, situation_of, spec_of
-from sweep.records.record import HOST_BOUND, Record
+from sweep.records.record import DATA_BOUND, HOST_BOUND, Record
 from sweep.records.verdict import Entry
 
 from .blocks import Cell, Part, Table, counted, figure, number, settings_of
@@ -17,9 +17,9 @@ from .ranking import screened_rate
 from .table import padding_share, setting_of, world_size_of
 
 # A diagnosis names a cost only above these shares, since removing less would gain little.
-_DATA_BOUND = 0.1
 _PADDING_BOUND = 0.15
 _OPTIMIZER_BOUND = 0.2
+_LEAST_BUSY = 1e-6  # of a step; keeps a quotient finite
 _SECONDS_PER_HOUR = 3600
 
 
@@ -41,7 +41,13 @@ def _shares(record: Record) -> dict[str, float]:
 
 
 def is_data_bound(record: Record) -> bool:
-    return _shares(record).get("data", 0) > _DATA_BOUND
+    return record.share_of("data") > DATA_BOUND
+
+
+def main_limit(entry: Entry) -> str:
+    """A study has tried what a diagnosis suggests, so this leaves the advice out."""
+    found = next(iter(diagnose(entry.record)), "").partition(" Try ")[0]
+    return found.replace("Bound by", "The main limit is", 1)
 
 
 def diagnose(record: Record) -> list[str]:
@@ -49,15 +55,17 @@ def diagnose(record: Record) -> list[str]:
         return []
     spec = spec_of(record)
     found = []
-    if is_data_bound(record) and spec.script:
+    if is_data_bound(record):
+        waits = f"the step waits for batches {share['data']:.0%} of its time"
+        workers = f"data.workers={max(2, 2 * spec.data.workers)}"
+        if spec.script:
+            waits = f"{share['data']:.0%} of a step goes to batches and logging"
+            workers = "more data.workers"
+        unhindered = record.rate / max(1 - share["data"], _LEAST_BUSY)
         found.append(
-            f"Bound by data: {share['data']:.0%} of a step passes outside the model and the "
-            "optimizer, on batches and logging. Try more data.workers, or prepare examples ahead."
-        )
-    elif is_data_bound(record):
-        found.append(
-            f"Bound by data: the step waits for batches {share['data']:.0%} of its time. Try "
-            f"data.workers={max(2, 2 * spec.data.workers)}, or prepare examples ahead."
+            f"Bound by data: {waits}. With no waiting, it would make about "
+            f"{number(float(f'{unhindered:.2g}'))} {record.unit}/s. Try {workers}, or prepare "
+            "examples ahead."
         )
     if (padding := padding_share(record) or 0) > _PADDING_BOUND:
         if spec.script:
@@ -79,7 +87,7 @@ def diagnose(record: Record) -> list[str]:
         )
     if is_host_bound(record):
         graphs = (
-            "" if spec.compile.wants_cuda_graphs or spec.script else ", or compile=reduce-overhead"
+            "" if spec.replays or spec.script else ", cuda_graph=true or compile=reduce-overhead"
         )
         found.append(
             "Bound by the host: the GPU finishes kernels as fast as Python launches them, or the "

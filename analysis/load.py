@@ -21,6 +21,11 @@ class Run:
     damage: list[str]
 
     @property
+    def title(self) -> str:
+        """One study of `tune -m` is named by the settings that set it apart."""
+        return str(self.manifest.get("title") or self.name)
+
+    @property
     def kind(self) -> str:
         role = self.records[0].role
         return role if role in ("grid", "train") else "tune"

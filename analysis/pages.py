@@ -1,14 +1,16 @@
 """Decide what a report says, and in which order."""
 
 import itertools
+from pathlib import Path
 
 from sweep.catalog.declaration import label_of
-from sweep.catalog.settings import SCRIPT_SETTINGS
-from sweep.catalog.spec import spec_of
+from sweep.catalog.settings import SCRIPT_SETTINGS, SETTINGS, unsearched
+from sweep.catalog.spec import situation_of, spec_of
+from sweep.records.folder import attempt_path
 from sweep.records.record import Record
 from sweep.records.verdict import Entry
 
-from . import insight
+from . import breakdowns, insight
 from .blocks import (
     Bullets,
     Cell,
@@ -28,7 +30,7 @@ from .blocks import (
 )
 from .canvas import COLOURS, MARKERS, finish, label, memory_unit, new_axes, thousands
 from .export import exports
-from .headline import headline_of
+from .headline import best_study, headline_of
 from .load import Run
 from .pairing import configurations
 from .plots import Plotter, scaling_plot
@@ -51,8 +53,8 @@ _TRAINING_METHOD = [
     _MEMORY_METHOD,
 ]
 _STUDY_METHOD = (
-    "A screening trial uses a short accumulation. Its projected rate, which the plots show, is for "
-    "the real one. Only confirmations, in interleaved fresh processes, decide the winner."
+    "A screening trial runs a short accumulation. Tables and plots show the real one, and the rate "
+    "projected for it. Only confirmations, in interleaved fresh processes, decide the winner."
 )
 
 
@@ -67,7 +69,12 @@ def subtitle(run: Run) -> str:
 
 def run_page(run: Run) -> Page:
     best, plotter = run.best, Plotter(run)
-    sections = [Section("Ranking", [ranking_table(run)])]
+    sections = [Section("Ranking", [*plotter.heat_map(), ranking_table(run)])]
+    if waterfall := breakdowns.waterfall(run):
+        note = (
+            "Each bar is one measured trial. In another order, the changes would give other shares."
+        )
+        sections.insert(0, Section("Where the gain comes from", [*waterfall, note]))
     by_size = [plotter.against_size(memory=False), plotter.against_size(memory=True)]
     worth_showing = bool(run.cards) and len(run.entries) > 1  # A single point makes no line.
     if worth_showing:
@@ -90,8 +97,11 @@ def run_page(run: Run) -> Page:
         table = Table(["Settings", "Devices", f"{run.unit.capitalize()}/s", "Efficiency"], rows)
         note = "Efficiency is throughput for each device, against the fewest devices measured."
         sections.append(Section("Scaling", [scaling_plot(curves), table, note]))
-    if bars := plotter.breakdowns():
-        sections.append(Section("Where time and memory go", [*bars, *_unlike_steps(run)]))
+    if bars := breakdowns.bars(run):
+        step = breakdowns.memory_over_a_step(best.record) if best else []
+        sections.append(Section("Where time and memory go", [*bars, *step, *_unlike_steps(run)]))
+    if best and best.record.kernels:
+        sections.append(Section("Profile of the best setting", _profile(best.record)))
     if best:
         costs = [*insight.compile_payoff(run, best), *insight.projection(run, best)]
         sections.append(Section("What a long run takes", costs))
@@ -115,11 +125,45 @@ def run_page(run: Run) -> Page:
 
 def _speed_settings(record: Record) -> Table:
     spec, rows = spec_of(record), []
-    for key, value in spec.speed.items():
-        setting = SCRIPT_SETTINGS[key]
-        maths = "keeps the maths" if setting.keeps_maths else "may change the maths"
-        rows.append([Cell(setting.title), Cell(f"{key}={label_of(value)}"), Cell(maths)])
+    needs = unsearched(situation_of(spec, record.facts, record.on_gpu))
+    for key, setting in (SCRIPT_SETTINGS if spec.script else SETTINGS).items():
+        if key.startswith("parallel.") and spec.parallel.kind != "fsdp":
+            continue
+        other = "keeps the maths" if setting.keeps_maths else "may change the maths"
+        if key in needs and setting.is_default(spec.speed[key]):
+            other = f"needs {needs[key]}"
+        rows.append([Cell(setting.title), Cell(f"{key}={label_of(spec.speed[key])}"), Cell(other)])
     return Table(["Setting", "Value", "Another value"], rows)
+
+
+def _profile(record: Record) -> list[Part]:
+    return [*_modules(record), _kernels(record)]
+
+
+def _modules(record: Record) -> list[Part]:
+    if not record.modules:
+        return [
+            "There are no figures by module. A model that is compiled whole or replayed hides them."
+        ]
+    total = sum(each.forward_seconds + each.backward_seconds for each in record.modules)
+    rows = [
+        [
+            Cell(each.name),
+            figure((each.forward_seconds + each.backward_seconds) / total, "{:.1%}"),
+            figure(1000 * each.forward_seconds),
+            figure(1000 * each.backward_seconds or None),
+            size_cell(each.weights_bytes),
+            size_cell(each.saved_bytes),
+        ]
+        for each in record.modules
+    ]
+    header = ["Module", "Share", "Forward (ms)", "Backward (ms)", "Weights", "Kept for backward"]
+    return ["Time and memory by module, for one micro-batch:", Table(header, rows)]
+
+
+def _kernels(record: Record) -> Table:
+    rows = [[Cell(k.name), figure(k.calls), figure(1000 * k.seconds)] for k in record.kernels]
+    return Table(["Kernel", "Calls", "ms"], rows)
 
 
 def _unlike_steps(run: Run) -> list[str]:
@@ -136,13 +180,14 @@ def trial_details(run: Run) -> Section:
         inner += [part for record in entry.attempts for part in _attempt_details(record)]
         if entry.warnings:
             inner.append(Bullets(list(entry.warnings.values())))
-        title = f"Trial {entry.record.trial}, {entry.record.status}: {settings_of(entry)}"
+        title = f"{entry.record.status}: {settings_of(entry)}"
         parts.append(Section(title, inner, folded=True))
     return Section("Each trial", parts, folded=True)
 
 
 def _attempt_details(record: Record) -> list[Part]:
-    facts = [f"Attempt {record.attempt}: {record.message or record.status}"]
+    path = attempt_path(Path(), record.trial, record.attempt, ".json")
+    facts = [f"{path}: {record.message or record.status}"]
     if record.first_step_seconds is not None:
         cache = f", {record.compile_cache} compile cache" if record.compile_cache else ""
         facts.append(f"first step {number(record.first_step_seconds)} s{cache}")
@@ -154,8 +199,7 @@ def _attempt_details(record: Record) -> list[Part]:
         facts.append(f"blocks (steps x ms): {', '.join(times)}")
     parts: list[Part] = ["; ".join(facts)]
     if record.kernels:
-        rows = [[Cell(k.name), figure(k.calls), figure(1000 * k.seconds)] for k in record.kernels]
-        parts.append(Table(["Kernel", "Calls", "ms"], rows))
+        parts += _profile(record)
     if record.traceback:
         parts.append(Code(record.traceback))
     return parts
@@ -175,8 +219,8 @@ def overview_page(runs: list[Run]) -> Page:
     summary, sentences = [], []
     for run in runs:
         best, headline = run.best, headline_of(run)
-        row = [Cell(run.name), Cell(", ".join(run.cards))]
-        row.append(Cell(headline.settings or " ".join(headline.sentences)))
+        row = [Cell(run.title), Cell(", ".join(run.cards))]
+        row.append(Cell(headline.settings if best else " ".join(headline.sentences)))
         if best:
             rate = f"{number(best.rate.value)} {best.record.unit}/s"
             row += [
@@ -184,10 +228,10 @@ def overview_page(runs: list[Run]) -> Page:
                 Cell(interval(best.rate)),
                 size_cell(best.peak_bytes),
             ]
-            sentences.append(f"{run.name}: {rate} with {headline.settings}.")
+            sentences.append(f"{run.title}: {rate} with {headline.settings}.")
         else:
             row += [Cell(""), Cell(""), Cell("")]
-            sentences.append(f"{run.name}: {headline.title}.")
+            sentences.append(f"{run.title}: {headline.title}.")
         summary.append(row)
     header = ["Run", "Device", "Best settings", "Throughput", "95% interval", "Peak memory"]
     sections = [Section("The best of each run", [Table(header, summary)])]
@@ -197,13 +241,15 @@ def overview_page(runs: list[Run]) -> Page:
         Section(
             "How the environments differ", [differences if differences.rows else "They do not."]
         ),
-        *(Section(f"Ranking: {run.name}", [ranking_table(run)], folded=True) for run in runs),
+        *(Section(f"Ranking: {run.title}", [ranking_table(run)], folded=True) for run in runs),
     ]
     return Page(
         name=f"{len(runs)} runs",
         subtitle=", ".join(run.name for run in runs),
         headline=Headline(
-            title="Side by side", sentences=sentences, warnings=[d for r in runs for d in r.damage]
+            title="Side by side",
+            sentences=[*best_study(runs), *sentences],
+            warnings=[d for r in runs for d in r.damage],
         ),
         plot=_overview_plot(runs),
         sections=sections,
@@ -243,7 +289,7 @@ def _overview_plot(runs: list[Run]) -> Plot:
         xs = [(entry.peak_bytes or 0) / size for entry in entries]
         ys = [entry.rate_in(unit) for entry in entries]
         axes.plot(
-            xs, ys, linestyle="none", color=colour, marker=marker, label=label(f"run {run.name}")
+            xs, ys, linestyle="none", color=colour, marker=marker, label=label(f"run {run.title}")
         )
     axes.update_datalim([(0, 0)])
     axes.margins(0.08)

@@ -5,12 +5,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from sweep.base.sizes import format_size
 from sweep.catalog.settings import SETTINGS
 from sweep.catalog.spec import spec_of
 from sweep.records.defaults import SCRIPT
 from sweep.records.verdict import Entry
 
-from .blocks import Plot, settings_of
+from .blocks import Plot, number
 from .canvas import (
     COLOURS,
     DARK_GREY,
@@ -25,17 +26,18 @@ from .canvas import (
 from .insight import ScalingPoint
 from .load import Run
 from .ranking import screened_rate
-from .table import MEMORY_KINDS, PHASES, setting_of
+from .table import setting_of
 
-_MOST_BARS = 8  # More bars than this make a plot too tall to take in at once.
 _MOST_TICKS = 13  # About this many labels fit side by side under a plot.
 _FAR_CAP = 5  # A cap this many times the highest peak is not drawn, as it would squeeze the points.
 _LOGARITHMIC_SPAN = 4  # Sizes that span this factor usually double, so their axis is logarithmic.
-_ROUNDING = 1e-6  # Less memory than this, in a plot's unit, is left over from rounding alone.
-# Each colour of failed trials has a row above the scale. These are multiples of the scale's height.
-_EMPTY_BAND_TOP, _FIRST_ROW, _ROW_HEIGHT = 1.03, 1.04, 0.05
-# A bar's parts have other colours than the lines, so that they are not taken for settings.
-_BAR_COLOURS = ("#332288", "#88CCEE", "#DDCC77", "#117733", "#AA4499")
+_UPRIGHT_CHARACTERS = 70  # Labels under a plot are turned once they add up to more than this.
+# Each colour of failed trials has a row beside the scale. This is a share of the scale's height.
+_ROW_HEIGHT = 0.05
+_LABEL_SIZE = (0.06, 0.05)  # of a point's label, as shares of the plot's width and height
+_MOST_COLUMNS, _MOST_HEAT_ROWS = 8, 24  # of a heat map whose cells can still be read
+_DARK_SHADE = 0.6  # from here, a cell needs white text
+_FAILURES = {"oom": "did not fit"}
 _DEFAULTS = {(key, setting.default_label) for key, setting in SETTINGS.items()}
 
 
@@ -111,10 +113,17 @@ class Plotter:
     def _memory(self, entry: Entry) -> float:
         return (entry.peak_bytes or 0) / self._bytes
 
+    def _place(self, entry: Entry) -> tuple[float, float]:
+        return self._memory(entry), self._rate(entry)
+
     def _draw_lines(
-        self, axes: Any, point: Callable[[Entry], tuple[float, float]], joined: bool
+        self,
+        axes: Any,
+        point: Callable[[Entry], tuple[float, float]],
+        joined: bool,
+        hollow: bool = False,
     ) -> None:
-        linestyle = "-" if joined else "none"
+        linestyle, fill = "-" if joined else "none", "none" if hollow else "full"
         others: list[tuple[float, float]] = []
         # The lines that have a style come first, so that the legend begins with the fastest.
         for name in dict.fromkeys([*self._styles, *self._lines]):
@@ -122,11 +131,11 @@ class Plotter:
             if name not in self._styles:
                 others += [*points, (math.nan, math.nan)]  # Matplotlib breaks a line at NaN.
             elif points:
-                options = {"label": label(name) or None, "linestyle": linestyle}
+                options = {"label": label(name) or None, "linestyle": linestyle, "fillstyle": fill}
                 axes.plot(*zip(*points, strict=True), markersize=5, **options, **self._styles[name])
         if others:
             xs, ys = zip(*others, strict=True)
-            line = {"linestyle": linestyle, "linewidth": 0.6, "zorder": 1}
+            line = {"linestyle": linestyle, "linewidth": 0.6, "zorder": 1, "fillstyle": fill}
             axes.plot(xs, ys, marker=".", color=GREY, label="other settings", **line)
 
     def _draw_cap(self, line: Callable[..., Any]) -> None:
@@ -136,7 +145,7 @@ class Plotter:
 
     def _pareto_front(self) -> list[tuple[float, float]]:
         """List the memory and rate of each entry that is faster than all that need less memory."""
-        points = [(self._memory(entry), self._rate(entry)) for entry in self._entries if entry.ok]
+        points = [self._place(entry) for entry in self._entries if entry.ok]
         front: list[tuple[float, float]] = []
         fastest = -math.inf
         for memory, rate in sorted(points, key=lambda point: (point[0], -point[1])):
@@ -147,7 +156,14 @@ class Plotter:
 
     def tradeoff(self) -> Plot:
         axes = new_axes(self._memory_label, self._rate_label, height=3.4)
-        self._draw_lines(axes, lambda entry: (self._memory(entry), self._rate(entry)), joined=False)
+        is_study = self._run.kind == "tune"
+        self._draw_lines(axes, self._place, joined=False, hollow=is_study)
+        confirmed = [e for e in self._run.entries if e.ok and e.record.role == "confirm"]
+        if confirmed:
+            xs, ys = zip(*map(self._place, confirmed), strict=True)
+            axes.scatter(
+                xs, ys, s=16, color="black", zorder=5, label="confirmed (hollow: screened)"
+            )
         front = self._pareto_front()
         if len(front) > 1 and self._run.comparable:
             xs, ys = zip(*front, strict=True)
@@ -156,15 +172,16 @@ class Plotter:
             ring = {"s": 170, "facecolors": "none", "edgecolors": "black", "zorder": 5}
             name = "recommended" if self._run.kind == "tune" else "fastest"
             axes.scatter(self._memory(best), self._rate(best), label=name, **ring)
-            if self._run.kind == "tune":
-                # The lines show only screening trials, so the confirmed winner needs its own dot.
-                axes.scatter(self._memory(best), self._rate(best), s=8, color="black", zorder=5)
         self._draw_cap(axes.axvline)
         axes.update_datalim([(0, 0)])
         axes.margins(0.08)
         axes.set(xlim=(0, None), ylim=(0, None))
         thousands(axes.yaxis)
-        return finish(axes, "tradeoff", "Throughput against memory")
+        by_speed = sorted((e for e in self._entries if e.ok), key=lambda e: -self._rate(e))
+        _label_points(
+            axes, [(*self._place(entry), _value(entry, self.x_key)) for entry in by_speed]
+        )
+        return finish(axes, "tradeoff", f"Throughput against memory, labelled by {self.x_key}")
 
     def against_size(self, *, memory: bool) -> Plot:
         axes = new_axes(self.x_key, self._memory_label if memory else self._rate_label)
@@ -183,18 +200,21 @@ class Plotter:
             axes.set_xscale("log", base=2)
             axes.minorticks_off()
         ticks = _spaced(places, logarithmic=axes.get_xscale() == "log")
-        axes.set_xticks([places[text] for text in ticks], [label(text, 16, 3) for text in ticks])
+        is_crowded = len(ticks) * max(map(len, ticks)) > _UPRIGHT_CHARACTERS
+        turned = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"} if is_crowded else {}
+        names = [label(text, 24, 1) if is_crowded else label(text, 16, 3) for text in ticks]
+        axes.set_xticks([places[text] for text in ticks], names, **turned)
         axes.update_datalim([(low, 0), (high, 0)])
         axes.margins(0.06)
         axes.set_ylim(0, None)
-        self._mark_failures(axes, x_of)
+        self._mark_failures(axes, x_of, above=memory)
         if not memory:
             thousands(axes.yaxis)
         name = "memory" if memory else "throughput"
         return finish(axes, name, f"{name.capitalize()} against {self.x_key}")
 
-    def _mark_failures(self, axes: Any, x_of: Callable[[Entry], float]) -> None:
-        """Mark failed trials in a band above the scale, so that nobody reads a value off them."""
+    def _mark_failures(self, axes: Any, x_of: Callable[[Entry], float], above: bool) -> None:
+        """Mark failed trials in a band outside the scale, so that nobody reads a value off them."""
         if not (failed := [entry for entry in self._entries if not entry.ok]):
             return
         colours = {
@@ -203,24 +223,27 @@ class Plotter:
         }
         rows = [colour for colour in (*COLOURS, GREY) if colour in colours.values()]
         top = axes.get_ylim()[1]
-        ceiling = top * (_EMPTY_BAND_TOP + _ROW_HEIGHT * len(rows))
-        axes.set_yticks([tick for tick in axes.get_yticks() if tick <= top])
-        axes.axhspan(top, ceiling, color="#F3F3F3", linewidth=0, zorder=0.6)
-        axes.set_ylim(0, ceiling)
+        edge, row = (top, top * _ROW_HEIGHT) if above else (0, -top * _ROW_HEIGHT)
+        end = edge + row * (len(rows) + 1)
+        axes.set_yticks([tick for tick in axes.get_yticks() if 0 <= tick <= top])
+        axes.axhspan(edge, end, color="#F3F3F3", linewidth=0, zorder=0.6)
+        axes.set_ylim(min(0, end), max(top, end))
         for is_oom, marker, name in ((True, "x", "did not fit"), (False, "1", "failed")):
             if own := [entry for entry in failed if (entry.record.status == "oom") == is_oom]:
                 shades = [colours[entry.record.trial] for entry in own]
-                heights = [top * (_FIRST_ROW + _ROW_HEIGHT * rows.index(shade)) for shade in shades]
+                heights = [edge + row * (rows.index(shade) + 1) for shade in shades]
                 axes.scatter(list(map(x_of, own)), heights, c=shades, marker=marker)
                 axes.scatter([], [], marker=marker, color=DARK_GREY, label=name)
 
     def progress(self) -> Plot:
         axes = new_axes("Trial", self._rate_label, height=3.2)
-        self._draw_lines(axes, lambda entry: (entry.record.trial, self._rate(entry)), joined=False)
-        trials = [entry.record.trial for entry in self._entries]
+        # These count from 1, as the terminal does.
+        count = {entry.record.trial: n for n, entry in enumerate(self._entries, start=1)}
+        self._draw_lines(axes, lambda e: (count[e.record.trial], self._rate(e)), joined=False)
+        trials = list(count.values())
         so_far = itertools.accumulate((self._rate(entry) for entry in self._entries), max)
         axes.step(trials, list(so_far), where="post", color=GREY, zorder=0, label="best so far")
-        if failed := [entry.record.trial for entry in self._entries if not entry.ok]:
+        if failed := [count[entry.record.trial] for entry in self._entries if not entry.ok]:
             axes.plot(
                 failed, [0] * len(failed), "x", color=DARK_GREY, clip_on=False, label="failed"
             )
@@ -229,57 +252,46 @@ class Plotter:
         thousands(axes.yaxis)
         return finish(axes, "progress", "The search's progress")
 
-    def breakdowns(self) -> list[Plot]:
-        """Draw time and memory as stacked bars, for the fastest entries and a study's start."""
-        usable = [
-            e
-            for e in self._run.entries
-            if e.ok and e.record.phase_seconds and e.record.role != "screen"
-        ]
-        confirmed = {settings_of(e) for e in usable if e.record.role == "confirm"}
-        usable = [
-            e for e in usable if e.record.role != "baseline" or settings_of(e) not in confirmed
-        ]
-        shown = sorted(usable, key=lambda entry: -entry.rate.value)[:_MOST_BARS]
-        if not shown:
+    def heat_map(self) -> list[Plot]:
+        """For a grid of exactly two keys."""
+        if self._run.kind != "grid" or len(self._line_keys) != 1 or not self._run.comparable:
             return []
-        times = [_milliseconds_by_phase(entry) for entry in shown]
-        sizes = [self._memory_by_kind(entry) for entry in shown]
-        time = _stacked_bars(shown, times, "Time in one optimizer step (ms)")
-        memory = _stacked_bars(shown, sizes, f"Memory ({self._unit})")
-        return [
-            finish(time, "time_by_phase", "Time by phase"),
-            finish(memory, "memory_by_kind", "Memory by kind"),
-        ]
+        keys = self.x_key, self._line_keys[0]
+        cells = {(_value(e, keys[0]), _value(e, keys[1])): e for e in self._entries}
+        columns, rows = (list(dict.fromkeys(each)) for each in zip(*cells, strict=True))
+        if len(columns) > len(rows) and len(columns) > _MOST_COLUMNS:
+            keys, columns, rows = keys[::-1], rows, columns
+            cells = {place[::-1]: entry for place, entry in cells.items()}
+        if len(columns) > _MOST_COLUMNS or len(rows) > _MOST_HEAT_ROWS:
+            return []
+        axes = new_axes(*keys, height=1.3 + 0.42 * len(rows))
+        fastest = max(map(self._rate, self._entries))
+        shades = [[math.nan] * len(columns) for _ in rows]
+        for (column, row), entry in cells.items():
+            x, y = columns.index(column), rows.index(row)
+            text, colour = _FAILURES.get(entry.record.status, entry.record.status), DARK_GREY
+            if entry.ok:
+                shades[y][x] = self._rate(entry) / fastest
+                text = f"{number(self._rate(entry))}\n{format_size(entry.peak_bytes or 0)}"
+                colour = "white" if shades[y][x] > _DARK_SHADE else "black"
+            axes.text(x, y, text, ha="center", va="center", size=7.5, color=colour)
+        axes.imshow(shades, cmap="Blues", vmin=0, vmax=1, aspect="auto")
+        axes.set_xticks(range(len(columns)), [label(each, 11, 3) for each in columns])
+        axes.set_yticks(range(len(rows)), [label(each, 24) for each in rows])
+        axes.grid(visible=False)
+        return [finish(axes, "heat_map", f"{self._rate_label} and peak memory")]
 
-    def _memory_by_kind(self, entry: Entry) -> dict[str, float]:
-        sizes = {
-            kind: (getattr(entry.record.memory, f"{kind}_bytes", 0) or 0) / self._bytes
-            for kind in MEMORY_KINDS
-        }
-        rest = self._memory(entry) - sum(sizes.values())
-        sizes["context, cache and graphs"] = rest if rest > _ROUNDING else 0
-        return sizes
 
-
-def _milliseconds_by_phase(entry: Entry) -> dict[str, float]:
-    return {phase: 1000 * entry.record.phase_seconds.get(phase, 0) for phase in PHASES}
-
-
-def _stacked_bars(entries: list[Entry], bars: list[dict[str, float]], x_label: str) -> Any:
-    """Draw one bar for each entry. Every bar names the same parts."""
-    axes = new_axes(x_label, "", height=1.1 + 0.42 * len(bars))
-    rows = range(len(bars))
-    left = [0.0] * len(bars)
-    for name, colour in zip(bars[0], _BAR_COLOURS, strict=True):
-        sizes = [bar[name] for bar in bars]
-        if any(sizes):
-            axes.barh(rows, sizes, left=left, color=colour, label=name, height=0.65)
-            left = [edge + size for edge, size in zip(left, sizes, strict=True)]
-    axes.set_yticks(rows, [label(settings_of(entry), 34, 3) for entry in entries], size=7.5)
-    axes.invert_yaxis()
-    axes.grid(axis="y", visible=False)
-    return axes
+def _label_points(axes: Any, points: list[tuple[float, float, str]]) -> None:
+    """Earlier points come first. A label that would cover another is left out."""
+    (left, right), (bottom, top) = axes.get_xlim(), axes.get_ylim()
+    taken: list[tuple[float, float]] = []
+    for x, y, text in points:
+        across, up = x / (right - left), y / (top - bottom)
+        if all(abs(across - a) > _LABEL_SIZE[0] or abs(up - b) > _LABEL_SIZE[1] for a, b in taken):
+            taken.append((across, up))
+            look = {"textcoords": "offset points", "size": 7, "color": DARK_GREY, "va": "center"}
+            axes.annotate(label(text, 16, 1), (x, y), (8, 0), **look)
 
 
 def _spaced(places: dict[str, float], logarithmic: bool) -> list[str]:

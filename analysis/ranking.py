@@ -2,9 +2,12 @@
 
 from collections.abc import Iterator
 
-from sweep.records.verdict import TIE, Entry
+from sweep.base.sizes import format_size
+from sweep.catalog.script import BATCH_KEYS
+from sweep.catalog.spec import spec_of
+from sweep.records.verdict import TIE, Entry, preferred
 
-from .blocks import Cell, Table, figure, interval, settings_of, size_cell
+from .blocks import Cell, Table, figure, interval, number, settings_of, size_cell
 from .load import Run
 
 
@@ -16,6 +19,15 @@ def screened_rate(entry: Entry) -> float:
     if entry.ok and note and note.projected_rate:
         return note.projected_rate
     return entry.rate.value
+
+
+def unconfirmed_leader(run: Run) -> Entry | None:
+    """The best of a study that has no winner yet. A point that has failed since is left out."""
+    noted = [(entry, note.point) for entry in run.entries if (note := entry.record.study)]
+    failed = [point for entry, point in noted if entry.record.finished and not entry.is_sound]
+    sound = [entry for entry, point in noted if entry.is_sound and point and point not in failed]
+    standings = [entry.standing._replace(rate=screened_rate(entry), samples=0) for entry in sound]
+    return sound[preferred(dict(enumerate(standings)))] if sound else None
 
 
 def is_tie(entry: Entry, leader: Entry) -> bool:
@@ -66,14 +78,57 @@ def memory_levels(run: Run) -> Table:
         ):
             continue
         if rate > fastest:
-            fastest, names = rate, dict(record.varied)
-            if record.role == "screen":  # its accumulation is not the real one
-                names.pop("accumulation", None)
-            settings = " ".join(f"{key}={value}" for key, value in names.items())
+            fastest = rate
             basis = "confirmed" if is_confirmed else record.role.replace("screen", "screened")
-            cells = [Cell(settings or settings_of(entry)), Cell(basis)]
+            cells = [Cell(settings_of(entry)), Cell(basis)]
             rows.append([size_cell(entry.peak_bytes), figure(rate), *cells])
     return Table(["Peak memory", f"{run.unit.capitalize()}/s", "Settings", "Figure"], rows)
+
+
+def needed_bytes(run: Run, entry: Entry) -> float | None:
+    """About what an entry that did not fit needs, from smaller batches of the same settings."""
+    record, memory = entry.record, entry.record.memory
+    if record.status != "oom" or memory is None:
+        return None
+    if memory.optimizer_bytes is not None and (entry.peak_bytes or 0) > memory.cap_bytes:
+        return entry.peak_bytes  # it ran whole steps
+    alike = (e for e in run.entries if e.ok and _beside_batch(e) == _beside_batch(entry))
+    known = {_size(e): e for e in alike if 0 < _size(e) < _size(entry) and e.record.memory}
+    if not known:
+        return None
+    *smaller, size = sorted(known)
+    peak, own = known[size].peak_bytes or 0, known[size].record.memory
+    assert own is not None
+    if smaller:
+        slope = (peak - (known[smaller[-1]].peak_bytes or 0)) / (size - smaller[-1])
+    else:
+        slope = (own.activations_bytes or 0) / size
+    needed = peak + slope * (_size(entry) - size)
+    return needed if needed > memory.cap_bytes else None
+
+
+def _size(entry: Entry) -> int:
+    spec, facts = spec_of(entry.record), entry.record.facts
+    counted = facts.script.batch_size if facts and facts.script else None
+    return spec.token_budget or spec.batch_size or counted or 0
+
+
+def _beside_batch(entry: Entry) -> dict[str, str]:
+    return {k: v for k, v in entry.record.varied.items() if k not in (*BATCH_KEYS, "token_budget")}
+
+
+def _memory_cell(run: Run, entry: Entry) -> Cell:
+    memory = entry.record.memory
+    if entry.record.status != "oom" or memory is None:
+        return size_cell(entry.peak_bytes)
+    if (needed := needed_bytes(run, entry)) is None:
+        # Without a cap, it is the machine that ran out, maybe for a reason of its own.
+        has_cap = spec_of(entry.record).memory_cap or memory.kind == "process"
+        return Cell(f"over {format_size(memory.cap_bytes)}" if has_cap else "")
+    if needed == entry.peak_bytes:
+        return size_cell(entry.peak_bytes)
+    amount, unit = format_size(needed).split()
+    return Cell(f"about {float(f'{float(amount):.2g}'):g} {unit}", needed)
 
 
 def _remark(entry: Entry) -> str:
@@ -84,25 +139,24 @@ def _remark(entry: Entry) -> str:
 
 
 def ranking_table(run: Run) -> Table:
+    """A screening row has the real accumulation, and the rate that is projected for it."""
     rows = []
     for place, (rank, entry) in enumerate(ranked(run), start=1):
         record, ok = entry.record, entry.ok and bool(entry.record.blocks)
         unit = f" {record.unit}/s" if record.unit != run.unit else ""
-        projected = record.study.projected_rate if record.study and ok else None
+        projected = record.study.projected_rate if record.study else None
+        rate, step = projected or entry.rate.value, None if projected else entry.seconds_per_step
         rows.append(
             {
                 "Rank": Cell(rank, place),
                 "Role": Cell(record.role if run.kind == "tune" else ""),
                 "Device": Cell(entry.card if len(run.cards) > 1 else ""),
                 "Settings": Cell(settings_of(entry)),
-                f"{run.unit.capitalize()}/s": (
-                    Cell(figure(entry.rate.value).text + unit, entry.rate.value) if ok else Cell("")
-                ),
+                f"{run.unit.capitalize()}/s": Cell(number(rate) + unit, rate) if ok else Cell(""),
                 "95% interval": Cell(interval(entry.rate), entry.rate.low),
                 "Spread": figure(record.spread if entry.rate.low is None else None, "±{:.1%}"),
-                "Projected": figure(projected),
-                "ms/step": figure(entry.seconds_per_step and entry.seconds_per_step * 1000),
-                "Peak memory": size_cell(entry.peak_bytes),
+                "ms/step": figure(step and step * 1000),
+                "Peak memory": _memory_cell(run, entry),
                 "MFU": figure(entry.mean("mfu"), "{:.1%}"),
                 "Status": Cell(_remark(entry)),
             }

@@ -95,7 +95,7 @@ def row_of(record: Record) -> dict[str, Any]:
         "status": record.status,
         "message": record.message,
         "model": setting_of(record, "model"),
-        "optimizer": setting_of(record, "optimizer"),
+        "optimizer": (facts and facts.own_optimizer) or setting_of(record, "optimizer"),
         "precision": _precision_of(record),
         "compile": setting_of(record, "compile"),
         "batch_size": record.config["batch_size"],

@@ -1,5 +1,6 @@
 """Print results on standard output."""
 
+import re
 import shlex
 import sys
 from pathlib import Path
@@ -7,35 +8,53 @@ from pathlib import Path
 import rich.box
 import rich.table
 from rich.console import Console
+from rich.padding import Padding
 from rich.text import Text
 
-from sweep.base.text import printable
+from sweep.base.text import WIDTH, printable, wrapped
+from sweep.records.folder import attempt_path
 
-from .blocks import Cell, Headline, Table
-from .headline import headline_of
+from .blocks import Cell, Headline, Table, figure, settings_of
+from .headline import best_study, headline_of
 from .load import Run, load_runs
 from .ranking import ranking_table
 from .train_report import time_table, training_headline
 
 _MOST_ROWS = 40  # A longer table would not fit on a screen, and the report has every row.
-_PIPED_WIDTH = 240  # A file or a pipe has no width, and at this one rows seldom wrap.
-# A terminal that is narrower than this has no room for the columns in `_DETAILS`.
-_NARROW_WIDTH = 130
-_DETAILS = ("95% interval", "Spread", "Projected", "ms/step", "MFU")
+_TOP_KERNELS, _KERNEL_CHARACTERS = 8, 72
+# While a table is too wide, these columns are left out in turn.
+_DETAILS = ("95% interval", "Spread", "MFU", "ms/step")
+_SHELL_WORD = re.compile(r"""(?:[^\s'"]|'[^']*'|"[^"]*")+""")  # as `shlex.join` quotes them
 _EXIT_BAD_INPUT = 2  # Command-line tools exit so by convention when they are used wrongly.
 _EXIT_INTERRUPTED = 130  # Shells report Ctrl-C as 128 plus the number of SIGINT.
 
 
+def _width() -> int:
+    return min(WIDTH, Console().width) if sys.stdout.isatty() else WIDTH
+
+
 def say(text: str, style: str = "") -> None:
-    Console(soft_wrap=True).print(Text(printable(text), style=style))
+    lines = (wrapped(line, _width()) for line in printable(text).split("\n"))
+    Console(soft_wrap=True).print(Text("\n".join(lines), style=style))
 
 
 def warn(text: str) -> None:
-    print(f"Warning: {printable(text)}", file=sys.stderr)
+    print(wrapped(f"Warning: {printable(text)}"), file=sys.stderr)
+
+
+def _print_command(title: str, command: str) -> None:
+    """Long commands go on after a backslash, so that they can be pasted."""
+    lines = [f"{title}:"]
+    for word in _SHELL_WORD.findall(printable(command)):
+        if len(f"{lines[-1]} {word} \\") > _width():
+            lines[-1] += " \\"
+            lines.append("   ")
+        lines[-1] += f" {word}"
+    print(*lines, sep="\n")
 
 
 def print_table(table: Table) -> None:
-    console = Console(width=None if sys.stdout.isatty() else _PIPED_WIDTH)
+    console = Console(width=_width())
     drawn = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=0)
     for column, name in enumerate(table.header):
         is_number = table.is_numeric(column)
@@ -46,42 +65,75 @@ def print_table(table: Table) -> None:
             overflow="fold",
         )
     for row in table.rows:
-        drawn.add_row(*(Text(f" {printable(cell.text)}") for cell in row))
+        drawn.add_row(*(Padding(Text(printable(cell.text)), (0, 0, 0, 1)) for cell in row))
     with console.capture() as captured:
         console.print(drawn)
     print("", *(line.rstrip() for line in captured.get().splitlines()), "", sep="\n", flush=True)
 
 
-def _print_headline(headline: Headline) -> None:
-    say(headline.heading, "bold")
-    for line in headline.figure_lines:
-        say(f"  {line}")
-    for sentence in headline.sentences:
-        say(f"  {sentence}")
-    for warning in headline.warnings:
-        warn(warning)
-
-
-def show_run(run: Run) -> None:
-    if run.kind == "train":
-        print_table(time_table(run))
-        _print_headline(training_headline(run))
-        return
+def _short_ranking(run: Run) -> Table:
     table = ranking_table(run)
     # The last column keeps only the status, since an error's text was shown as it happened.
-    rows = [[*row[:-1], Cell(row[-1].text.partition(":")[0])] for row in table.rows[:_MOST_ROWS]]
-    narrow = sys.stdout.isatty() and Console().width < _NARROW_WIDTH
-    kept = [c for c, name in enumerate(table.header) if not (narrow and name in _DETAILS)]
-    print_table(Table([table.header[c] for c in kept], [[row[c] for c in kept] for row in rows]))
-    if len(table.rows) > _MOST_ROWS:
-        say(f"The report has {len(table.rows) - _MOST_ROWS:,} more rows.")
-    headline = headline_of(run)
-    _print_headline(headline)
-    if run.kind == "tune" and run.best:
-        say(f"  Reproduce: {headline.command}")
-        say(f"  Settings: {run.folder / 'best.yaml'}")
-        if "script" in run.best.record.config:
-            say(f"  Train with them: sweep train {shlex.quote(str(run.folder / 'best.yaml'))}")
+    rows = [[*row[:-1], Cell(re.split("[:,]", row[-1].text)[0])] for row in table.rows[:_MOST_ROWS]]
+    columns = {name: [row[place] for row in rows] for place, name in enumerate(table.header)}
+    for name in _DETAILS:
+        widths = (max(len(n), *(len(cell.text) for cell in columns[n])) + 2 for n in columns)
+        if sum(widths) > _width():
+            columns.pop(name, None)
+    return Table(list(columns), [list(row) for row in zip(*columns.values(), strict=True)])
+
+
+def _print_profile(run: Run) -> None:
+    if not (run.best and (record := run.best.record).kernels):
+        return
+    total = record.kernel_seconds or sum(each.seconds for each in record.kernels)
+    rows = [
+        [
+            figure(each.seconds / total, "{:.1%}"),
+            figure(each.calls),
+            Cell(each.name[:_KERNEL_CHARACTERS]),
+        ]
+        for each in record.kernels[:_TOP_KERNELS]
+    ]
+    say(f"The top kernels of {settings_of(run.best)}:")
+    print_table(Table(["Share", "Calls", "Kernel"], rows))
+    say(f"Trace: {attempt_path(run.folder, record.trial, record.attempt, '.trace.json')}")
+
+
+def _print_answer(headline: Headline, next_command: str) -> None:
+    """What needs care comes first, so that the output ends with the answer itself."""
+    for warning in headline.warnings:
+        warn(warning)
+    for sentence in headline.sentences if headline.figures else ():
+        say(sentence)
+    if headline.changes:
+        say("What each change gave:")
+    for change in headline.changes:
+        say(f"  {change}")
+    print()
+    say(headline.heading, "bold")
+    for line in filter(None, [*(headline.figure_lines or headline.sentences), headline.limit]):
+        say(f"  {line}")
+    if next_command:
+        _print_command("Next", next_command)
+
+
+def _show_run(run: Run, report: Path) -> None:
+    next_command = ""
+    if run.kind == "train":
+        print_table(time_table(run))
+        headline = training_headline(run)
+    else:
+        print_table(_short_ranking(run))
+        if len(run.entries) > _MOST_ROWS:
+            say(f"The report has {len(run.entries) - _MOST_ROWS:,} more rows.")
+        _print_profile(run)
+        headline = headline_of(run)
+        if run.kind == "tune":
+            train = ["python", "-m", "sweep", "train", str(run.folder / "best.yaml")]
+            next_command = shlex.join(train) if run.best else headline.command
+    say(f"Report: {report}")
+    _print_answer(headline, next_command)
 
 
 def show_folder(folder: Path) -> list[Run]:
@@ -91,11 +143,15 @@ def show_folder(folder: Path) -> list[Run]:
 
 
 def show_runs(runs: list[Run], folder: Path) -> None:
+    if len(runs) == 1:
+        return _show_run(runs[0], folder / "report.html")
     for run in runs:
-        if len(runs) > 1:
-            say(f"\n{run.name}", "bold")
-        show_run(run)
-    say(f"Report: {folder / 'report.html'}")
+        say(f"\n{run.title}", "bold")
+        _show_run(run, run.folder / "report.html")
+    say(f"\nSide by side: {folder / 'report.html'}")
+    for sentence in best_study(runs):
+        say(sentence, "bold")
+    return None
 
 
 def _status_of(run: Run) -> int:

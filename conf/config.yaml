@@ -26,6 +26,7 @@ attention: auto           # auto, cudnn, flash, efficient or math
 allocator: default        # default or expandable
 channels_last: false      # keep images with their channels innermost, for convolutions
 cudnn_benchmark: false    # let cuDNN time its convolution kernels, and keep the fastest
+cuda_graph: false         # record the step once, with its update, and replay it
 
 repeats: null             # fresh processes for each configuration; null: 1, or tune.repeats
 profile: false            # add a kernel table and a trace
@@ -48,9 +49,10 @@ tune:
   max_accumulation: 32    # bounds the search when global_batch_size is not given
   max_trials: 60          # most screening trials, the baseline included
   finalists: 3            # most settings to confirm
-  repeats: 3              # fresh processes that confirm each finalist
+  repeats: 3              # fresh processes that confirm the winner
   sampler: model          # what chooses the screening trials: model, tpe, random or grid
   storage: null           # an Optuna storage URL; null: optuna.journal in the run folder
+  explain: false          # also measure what each of the winner's changes gave
 
 train:
   steps: 1000             # also the length of the learning-rate schedule

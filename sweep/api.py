@@ -11,7 +11,7 @@ import pandas as pd
 
 from sweep.analysis.load import load_runs
 from sweep.analysis.table import best_figures, results_frame
-from sweep.base.errors import BadInput
+from sweep.base.errors import BadInput, refuse_other_systems
 from sweep.commands.grid import run_grid
 from sweep.commands.tune import run_studies
 from sweep.config.request import Request
@@ -96,6 +96,7 @@ def _request(
     *,
     multirun: bool,
 ) -> Request:
+    refuse_other_systems()
     if other := [each for each in overrides if not isinstance(each, str)]:
         raise BadInput(f"{other[0]!r} is not an override; give each as a string of its own.")
     lines = list(overrides)

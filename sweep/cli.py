@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import sweep
-from sweep.base.errors import BadInput, RunError, nearest
+from sweep.base.errors import BadInput, RunError, nearest, refuse_other_systems
 from sweep.base.text import printable
 from sweep.commands import help_text
 
@@ -85,7 +85,7 @@ def _treat_signals_as_ctrl_c() -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # Under nohup a hang-up is ignored, and must stay so.
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         signal.signal(signal.SIGHUP, signal.default_int_handler)
 
 
@@ -133,6 +133,7 @@ def _measure(command: str, words: list[str]) -> int:
         print(f"Warning: {printable(warning)}", file=sys.stderr)
     if options.cfg:
         return _print_config(command, request, options.cfg, options.package)
+    refuse_other_systems()
     return _run(command, request)
 
 

@@ -1,6 +1,7 @@
 """Overrides that the tests share, and the command line as a user runs it."""
 
 import json
+import re
 import subprocess
 import sys
 import time
@@ -33,10 +34,15 @@ def start(*words, **options):
     return subprocess.Popen(command, **pipes | options)
 
 
+def unwrapped(output):
+    """Sentences and commands that were broken to fit the terminal, each on one line again."""
+    return re.sub(r"( \\)?\n {4}(  )?(?=\S)", " ", output)
+
+
 def sweep(*words, status=0, **options):
     """Run the command, check its exit status, and give all that it printed."""
     process = start(*words, **options)
-    output = "".join(process.communicate())
+    output = unwrapped("".join(process.communicate()))
     assert process.returncode == status, output
     return output
 

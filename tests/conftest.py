@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import importlib.util
 import io
 import itertools
 import os
@@ -20,7 +21,8 @@ from sweep.runs.coordinator import Attempt, Coordinator
 from sweep.worker.channel import Channel
 from sweep.worker.drivers.loop.assembly import assemble
 from sweep.worker.order import WorkOrder
-from tests.commands import BRIEF, QUICK, ROOT
+from tests.architectures import reset_torch
+from tests.commands import BRIEF, QUICK, ROOT, unwrapped
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -31,6 +33,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        if item.get_closest_marker("images") and not importlib.util.find_spec("timm"):
+            item.add_marker(pytest.mark.skip(reason="needs timm"))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -40,6 +44,8 @@ def _own_environment(tmp_path_factory):
     os.environ.update(
         STEPSWEEP_LOCK_DIR=str(home / "locks"), XDG_CACHE_HOME=str(home), HF_HUB_OFFLINE="1"
     )
+    # Each process that compiles would first spend seconds on trying the CPU's vector instructions.
+    os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
     if "PYTEST_XDIST_WORKER" in os.environ:  # thread pools that share cores spin for each other
         os.environ["OMP_NUM_THREADS"] = "1"
         torch.set_num_threads(1)
@@ -85,7 +91,7 @@ def command(undrawn_plots, shared_launcher, capsys, monkeypatch):
         code = cli.main([str(word) for word in words])
         printed = capsys.readouterr()
         assert code == status, printed.err + printed.out
-        return printed.err + printed.out
+        return unwrapped(printed.err + printed.out)
 
     return command
 
@@ -134,7 +140,4 @@ def build():
         return assemble(job, Channel(io.StringIO()))
 
     yield build
-    torch._dynamo.reset()
-    torch._functorch.config.activation_memory_budget = 1.0
-    for kernel in ("cudnn", "flash", "mem_efficient", "math"):
-        getattr(torch.backends.cuda, f"enable_{kernel}_sdp")(True)
+    reset_torch()

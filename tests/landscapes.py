@@ -15,6 +15,7 @@ from sweep.search.proposals import propose
 from sweep.search.space import Point, Seen, Space
 
 GRIDS = Path(__file__).with_name("grids")
+ON_GPU = {"on_gpu": True, "compiles_side_by_side": True}
 CHOICES = {
     "compile": ("false", "blocks", "blocks-lean", "true", "blocks-reduce-overhead"),
     "fused_loss": ("false", "true"),
@@ -96,7 +97,7 @@ def synthetic(seed):
                 seen = Seen(status=status, cap_bytes=cap)
             truth[Point(size, variant)] = seen
     start = Point(max(s for s in sizes if s <= 8), tuple((k, v[0]) for k, v in CHOICES.items()))
-    space = Space(sizes=sizes, choices=typed(CHOICES), start=start, on_gpu=True)
+    space = Space(sizes=sizes, choices=typed(CHOICES), start=start, **ON_GPU)
     return Landscape(space, truth, rng.choice([0.002, 0.005, 0.01]))
 
 
@@ -115,11 +116,9 @@ def recorded(job):
     }
     for row in grid.to_dict("records"):  # the rivals are out of reach, but may set the bar
         point = Point(row["batch_size"], tuple((key, row[key]) for key in choices))
-        truth[point] = Seen(**{key: row[key] for key in vars(over)})
+        truth[point] = Seen(**{key: row[key] for key in vars(over) if key in row})
     start = Point(8, tuple((key, values[0]) for key, values in choices.items()))
-    return Landscape(
-        Space(sizes=sizes, choices=typed(choices), start=start, on_gpu=True), truth, 0.01
-    )
+    return Landscape(Space(sizes=sizes, choices=typed(choices), start=start, **ON_GPU), truth, 0.01)
 
 
 def recommend(landscape, screened, rng):
@@ -135,7 +134,7 @@ def search(landscape, seed, trials=60):
     """The recommended point, and the points that were screened, in order."""
     rng, history, compiled = random.Random(seed), {}, set()
     while len(history) < trials and (points := propose(landscape.space, history, compiled)):
-        if landscape.space.compiles(points[0]):
+        if landscape.space.compile_scope(points[0].variant):
             compiled.update(points)
         history[points[0]] = landscape.measure(points[0], rng)
     return recommend(landscape, history, rng), list(history)

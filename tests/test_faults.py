@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from sweep.base.host_memory import host_memory
+from sweep.base.host import host_memory
 from sweep.worker.failures import describe
 from tests.commands import is_alive, workload
 

@@ -9,9 +9,13 @@ import sys
 import time
 
 import pytest
+import torch
 
+from sweep.base.host import only_gpus
+from sweep.speed.kernels import linear_cross_entropy as kernels
 from sweep.worker.nvml import Nvml
-from tests.commands import LLAMA, QUICK, SENTENCES, rows, start, sweep, wait_for, workload
+from tests.commands import LLAMA, QUICK, ROOT, SENTENCES, rows, start, sweep, wait_for, workload
+from tests.test_maths import assert_same, head_case
 
 pytestmark = pytest.mark.gpu
 GPU = ("device=cuda", "precision=auto")
@@ -19,8 +23,6 @@ GIB = 2**30
 
 
 def on_the_card():
-    import torch
-
     return Nvml(str(torch.cuda.get_device_properties(0).uuid)).process_bytes()
 
 
@@ -45,6 +47,7 @@ def test_the_cap_covers_the_whole_process(measure):
         "optimizer=adafactor",
         "optimizer=adamw-8bit",
         "model.lora.r=4",
+        "devices=all compile=blocks profile=true",
         "parallel=ddp parallel.world_size=1 compile=blocks-reduce-overhead accumulation=2",
         "parallel=fsdp parallel.world_size=1 compile=true fused_loss=true accumulation=2",
         "parallel=fsdp parallel.world_size=1 compile=blocks activation_checkpointing=true",
@@ -150,3 +153,88 @@ def test_a_script_is_held_to_the_cap_and_keeps_its_peak_through_a_reset(measure_
     assert record.per_step("samples") == 8
     assert 2**31 < record.peak_bytes < 2**32
     assert measure_script(command, "device=cuda", "memory_cap=2GiB").status == "oom"
+
+
+@pytest.mark.parametrize("settings", ["scheduler=cosine", "optimizer=muon", "precision=fp16"])
+def test_a_replayed_step_trains_as_an_eager_one_does(measure, tmp_path, settings):
+    def losses(name):
+        overrides = (*GPU, settings, "accumulation=2", "train.steps=12", "train.eval_every=5")
+        data, folder = ("seq_len=64", "optimizer.lr=0.003"), tmp_path / name
+        record = measure(*overrides, *data, f"cuda_graph={name}", role="train", folder=folder)
+        assert record.status == "ok", record.message + record.traceback
+        lines = (folder / "metrics.jsonl").read_text().splitlines()
+        return [json.loads(line)["loss"] for line in lines]
+
+    eager = losses("false")
+    assert eager[-1] < eager[0]
+    assert losses("true") == pytest.approx(eager, rel=1e-3)
+
+
+def test_a_step_that_waits_for_the_gpu_cannot_be_replayed(measure):
+    record = measure(*GPU, *workload("waiting"), "cuda_graph=true")
+    assert (record.status, ".item()" in record.message) == ("unsupported", True), record.message
+
+
+def test_a_study_replays_a_small_model_and_checks_its_maths(tmp_path):
+    vision = ("model=custom", f"model.factory={ROOT}/examples/vision.py:build")
+    fixed = ("compile=false", "batch_size=8", "accumulation=1", "tune.repeats=1", "data.workers=0")
+    output = sweep("tune", *QUICK, *GPU, *vision, *fixed, "cuda_graph=true", f"out={tmp_path}")
+    assert "It keeps the maths" in output
+
+
+def test_memory_over_a_step_and_by_module(measure):
+    record = measure(*GPU, *workload("unnamed_parts"), "accumulation=3", "profile=true")
+    phases = [each for each in record.step_memory if each.phase != "loss"]
+    assert [each.phase for each in phases] == [*["forward", "backward"] * 2, "optimizer"]
+    assert max(each.peak_bytes for each in phases) == pytest.approx(
+        record.memory.allocated_bytes, rel=0.1
+    )
+    blocks = next(each for each in record.modules if each.name == "blocks.*")
+    assert blocks.saved_bytes == pytest.approx(4 * 2 * 8 * 256 * 512 * 2, rel=0.05)
+    assert min(blocks.forward_seconds, blocks.backward_seconds) > 0
+
+
+def test_the_users_allocator_settings_stay():
+    code = (
+        "import torch; from sweep.speed import allocator\n"
+        "allocator.apply('expandable', torch.device('cuda')); torch.ones(1, device='cuda')\n"
+        "s = torch.cuda.memory._snapshot()['allocator_settings']\n"
+        "print(s['expandable_segments'], s['garbage_collection_threshold'])"
+    )
+    own = os.environ | {"PYTORCH_ALLOC_CONF": "garbage_collection_threshold:0.5"}
+    own.pop("PYTORCH_CUDA_ALLOC_CONF", None)
+    assert subprocess.check_output([sys.executable, "-c", code], env=own).split() == [
+        b"True",
+        b"0.5",
+    ]
+
+
+def test_two_ranks_on_one_gpu_are_refused_at_once(tmp_path):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    words = [*torchrun, *local, "-m", "sweep", *QUICK, *GPU, "parallel=ddp", f"out={tmp_path}"]
+    one_gpu = os.environ | {"CUDA_VISIBLE_DEVICES": only_gpus([0])}
+    done = subprocess.run(words, env=one_gpu, capture_output=True, text=True, timeout=150)
+    assert "Ranks 0 and 1 would share one GPU" in done.stderr
+
+
+@pytest.mark.parametrize("width", [64, 2048], ids=["narrow", "wide"])
+def test_the_fused_loss_takes_its_general_path_where_no_kernel_launches(monkeypatch, width):
+    from triton.runtime import JITFunction, OutOfResources
+
+    def refuse(*_, **__):
+        raise OutOfResources(200_000, 65_536, "shared memory")
+
+    hidden, weight, targets = head_case("plain", 300, width, 9001, "cuda")
+
+    def step():
+        loss = kernels.linear_cross_entropy(hidden, weight, None, targets, -100, torch.bfloat16)
+        grads = torch.autograd.grad(loss, [hidden, weight])
+        return loss.item(), torch.cat([each.flatten() for each in grads])
+
+    expected = step()
+    assert not kernels._REFUSED
+    monkeypatch.setattr(kernels, "_REFUSED", set())
+    monkeypatch.setattr(JITFunction, "run", refuse)
+    with pytest.warns(UserWarning, match="general path"):
+        assert_same(step(), expected, 1e-2)

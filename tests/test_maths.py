@@ -142,6 +142,8 @@ def test_compiling_keeps_loss_and_gradients(build, model, settings):
         (LLAMA, "fused_loss=true attention=cudnn"),
         (GPT, "attention=flash allocator=expandable"),
         (GPT, "attention=efficient"),
+        (GPT, "cuda_graph=true fused_loss=true"),
+        (GPT, "cuda_graph=true compile=blocks activation_checkpointing=0.5"),
     ],
 )
 def test_a_gpu_setting_keeps_loss_and_gradients(build, model, settings):

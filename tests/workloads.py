@@ -272,3 +272,66 @@ def flawed(flaw):
         loss=loss if flaw != "lstm" else lambda model, batch: model(batch)[0].mean(),
         evaluate=(lambda model, batch: 1 / 0) if flaw == "evaluation" else None,
     )
+
+
+def towers(coupled=True):
+    """The loss calls the model's children. Coupled, it is contrastive."""
+
+    def loss(model, batch):
+        left, right = model["left"](batch), model["right"](batch)
+        if coupled:
+            return F.cross_entropy(left @ right.T, torch.arange(len(batch), device=batch.device))
+        return F.mse_loss(left, right)
+
+    model = nn.ModuleDict({"left": nn.Linear(8, 8), "right": nn.Linear(8, 8)})
+    return Workload(model=model, dataset=torch.randn(20, 8), loss=loss)
+
+
+def streamed(own_optimizer=False):
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return ((torch.full((64,), number / 50), number % 10) for number in range(50))
+
+    def optimizer(model):
+        return torch.optim.RMSprop(model.parameters(), lr=1e-3)
+
+    own = optimizer if own_optimizer else None
+    return dataclasses.replace(linear(), batch=None, dataset=Stream(), optimizer=own)
+
+
+class _Decoder(nn.Module):
+    def __init__(self, stateful):
+        super().__init__()
+        self.embedding, self.lm_head = nn.Embedding(256, 16), nn.Linear(16, 256)
+        self.blocks = nn.ModuleList(_Block(stateful) for _ in range(4))
+        self.unused = nn.Linear(64, 64)
+
+    def forward(self, ids):
+        hidden = self.embedding(ids)
+        for block in self.blocks:
+            hidden = block(hidden)
+        return self.lm_head(hidden)
+
+
+class _Block(nn.Module):
+    def __init__(self, stateful):
+        super().__init__()
+        self.up, self.down = nn.Linear(16, 512), nn.Linear(512, 16)
+        self.stateful, self.calls = stateful, 0
+
+    def forward(self, hidden):
+        self.calls += self.stateful
+        return hidden + self.down(F.gelu(self.up(hidden) * (1 + self.calls % 2)))
+
+
+def unnamed_parts(stateful=False):
+    """It names neither its layers nor its head. A stateful layer computes otherwise when rerun."""
+    return Workload(
+        model=_Decoder(stateful),
+        batch=lambda size: torch.randint(256, (size, 256)),
+        loss=lambda model, ids: F.cross_entropy(model(ids).flatten(0, 1), ids.flatten()),
+    )
+
+
+def waiting():
+    return _before_loss(lambda batch: batch[0].sum().item())

@@ -3,7 +3,8 @@ kind: hf
 name: null                # a Hub name, a folder, a config.json or an adapter's folder
 config: {}                # changes to its config, as in model.config.num_hidden_layers=4
 task: auto                # or causal-lm, masked-lm, seq2seq-lm, sequence-classification,
-                          # image-classification
+                          # token-classification, image-classification, speech-recognition,
+                          # audio-classification
 pretrained: false         # load the weights too
 trust_remote_code: false
 imports: []               # packages that register other architectures

@@ -1,4 +1,4 @@
-# An image classifier from timm, on synthetic images.
+# An image classifier from timm.
 kind: timm
 name: null          # such as resnet50
 args: {}            # arguments of timm.create_model

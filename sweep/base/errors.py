@@ -1,6 +1,7 @@
 """The failures that users are told about in one sentence, without a traceback."""
 
 import difflib
+import sys
 from collections.abc import Iterable
 from importlib import import_module
 from types import ModuleType
@@ -46,3 +47,11 @@ def optional_import(module: str, extra: str) -> ModuleType:
         if error.name != package:
             raise
         raise Unsupported(install_hint(package, extra)) from None
+
+
+def refuse_other_systems() -> None:
+    if sys.platform != "linux":
+        raise RunError(
+            "stepsweep measures on Linux only, which on Windows means WSL 2. "
+            "`sweep report` and `sweep compare` need no measuring."
+        )

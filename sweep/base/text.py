@@ -4,11 +4,13 @@ import gzip
 import io
 import json
 import re
+import textwrap
 from pathlib import Path
 from typing import IO, Any
 
 from sweep.base.errors import BadInput
 
+WIDTH = 100  # columns; all results and progress fit them
 _GZIP_MAGIC = b"\x1f\x8b"  # every gzip file begins with these bytes (RFC 1952)
 _ENCODING_BYTES = 4  # the longest byte order mark, and all that `json.detect_encoding` looks at
 # Control characters other than tab and newline, and surrogates, which UTF-8 cannot encode.
@@ -41,3 +43,10 @@ def read_text(path: Path | str) -> str:
 def printable(text: str) -> str:
     """Users' text with its control characters spelt out, so that a terminal only shows it."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def wrapped(line: str, width: int = WIDTH) -> str:
+    """Later lines are indented. No word is broken, so that paths and settings can be copied."""
+    indent = " " * (len(line) - len(line.lstrip()) + 4)
+    options: dict[str, Any] = {"break_long_words": False, "break_on_hyphens": False}
+    return textwrap.fill(line, width, subsequent_indent=indent, **options)

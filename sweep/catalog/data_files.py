@@ -7,7 +7,7 @@ from pathlib import Path
 
 from sweep.base.errors import BadInput
 from sweep.base.text import read_text
-from sweep.catalog.groups import Data, FileData
+from sweep.catalog.groups import Data, FileData, ImageData
 
 _KINDS = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
@@ -18,7 +18,7 @@ _KINDS = {
 }
 _NOT_DATA = re.compile(r"[._]|(readme|license|dataset_infos?|dataset_dict|state)\.", re.IGNORECASE)
 # For each key, the names of the splits that it takes from a folder. The first that is there counts.
-_SPLITS = {
+SPLITS = {
     "path": ("train", "training"),
     "eval_path": ("validation", "valid", "val", "dev", "eval", "test"),
 }
@@ -34,6 +34,12 @@ def data_files(data: Data, key: str) -> list[Path]:
     if given is None:
         return []
     path = Path(given).expanduser()
+    if isinstance(data, ImageData):  # there are too many to follow each
+        if not path.is_dir():
+            raise BadInput(
+                f"data.{key}: {given} is not a folder; check the path from {Path.cwd()}."
+            )
+        return []
     if path.is_file():
         return [path.resolve()]
     if not isinstance(data, FileData):
@@ -74,10 +80,10 @@ def _in_folder(folder: Path, key: str) -> list[Path]:
 def _of_split(files: list[Path], folder: Path, key: str) -> list[Path]:
     """Where files are named for splits, training must not take those that are for testing."""
     words = {each: re.split(r"[^a-z]+", str(each.relative_to(folder)).lower()) for each in files}
-    for split in _SPLITS[key]:
+    for split in SPLITS[key]:
         if chosen := [each for each in files if split in words[each]]:
             return chosen
-    others = {split for splits in _SPLITS.values() for split in splits}
+    others = {split for splits in SPLITS.values() for split in splits}
     return [each for each in files if others.isdisjoint(words[each])] or files
 
 

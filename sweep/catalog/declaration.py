@@ -23,6 +23,7 @@ class Effect(NamedTuple):
     memory: Normal = (0, 0.3)  # on the activations
     cpu: Normal | None = None  # stands in for `device` on a CPU
     memory_bend: Normal | None = None  # on the activations of a sample, each time the size doubles
+    loader: Normal = (0, 0.02)  # on the time that loading a sample takes
 
 
 class Export(NamedTuple):
@@ -39,6 +40,7 @@ class Situation:
     facts: Facts
     on_gpu: bool
     packs: bool  # several documents share a row
+    distributed: bool  # under DDP or FSDP
     sharded: bool  # under FSDP
 
 
@@ -55,17 +57,21 @@ class SpeedSetting:
             default: before the process uses the device, on the model, or after all others. None
             is for the groups that the training step itself is built from.
         candidates: The values that `tune` tries unasked. None: only those that the user lists.
+        needs: What it lacks where it has no candidates. Empty: not worth saying.
+        is_free: Whether it costs nothing to try, and so is tried before anything is compiled.
         traits: How much of each trait a value has, given the other searched values. Values that
             share a trait share what is learnt about it. None: each value is a trait, `key=value`.
         priors: What each trait is expected to do. An unlisted one may do anything.
+        priors_for: The priors that are different for this model.
         leanest: The value that needs the least memory, to be tried when nothing has fitted.
         may_fit: Whether a value is worth a trial when even the leanest values did not fit.
         advised: The value that a diagnosis suggests, where it is a candidate.
+        is_checked: Whether a winner's gradients are compared with those that it has without it.
         changes_graph: Whether the compiler's output depends on it.
         changes_state: Whether it changes the size of the weights, gradients or optimizer state.
         compile_scope: What a value compiles: the model, its blocks or nothing.
         export: A value that is not the default in another trainer. None means that it is lost.
-        scripts_only: Whether it is a setting only of the user's own script. It has no default.
+        drivers: Whether it is a setting of the built-in loop, of the user's own script, or both.
     """
 
     key: str
@@ -74,26 +80,30 @@ class SpeedSetting:
     keeps_maths: bool = True
     stage: Literal["process", "model", "last"] | None = "model"
     candidates: Callable[[Situation], Sequence[Any]] | None = None
+    needs: str = ""
+    is_free: bool = False
     traits: Callable[[Any, Mapping[str, Any]], Mapping[str, float]] | None = None
     priors: Mapping[str, Effect] = field(default_factory=dict)
+    priors_for: Callable[[Situation], Mapping[str, Effect]] = lambda situation: {}
     leanest: Any = None
     may_fit: Callable[[Any], bool] = lambda value: False
     advised: Any = None
+    is_checked: bool = True
     changes_graph: bool = True
     changes_state: bool = False
     compile_scope: Callable[[Any], str | None] = lambda value: None
     export: Callable[[Any, Trainer], Export | None] = lambda value, trainer: None
-    scripts_only: bool = False
+    drivers: Literal["both", "loop", "script"] = "both"
 
     @property
     def default_label(self) -> str:
-        return SCRIPT if self.scripts_only else spell(default_of(self.key))
+        return SCRIPT if self.drivers == "script" else spell(default_of(self.key))
 
     def is_default(self, value: Any) -> bool:
         """Whether there is nothing to turn on, as for a value that is left to a script."""
         if label_of(value) in (SCRIPT, self.default_label):
             return True
-        return not self.scripts_only and value == default_of(self.key)
+        return self.drivers != "script" and value == default_of(self.key)
 
     def exported(self, value: Any, trainer: Trainer) -> Export:
         if self.is_default(value):

@@ -47,6 +47,7 @@ class _Batching(Group):
     max_items: Count
     workers: Natural
     pin_memory: Flag
+    prefetch: Count
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,7 +84,16 @@ class TokenData(_Batching):
     dtype: Literal["uint8", "uint16", "uint32", "int16", "int32", "int64"] | None
 
 
-Data = Annotated[SyntheticData | JsonlData | FileData | TokenData, Discriminator("kind")]
+@dataclass(frozen=True, kw_only=True)
+class ImageData(_Batching):
+    kind: Literal["images"]
+    path: str
+    eval_path: str | None
+
+
+Data = Annotated[
+    SyntheticData | JsonlData | FileData | TokenData | ImageData, Discriminator("kind")
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,3 +109,5 @@ class Parallel(Group):
     kind: Literal["none", "ddp", "fsdp"]
     world_size: Count
     find_unused_parameters: Flag = False
+    reshard: Flag = True
+    reduce_each: Flag = True

@@ -20,7 +20,10 @@ Task = Literal[
     "masked-lm",
     "seq2seq-lm",
     "sequence-classification",
+    "token-classification",
     "image-classification",
+    "speech-recognition",
+    "audio-classification",
 ]
 _FACTORY = re.compile(r".+:[\w.]+|\w+(\.\w+)+(?<!\.py)")
 # The second is imported for the code that all of transformers' models share.

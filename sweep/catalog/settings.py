@@ -4,26 +4,36 @@ A study's records list their settings in this order, so a new one goes after the
 searched unasked.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from sweep.base.checking import Flag, Natural, Share
+from sweep.base.checking import Count, Flag, Natural, Share
 from sweep.catalog.declaration import Effect, Export, Situation, SpeedSetting, Trainer
 from sweep.catalog.groups import Compile, Parallel, Precision
 
 
+def _has_convolutions(situation: Situation) -> bool:
+    return bool({"Conv2d", "Conv3d", "ConvTranspose2d"} & set(situation.facts.module_kinds))
+
+
+def _can_replay(situation: Situation) -> bool:
+    """CUDA graphs replay one shape, on weights that stay where they are.
+
+    They also overwrite their outputs at each replay, which a user's own script does not expect.
+    """
+    facts = situation.facts
+    return situation.on_gpu and not (facts.varied_shapes or situation.sharded or facts.script)
+
+
 def _compile_candidates(situation: Situation) -> list[str]:
-    has_layers, on_gpu = situation.facts.has_layers, situation.on_gpu
-    # CUDA graphs replay one shape, on weights that stay where they are. They also overwrite
-    # their outputs at each replay, which a user's own script does not expect.
-    graphs = on_gpu and not (
-        situation.facts.varied_shapes or situation.sharded or situation.facts.script
-    )
+    repeats = situation.facts.has_layers and not situation.facts.layers_differ
+    graphs = _can_replay(situation)
     possible = {
-        "blocks": has_layers,
+        "blocks": repeats,
         "true": True,
-        "blocks-lean": has_layers and on_gpu,
-        "blocks-reduce-overhead": has_layers and graphs,
+        "blocks-lean": repeats and situation.on_gpu,
+        "blocks-reduce-overhead": repeats and graphs,
         "reduce-overhead": graphs,
     }
     return [option for option, applies in possible.items() if applies]
@@ -38,6 +48,13 @@ def _compile_traits(value: Compile, others: Mapping[str, Any]) -> dict[str, floa
         "lean": value.memory_budget is not None,
         f"compile={value.preset}": is_unusual,
     }
+
+
+def _compile_priors(situation: Situation) -> dict[str, Effect]:
+    """A language model works in its layers and its head. Others do much between their layers."""
+    if situation.facts.has_head and not situation.facts.small_head:
+        return {}
+    return {"whole": Effect((-0.04, 0.06), (-0.15, 0.25), (0, 0.15))}
 
 
 def _compile_export(value: Compile, trainer: Trainer) -> Export | None:
@@ -58,10 +75,11 @@ COMPILE = SpeedSetting(
     traits=_compile_traits,
     priors={
         "compiled": Effect((-0.25, 0.2), (-0.4, 0.3), (-0.25, 0.2), cpu=(-0.05, 0.2)),
-        "whole": Effect((0.02, 0.06), (-0.15, 0.25), (0, 0.15)),
+        "whole": Effect((0.02, 0.03), (-0.15, 0.25), (0, 0.15)),
         "graphs": Effect((0.02, 0.02), (-1.3, 0.6), (0.15, 0.2)),
         "lean": Effect((0.012, 0.008), (0, 0.02), (-0.2, 0.06)),
     },
+    priors_for=_compile_priors,
     may_fit=lambda value: not value.wants_cuda_graphs,
     advised=True,
     compile_scope=lambda value: value.scope,
@@ -78,7 +96,10 @@ FUSED_LOSS = SpeedSetting(
     key="fused_loss",
     title="Fused output projection and loss",
     values=Flag,
-    candidates=lambda situation: [True] if situation.facts.has_head else [],
+    candidates=lambda situation: (
+        [True] if situation.facts.has_head and not situation.facts.small_head else []
+    ),
+    needs="a large linear head",
     traits=_fused_loss_traits,
     priors={
         # Its buffer has one size, which looks like activations that grow more slowly than a batch.
@@ -103,6 +124,7 @@ ATTENTION = SpeedSetting(
     title="Attention kernel",
     values=Literal["auto", "cudnn", "flash", "efficient", "math"],
     candidates=_attention_candidates,
+    needs="torch's attention kernels on a GPU",
     priors={
         "attention=cudnn": Effect((0, 0.03), (0, 0.03), (0, 0.02)),
         "attention=flash": Effect((0.025, 0.04), (0, 0.03), (0, 0.02)),
@@ -122,6 +144,7 @@ ACTIVATION_CHECKPOINTING = SpeedSetting(
     title="Recomputed activations",
     values=Flag | Share,
     candidates=lambda situation: [0.5, True] if situation.facts.has_layers else [],
+    needs="repeated layers",
     traits=lambda share, others: {"checkpointed": share, "all checkpointed": share == 1},
     priors={
         "checkpointed": Effect((0.25, 0.05), (0.35, 0.15), (-1.0, 0.3)),
@@ -137,17 +160,15 @@ ALLOCATOR = SpeedSetting(
     values=Literal["default", "expandable"],
     stage="process",
     candidates=lambda situation: ["expandable"] if situation.on_gpu else [],
+    needs="a GPU",
     priors={"allocator=expandable": Effect((0.003, 0.003), (0, 0.01), (-0.1, 0.08))},
     leanest="expandable",
+    is_checked=False,
     changes_graph=False,
     export=lambda value, trainer: Export(
         lost=["allocator=expandable (set PYTORCH_ALLOC_CONF=expandable_segments:True)"]
     ),
 )
-
-
-def _has_convolutions(situation: Situation) -> bool:
-    return bool({"Conv2d", "Conv3d", "ConvTranspose2d"} & set(situation.facts.module_kinds))
 
 
 CHANNELS_LAST = SpeedSetting(
@@ -157,6 +178,8 @@ CHANNELS_LAST = SpeedSetting(
     candidates=lambda situation: (
         [True] if _has_convolutions(situation) and not situation.sharded else []
     ),
+    needs="2D or 3D convolutions, without FSDP",
+    is_free=True,
     priors={"channels_last=true": Effect((-0.25, 0.25), (0, 0.1), (0, 0.05), cpu=(-0.05, 0.2))},
     advised=True,
 )
@@ -173,13 +196,119 @@ CUDNN_BENCHMARK = SpeedSetting(
     title="Convolution kernels chosen by timing",
     values=Flag,
     candidates=_cudnn_benchmark_candidates,
+    needs="convolutions of one shape on a GPU",
+    is_free=True,
     priors={"cudnn_benchmark=true": Effect((-0.02, 0.05), (0, 0.02), (0.05, 0.15))},
     changes_graph=False,
     export=lambda value, trainer: Export({"benchmark": True}) if trainer == "lightning" else None,
 )
 
+
+def _cuda_graph_traits(value: bool, others: Mapping[str, Any]) -> dict[str, float]:
+    has_graphs = "compile" in others and others["compile"].wants_cuda_graphs
+    return {"replayed": value and not has_graphs}
+
+
+CUDA_GRAPH = SpeedSetting(
+    key="cuda_graph",
+    title="The whole step replayed as CUDA graphs",
+    values=Flag,
+    stage=None,
+    candidates=lambda situation: (
+        [True] if _can_replay(situation) and not situation.distributed else []
+    ),
+    needs="batches of one shape on one GPU",
+    traits=_cuda_graph_traits,
+    priors={"replayed": Effect((0.003, 0.006), (-3, 0.5), (0.1, 0.15))},
+    changes_graph=False,
+    drivers="loop",
+)
+
+
+def _of_the_loader(mean: float, spread: float) -> Effect:
+    return Effect((0.002, 0.002), (0, 0.01), (0, 0.001), loader=(mean, spread))
+
+
+def _worker_traits(count: int, others: Mapping[str, Any]) -> dict[str, float]:
+    """Workers divide the loader's time, until they run out of cores."""
+    doublings = math.log2(count) + 0.5 if count else 0
+    return {"worker doublings": doublings, "many workers": max(0, doublings - 2.5) ** 2}
+
+
+# These are parts of a group. The search learns of the loader only once a step has waited for it.
+_PART: dict[str, Any] = {"stage": None, "is_checked": False, "changes_graph": False}
+LOADER_WORKERS = SpeedSetting(
+    key="data.workers",
+    title="Loader workers",
+    values=Natural,
+    candidates=lambda situation: situation.facts.worker_counts,
+    needs="an indexed data set",
+    is_free=True,
+    traits=_worker_traits,
+    priors={
+        "worker doublings": _of_the_loader(-0.62, 0.08),
+        "many workers": _of_the_loader(0.03, 0.05),
+    },
+    **_PART,
+)
+PINNED_MEMORY = SpeedSetting(
+    key="data.pin_memory",
+    title="Batches in pinned memory",
+    values=Flag,
+    candidates=lambda situation: (
+        [True, False] if situation.on_gpu and situation.facts.worker_counts else []
+    ),
+    traits=lambda value, others: {"unpinned": not value},
+    priors={"unpinned": _of_the_loader(0.05, 0.08)._replace(device=(0.04, 0.03))},
+    **_PART,
+)
+PREFETCH = SpeedSetting(
+    key="data.prefetch",
+    title="Batches that each worker prepares ahead",
+    values=Count,
+    candidates=lambda situation: [4] if situation.facts.worker_counts else [],
+    traits=lambda count, others: {
+        "prefetch": math.log2(count / 2) if others.get("data.workers", 1) else 0
+    },
+    priors={"prefetch": _of_the_loader(0, 0.02)},
+    **_PART,
+)
+RESHARD = SpeedSetting(
+    key="parallel.reshard",
+    title="Weights freed between forward and backward",
+    values=Flag,
+    candidates=lambda situation: [False] if situation.sharded else [],
+    priors={"parallel.reshard=false": Effect((-0.05, 0.07), (-0.05, 0.05), (0.3, 0.4))},
+    drivers="loop",
+    **_PART,
+)
+REDUCE_EACH = SpeedSetting(
+    key="parallel.reduce_each",
+    title="Gradients reduced in each micro-batch",
+    values=Flag,
+    candidates=lambda situation: [False] if situation.sharded else [],
+    priors={"parallel.reduce_each=false": Effect((-0.05, 0.07), (-0.05, 0.05), (0.5, 0.5))},
+    drivers="loop",
+    **_PART,
+)
+FUSED_OPTIMIZER = SpeedSetting(
+    key="optimizer.fused",
+    title="Fused optimizer kernel",
+    values=Flag,
+    candidates=lambda situation: [True],
+    priors={"optimizer.fused=true": Effect((-0.03, 0.05), (-0.05, 0.1), (-0.03, 0.1))},
+    leanest=True,
+    drivers="script",
+    **_PART,
+)
+
 # These three are searched only among values that the user lists.
-_STATE: dict[str, Any] = {"stage": None, "changes_state": True, "may_fit": lambda value: True}
+_STATE: dict[str, Any] = {
+    "stage": None,
+    "is_checked": False,
+    "changes_state": True,
+    "may_fit": lambda value: True,
+}
 PRECISION = SpeedSetting(
     key="precision", title="Precision", values=Precision, keeps_maths=False, **_STATE
 )
@@ -193,29 +322,16 @@ OPTIMIZER = SpeedSetting(
 )
 PARALLEL = SpeedSetting(key="parallel", title="Parallelism", values=Parallel, **_STATE)
 
-# The built-in loop has these two as parts of its groups. In a script they are changed alone.
-FUSED_OPTIMIZER = SpeedSetting(
-    key="optimizer.fused",
-    title="Fused optimizer kernel",
-    values=Flag,
-    stage=None,
-    candidates=lambda situation: [True],
-    priors={"optimizer.fused=true": Effect((-0.03, 0.05), (-0.05, 0.1), (-0.03, 0.1))},
-    leanest=True,
-    changes_graph=False,
-    scripts_only=True,
-)
-LOADER_WORKERS = SpeedSetting(
-    key="data.workers",
-    title="Loader workers",
-    values=Natural,
-    stage=None,
-    candidates=lambda situation: (
-        situation.facts.script.more_workers if situation.facts.script else []
-    ),
-    changes_graph=False,
-    scripts_only=True,
-)
+EVERY_SETTING = {s.key: s for s in list(globals().values()) if isinstance(s, SpeedSetting)}
+SETTINGS = {key: each for key, each in EVERY_SETTING.items() if each.drivers != "script"}
+SCRIPT_SETTINGS = {key: each for key, each in EVERY_SETTING.items() if each.drivers != "loop"}
 
-SCRIPT_SETTINGS = {s.key: s for s in list(globals().values()) if isinstance(s, SpeedSetting)}
-SETTINGS = {key: each for key, each in SCRIPT_SETTINGS.items() if not each.scripts_only}
+
+def unsearched(situation: Situation) -> dict[str, str]:
+    """The settings that cannot apply here, and what each needs."""
+    settings = SCRIPT_SETTINGS if situation.facts.script else SETTINGS
+    return {
+        key: setting.needs
+        for key, setting in settings.items()
+        if setting.needs and setting.candidates and not setting.candidates(situation)
+    }

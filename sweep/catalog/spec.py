@@ -23,8 +23,8 @@ from sweep.catalog.declaration import Situation, label_of
 from sweep.catalog.groups import GROUPS, Compile, Data, Parallel, Precision, Scheduler, TokenData
 from sweep.catalog.models import Model
 from sweep.catalog.script import BATCH_KEYS, Script
-from sweep.catalog.settings import SCRIPT_SETTINGS, SETTINGS
-from sweep.records.defaults import SCRIPT, built_in_config
+from sweep.catalog.settings import EVERY_SETTING, SETTINGS
+from sweep.records.defaults import SCRIPT, built_in_config, default_of
 from sweep.records.record import Facts, Record
 
 Device = Annotated[
@@ -53,6 +53,7 @@ class Tune:
     repeats: Count
     sampler: Literal["model", "tpe", "random", "grid"]
     storage: str | None
+    explain: Flag
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,6 +114,11 @@ class TrialSpec:
         return label_of(self.speed[key]) == SCRIPT
 
     @property
+    def replays(self) -> bool:
+        """Whether CUDA graphs run the model, which hides its modules and its allocations."""
+        return self.compile.wants_cuda_graphs or self.speed["cuda_graph"] is True
+
+    @property
     def optimizer(self) -> dict[str, Any]:
         return cast(dict[str, Any], self.speed["optimizer"])
 
@@ -130,7 +136,7 @@ class TrialSpec:
 
 
 _FIELDS = {each.name for each in fields(TrialSpec)} - {"speed", "as_format_1"}
-KEYS = frozenset({*_FIELDS, *SETTINGS})
+KEYS = frozenset({*_FIELDS, *(key for key in SETTINGS if "." not in key)})
 FORMAT_1_MARK = "began in format 1"  # a key of such a run's manifest, and of its workers' configs
 
 
@@ -138,7 +144,10 @@ def _typed(config: dict[str, Any]) -> TrialSpec:
     """Top-level keys that users added are labels, and are left out."""
     if "script" in config:
         return _typed_script(config)
-    speed = {key: check(each.values, config.get(key), key) for key, each in SETTINGS.items()}
+    speed = {}
+    for key, setting in SETTINGS.items():
+        absent = default_of(key) if "." in key else None  # another option may lack the part
+        speed[key] = check(setting.values, lookup(config, key, absent), key)
     given = {key: value for key, value in config.items() if key in _FIELDS}
     return build(TrialSpec, given | {"speed": speed, "as_format_1": FORMAT_1_MARK in config})
 
@@ -158,7 +167,7 @@ def _typed_script(config: dict[str, Any]) -> TrialSpec:
             is_part = key in GROUPS and "preset" not in value
             full[key] = full[key] | value if is_part else value
     speed = {}
-    for key, setting in SCRIPT_SETTINGS.items():
+    for key, setting in EVERY_SETTING.items():
         value = full[key] if key in GROUPS else lookup(config, key, SCRIPT)
         speed[key] = SCRIPT if value == SCRIPT else check(setting.values, value, key)
     given = {key: value for key, value in full.items() if key in _FIELDS}
@@ -176,6 +185,7 @@ def situation_of(spec: TrialSpec, facts: Facts | None, on_gpu: bool) -> Situatio
         facts=facts or Facts(parameters=0, trainable_parameters=0),
         on_gpu=on_gpu,
         packs=spec.data.batching == "pack",
+        distributed=spec.parallel.kind != "none",
         sharded=spec.parallel.kind == "fsdp",
     )
 

@@ -34,7 +34,8 @@ def run_studies(request: Request, progress: Progress) -> Path:
         request.refuse_lists([key for key in request.swept if _can_choose(request, key)])
         combinations = [request.first]
         plans = [plan_for(request, request.first, request.swept)]
-    held = [key for key in ("batch_size", *SEARCHED) if request.only_file_gives(key)]
+    keys = ("batch_size", *(key for key in SEARCHED if "." not in key))
+    held = [key for key in keys if request.only_file_gives(key)]
     if held:
         progress.warn(
             f"{request.config_file or 'Your config'} sets {', '.join(held)}, so the study holds "
@@ -52,10 +53,14 @@ def run_studies(request: Request, progress: Progress) -> Path:
         if cluster := cluster_for(request, [plan.start.spec for plan in plans], folder):
             _send(cluster, request, combinations, folders, progress)
         else:
-            for plan, place in zip(plans, folders, strict=True):
+            for plan, place, settings in zip(plans, folders, combinations, strict=True):
+                title = None
                 if len(plans) > 1:
-                    progress.note(f"Study {place.name}")
-                _run_study(request, plan, place, progress)
+                    title = " ".join(
+                        f"{s.key}={s.label}" for s in settings if s.key in request.swept
+                    )
+                    progress.note(f"Study of {title}")
+                _run_study(request, plan, place, progress, title)
     except Interrupted:
         raise Interrupted(folder) from None
     finally:
@@ -83,11 +88,13 @@ def _name(number: int, settings: Sequence[Setting], swept: Sequence[str]) -> str
     return f"{number}-{re.sub(r'[^A-Za-z0-9._-]+', '-', values)[:60]}"
 
 
-def _run_study(request: Request, plan: StudyPlan, folder: Path, progress: Progress) -> None:
+def _run_study(
+    request: Request, plan: StudyPlan, folder: Path, progress: Progress, title: str | None
+) -> None:
     budget = plan.start.spec.time_budget
     deadline = time.monotonic() + max(budget - _REPORT_SECONDS, budget * 0.9) if budget else None
     study: dict[str, Any] = {"searched": plan.identity(), "alternatives": plan.alternatives}
-    with open_run(request, "tune", [plan.start], folder, progress, **study) as run:
+    with open_run(request, "tune", [plan.start], folder, progress, title=title, **study) as run:
         if len(run.machine["cards"]) > 1:
             raise BadInput(
                 f"A study cannot rank {' against '.join(run.machine['cards'])}; "

@@ -22,7 +22,13 @@ _MEASURING = (
     *("out", "measure", "tune", "report"),
 )
 _WHOLE_GROUPS = ("compile", "precision")  # a script takes these, with all their parts
-_PARTS = ("optimizer.fused", "data.workers", "parallel.world_size")
+_PARTS = (
+    "optimizer.fused",
+    "data.workers",
+    "data.pin_memory",
+    "data.prefetch",
+    "parallel.world_size",
+)
 _SAMPLES = "script.samples_per_batch"
 _RANKS_FLAG = re.compile(r"--(?:nproc[-_]per[-_]node|num[-_]processes)[= ](\d+)\b")
 _SHELLS = ("sh", "bash", "zsh", "dash")
@@ -81,7 +87,8 @@ class ScriptRequest:
     ) -> dict[str, Any]:
         """Keep of `composed` what measures the script, and what the keys in `given` set."""
         config: dict[str, Any] = {"script": self._section(settings)}
-        config |= dict.fromkeys(("model", "data", *SETTINGS, *BATCH_KEYS), SCRIPT)
+        whole = (key.split(".")[0] for key in SCRIPT_SETTINGS)
+        config |= dict.fromkeys(("model", "data", *whole, *BATCH_KEYS), SCRIPT)
         tops = {key.split(".")[0] for key in given}
         parts_only = {key.split(".")[0] for key in _PARTS}
         for key, value in composed.items():
@@ -90,7 +97,8 @@ class ScriptRequest:
         for key in _PARTS:
             if key in given:
                 group, part = key.split(".")
-                config[group] = {part: lookup(composed, key)}
+                others = config[group] if isinstance(config[group], dict) else {}
+                config[group] = others | {part: lookup(composed, key)}
         if (ranks := self.ranks(composed)) != 1:
             config["parallel"] = {"world_size": ranks}
         return config

@@ -53,6 +53,8 @@ class Documents:
             labels = np.array(
                 source % self.classes if labels is None else self.class_ids[labels[0]]
             )
+        elif self.task == "token-classification" and labels is None:
+            labels = ids % self.classes
         example = {"input_ids": torch.from_numpy(ids)}
         if labels is not None:
             example["labels"] = torch.from_numpy(labels)

@@ -5,7 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
+from torch.utils.data import default_collate
 
+from sweep.base.errors import BadInput
 from sweep.catalog.spec import TrialSpec
 
 SYNTHETIC_EXAMPLES = 2**14  # the size of a made-up dataset, whose examples are drawn on demand
@@ -44,6 +47,36 @@ class Examples:
 
     def real_tokens(self) -> np.ndarray | None:
         return self.lengths if self.tokens is None else self.tokens
+
+
+@dataclass(frozen=True)
+class _MadeUp:
+    make: Callable[[torch.Generator], Any]
+    seed: int
+
+    def __len__(self) -> int:
+        return SYNTHETIC_EXAMPLES
+
+    def __getitem__(self, index: int) -> Any:
+        return self.make(torch.Generator().manual_seed(self.seed * 1_000_003 + index))
+
+
+def made_up(make: Callable[[torch.Generator], Any], seed: int) -> Examples:
+    """Random examples of one shape."""
+    return Examples(
+        dataset=_MadeUp(make, seed), collate=default_collate, static=True, synthetic=True
+    )
+
+
+def refuse_text_settings(spec: TrialSpec, read: str, *, has_seq_len: bool = False) -> None:
+    given = {
+        "data.min_len": getattr(spec.data, "min_len", None),
+        "data.batching": spec.data.batching == "pack",
+        "seq_len": spec.seq_len and not has_seq_len,
+        "token_budget": spec.token_budget,
+    }
+    for key in filter(given.get, given):
+        raise BadInput(f"{key} is for text, and this model reads {read}; leave it out.")
 
 
 def split_off(examples: int, spec: TrialSpec) -> list[np.ndarray]:

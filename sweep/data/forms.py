@@ -119,6 +119,8 @@ class Reading:
             return Draft(inputs)
         if self.task == "sequence-classification":
             return Draft(inputs, class_name=_class_name(row[target], target))
+        if self.task == "token-classification":
+            raise BadInput(f"{target} needs a label for each token, so give input_ids beside it.")
         if self.task != "seq2seq-lm":
             return Draft(inputs)
         if isinstance(row[target], str) and (isinstance(inputs, str) or row[target][:1] != "["):
@@ -133,7 +135,7 @@ class Reading:
         masks = () if self.as_format_1 else ("attention_mask", *_LOSS_MASKS)
         flags = {name: _one_each(row, name, ids) != 0 for name in masks if _has(row, (name,))}
         real = flags.pop("attention_mask", slice(None))
-        if self.task not in ("causal-lm", "masked-lm"):
+        if self.task not in ("causal-lm", "masked-lm", "token-classification"):
             return self._with_target(ids[real], row, target)
         if self.train_on == "all" or not (target or flags):
             return self._without_responses(ids[real])

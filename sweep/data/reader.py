@@ -130,6 +130,12 @@ class Reader:
         for summary in scanned.summaries[: 1 if classifies else 2]:
             remedy = "check the tokenizer and the model's config"
             self._check_ids(summary.largest_id, summary.largest_id_place, remedy)
+        tags = scanned.summaries[1]
+        if self._task == "token-classification" and tags.largest_id >= self._vocabulary.classes:
+            raise BadInput(
+                f"{tags.largest_id_place}: the label {tags.largest_id} is beyond the model's "
+                f"classes; add model.config.num_labels={tags.largest_id + 1}."
+            )
         self._had_text |= any(summary.had_text for summary in scanned.summaries)
         self._warn_about(scanned)
         closing = [self._closing(summary) for summary in scanned.summaries]
@@ -217,7 +223,8 @@ class Reader:
 
     def _documents(self, inputs: Column, labels: Column | None) -> Documents:
         is_synthetic = isinstance(self._spec.data, SyntheticData)
-        if self._task in _WITH_OWN_LABELS and labels is None and not is_synthetic:
+        needs_labels = self._task in (*_WITH_OWN_LABELS, "token-classification")
+        if needs_labels and labels is None and not is_synthetic:
             self.warnings["made_up_labels"] = (
                 "The labels are made up (for seq2seq, the inputs); set data.label_field."
             )

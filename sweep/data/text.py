@@ -10,7 +10,7 @@ import numpy as np
 import torch.nn.functional as F
 
 from sweep.base.errors import BadInput
-from sweep.catalog.groups import SyntheticData
+from sweep.catalog.groups import ImageData, SyntheticData
 from sweep.catalog.spec import TrialSpec
 from sweep.data.collate import Example, collate_packed, collate_padded, padded_length
 from sweep.data.documents import Documents
@@ -36,6 +36,8 @@ def text_data(
     hold_out: bool,
     collate: Callable[[list[Any]], Any] | None = None,
 ) -> TextData:
+    if isinstance(spec.data, ImageData):
+        raise BadInput("data=images is for an image classifier, and this model reads text.")
     reader = Reader(spec, task, vocabulary)
     files = files_of(spec)
     # The first set is for training. The second, if there is one, is for evaluation.

@@ -20,6 +20,8 @@ def usable_devices(spec: TrialSpec, machine: dict[str, Any]) -> list[Device]:
         Device(f"cuda:{index}", f"GPU-{gpu['uuid']}", gpu["name"], gpu["bytes"])
         for index, gpu in enumerate(machine["gpus"])
     ]
+    if spec.device != "cpu" and (problem := machine.get("gpu_problem")):
+        raise BadInput(f"The GPU cannot be used. {problem} For the CPU, add device=cpu.")
     if spec.device == "cpu" or (spec.device == "auto" and not gpus and spec.devices is None):
         return [Device("cpu", "cpu", machine["cpu"])]
     if spec.devices == "all":

@@ -18,6 +18,7 @@ class Launch:
     seconds: float  # its time limit
     deadline: float | None = None  # on the monotonic clock; what is still running is interrupted
     memory_bytes: float | None = None  # a guess, for jobs that may share a device
+    card: str | None = None  # the kind of device that it needs; None: any
 
 
 Finished = tuple[Launch, dict[str, Any]]
@@ -27,6 +28,8 @@ class Listener(Protocol):
     def running(self, label: str, phase: str) -> None: ...
 
     def forget(self, label: str) -> None: ...
+
+    def introduce(self, about: str | None) -> None: ...
 
     def note(self, message: str) -> None: ...
 

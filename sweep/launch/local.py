@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import os
 import shutil
 import tempfile
 import time
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from sweep.base.errors import BadInput, RunError
-from sweep.base.host_memory import host_memory
+from sweep.base.host import host_cores, host_memory
 from sweep.base.sizes import parse_size
 from sweep.catalog.spec import TrialSpec
 from sweep.launch.devices import Device, claim, usable_devices
@@ -27,7 +26,6 @@ _CHECK_SECONDS = 24 * 3600
 _KILL_WAIT_SECONDS = 1.0  # how long to wait for killed workers to be reported as ended
 # These decide how many launches may compile at once.
 _MAX_COMPILES = 8  # never more than this, however many cores there are
-_ASSUMED_CORES = 2  # where the system does not say which cores this process may use
 _ASSUMED_MEMORY_SHARE = 0.25  # of the device, for a launch that comes without a guess
 Running = dict[Supervisor, tuple[Launch, list[Device]]]
 
@@ -116,10 +114,15 @@ class LocalLauncher:
         # On a GPU, even a single trial is compiled in a process of its own. Tuning kernels takes
         # memory that a warm start does not, and an attempt's figures must not depend on what was
         # cached before it.
-        if len(launches) > 1 or any(
-            self.devices_for(launch.spec)[0].name != "cpu" for launch in launches
-        ):
-            yield from self._drive(launches, self.place_compile)
+        devices = {launch: self.devices_for(launch.spec) for launch in launches}
+        if len(launches) > 1 or any(each[0].name != "cpu" for each in devices.values()):
+            for_each_card = {
+                dataclasses.replace(launch, card=card): launch
+                for launch in launches
+                for card in dict.fromkeys(device.card for device in devices[launch])
+            }
+            for launch, fields in self._drive(for_each_card, self.place_compile):
+                yield for_each_card[launch], fields
 
     def place_compile(self, launch: Launch, running: Running) -> list[Device] | None:
         """Like `place`, but compiles share a device as far as cores and expected memory allow."""
@@ -127,7 +130,8 @@ class LocalLauncher:
             launches = [other for other, _ in running.values()] + [launch]
             if sum(self._share(each) for each in launches) > 1:
                 return None
-        return claim(self.devices_for(launch.spec), set(), launch.spec.parallel.world_size)
+        devices = [each for each in self.devices_for(launch.spec) if each.card == launch.card]
+        return claim(devices, set(), launch.spec.parallel.world_size)
 
     def _share(self, launch: Launch) -> float:
         """The share of the machine that compiling this launch takes. At 1 it runs alone."""
@@ -141,8 +145,7 @@ class LocalLauncher:
         memory_share = min(launch.memory_bytes or total * _ASSUMED_MEMORY_SHARE, cap) / total
         if spec.compile.scope == "blocks" and not spec.compile.wants_cuda_graphs:
             memory_share /= 2  # compiling by blocks holds only one layer's activations at a time
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else _ASSUMED_CORES
-        return max(memory_share, 1 / min(cores, _MAX_COMPILES))
+        return max(memory_share, 1 / min(host_cores(), _MAX_COMPILES))
 
     def _drive(
         self, launches: Iterable[Launch], place: Callable[[Launch, Running], list[Device] | None]
@@ -176,6 +179,7 @@ class LocalLauncher:
                     return
                 self.server.poll(POLL_SECONDS)
                 for supervisor, (launch, _) in list(running.items()):
+                    self._listener.introduce(supervisor.workers[0].fields.get("about"))
                     self._listener.running(launch.label, _phase_of(supervisor))
                     if launch.deadline is not None and time.monotonic() > launch.deadline:
                         supervisor.stop("interrupted", "The time budget ran out.")
@@ -205,7 +209,15 @@ class LocalLauncher:
             order = dataclasses.replace(launch.order, device=devices[0].name, scratch=str(scratch))
             return Supervisor(self.server, [order], launch.log, launch.seconds)
         rendezvous = f"file://{self._scratch}/{self._launches_started}"
-        orders = for_ranks(launch.order, [device.name for device in devices], rendezvous)
+        order, names = launch.order, [device.name for device in devices]
+        if self.machine.get("gpu_problem"):
+            order = dataclasses.replace(order, visible_gpus=())
+        elif launch.spec.devices is not None and names[0].startswith("cuda"):
+            # The compile cache tells GPUs apart by their numbers, so each attempt counts from 0.
+            indices = tuple(int(name.partition(":")[2]) for name in names)
+            order = dataclasses.replace(order, visible_gpus=indices)
+            names = [f"cuda:{rank}" for rank in range(len(names))]
+        orders = for_ranks(order, names, rendezvous)
         return Supervisor(self.server, orders, launch.log, launch.seconds)
 
     def _interrupt(self, supervisor: Supervisor, launch: Launch) -> None:

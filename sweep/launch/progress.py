@@ -8,7 +8,7 @@ from rich.live import Live
 from rich.text import Text
 
 from sweep.base.sizes import format_size
-from sweep.base.text import printable
+from sweep.base.text import printable, wrapped
 from sweep.records.record import Record
 
 _REDRAW_SECONDS = 0.5  # the least time between redraws of the live display
@@ -21,7 +21,8 @@ def describe_attempt(record: Record) -> str:
     if not record.blocks:
         return "ok"
     memory = f", {format_size(record.peak_bytes)}" if record.peak_bytes else ""
-    return f"ok, {record.rate:,.0f} {record.unit}/s{memory}"
+    rate = (record.study and record.study.projected_rate) or record.rate
+    return f"ok, {rate:,.0f} {record.unit}/s{memory}"
 
 
 class _Console(Console):
@@ -37,6 +38,7 @@ class Progress:
         self._phases: dict[str, str] = {}
         self._drawn = self._said = time.monotonic()
         self._errors: dict[str, int] = {}  # each message, and the line that first showed it
+        self._introduced: set[str] = set()
         self._done = self._measured = 0
         self._total: int | None = None
         self._since = time.monotonic()
@@ -47,11 +49,19 @@ class Progress:
         self._total = None if remaining is None else self._done + remaining
         self._measured, self._since = 0, time.monotonic()
 
-    def note(self, message: str) -> None:
-        self._console.print(Text(printable(message)))
+    def note(self, message: str, style: str = "") -> None:
+        """What follows the first line is a traceback or a script's output, and stays as it is."""
+        first, *rest = printable(message).split("\n")
+        self._console.print(Text("\n".join([wrapped(first), *rest]), style=style))
+
+    def introduce(self, about: str | None) -> None:
+        """Say what is trained, once for each kind."""
+        if about and about not in self._introduced:
+            self._introduced.add(about)
+            self.note(about)
 
     def warn(self, message: str) -> None:
-        self._console.print(Text(f"Warning: {printable(message)}", style="yellow"))
+        self.note(f"Warning: {message}", "yellow")
 
     def running(self, label: str, phase: str) -> None:
         now, is_new = time.monotonic(), label not in self._phases

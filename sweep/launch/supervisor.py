@@ -9,7 +9,7 @@ from typing import Any
 
 import psutil
 
-from sweep.base.host_memory import host_memory
+from sweep.base.host import host_memory
 from sweep.base.sizes import GIB, format_size
 from sweep.launch.fork_client import ForkServer, Worker
 from sweep.worker.order import WorkOrder

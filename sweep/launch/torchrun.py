@@ -18,6 +18,8 @@ from multiprocessing.connection import Client, Connection, answer_challenge, del
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from sweep.base.errors import BadInput, RunError
 from sweep.base.files import writing
 from sweep.catalog.spec import TrialSpec, parse_spec
@@ -51,6 +53,8 @@ def membership() -> Member | None:
     elif size := get("SUBMITIT_LOCAL_NTASKS"):
         rank = get("SUBMITIT_LOCAL_GLOBALID", "0")
         numbers = [rank, size, rank, size]
+    elif _is_in_a_slurm_shell():
+        return None
     else:
         # Slurm writes a list such as "4(x2),3". Its first number is the first node's tasks.
         on_node = get("SLURM_STEP_TASKS_PER_NODE", "1").replace("(", ",").split(",")[0]
@@ -58,6 +62,20 @@ def membership() -> Member | None:
         numbers += [get("SLURM_LOCALID", "0"), on_node]
     member = Member(*map(int, numbers))
     return member if member.size > 1 else None
+
+
+def _is_in_a_slurm_shell() -> bool:
+    """After `srun -n 4 --pty bash`, the shell is task 0 of four, and the others do nothing.
+
+    The tasks of an `srun` from that shell inherit its variables, but have no terminal.
+    """
+    task = int(os.environ.get("SLURM_TASK_PID", os.getpid()))
+    if task == os.getpid() or "SLURM_PTY_PORT" not in os.environ:
+        return False
+    try:
+        return psutil.Process(task).terminal() is not None
+    except psutil.Error:  # a container hides the task
+        return psutil.Process().terminal() is not None
 
 
 def _own_device(member: Member, spec: TrialSpec, machine: dict[str, Any]) -> Device:
@@ -111,14 +129,31 @@ class TorchrunLauncher(LocalLauncher):
         super().__init__(preload, listener)
         self._member, self._address_file = member, address_file
         self._others: dict[int, Connection] = {}
+        self._machines: dict[Member, dict[str, Any]] = {}
         self._host = os.environ.get("MASTER_ADDR") or socket.gethostname()
 
     def devices_for(self, spec: TrialSpec) -> list[Device]:
         return [_own_device(self._member, spec, self.machine)]
 
     def prepare(self, specs: Sequence[TrialSpec], configs: Sequence[Any]) -> dict[str, Any]:
+        self._machines[self._member] = self.probe()
         self._gather()
+        for spec in specs:
+            self._refuse_a_shared_gpu(spec)
         return super().prepare(specs, configs)
+
+    def _refuse_a_shared_gpu(self, spec: TrialSpec) -> None:
+        """Each would wait for the other's lock, and NCCL refuses it too."""
+        ranks: dict[str, int] = {}
+        for member in sorted(self._machines, key=lambda each: each.rank):
+            if member.rank < spec.parallel.world_size:
+                device = _own_device(member, spec, self._machines[member])
+                first = ranks.setdefault(device.lock, member.rank)
+                if first != member.rank and device.name != "cpu":
+                    raise BadInput(
+                        f"Ranks {first} and {member.rank} would share one GPU. Start one rank for "
+                        "each GPU, or use device=cpu."
+                    )
 
     def _gather(self) -> None:
         """Publish this process's address, and wait until every other rank has connected."""
@@ -142,7 +177,10 @@ class TorchrunLauncher(LocalLauncher):
                     with contextlib.suppress(AuthenticationError, EOFError, ConnectionError):
                         deliver_challenge(connection, key.encode())
                         answer_challenge(connection, key.encode())
-                        self._others[int(connection.recv_bytes())] = connection
+                        greeting = json.loads(connection.recv_bytes())
+                        member = Member(**greeting["member"])
+                        self._others[member.rank] = connection
+                        self._machines[member] = greeting["machine"]
             except TimeoutError:
                 raise RunError(
                     f"Only {len(self._others) + 1} of {self._member.size} ranks joined; "
@@ -166,6 +204,7 @@ class TorchrunLauncher(LocalLauncher):
             launch.order,
             device=devices[0].name,
             rendezvous=rendezvous,
+            on_one_machine=ranks <= self._member.local_size,
             local_ranks=min(ranks, self._member.local_size),
         )
         others = {rank: other for rank, other in self._others.items() if rank < ranks}
@@ -186,7 +225,7 @@ def follow(member: Member, address_file: Path, preload: Sequence[str], listener:
     """Run this rank's workers until rank 0 hangs up."""
     launcher = LocalLauncher(preload, listener)
     with contextlib.closing(launcher), _join(address_file) as leader:
-        leader.send_bytes(str(member.rank).encode())
+        _send(leader, member=vars(member), machine=launcher.probe())
         held: set[Device] = set()
         with contextlib.suppress(EOFError, ConnectionError):
             while True:

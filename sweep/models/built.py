@@ -15,7 +15,9 @@ Saver = Callable[[str, dict[str, Any]], None]  # takes a folder, and the model's
 @dataclass(frozen=True, kw_only=True)
 class Built:
     workload: Workload
-    # This is None where the workload makes its own batches, with `Workload.batch`.
+    task: str | None = None
+    class_name: str | None = None  # where the model's own is that of a wrapper
+    # This is None where the workload makes its own batches, or has an `IterableDataset`.
     examples: Examples | None = None
     held_out: Examples | None = None
     seq_len: int | None = None
@@ -27,6 +29,8 @@ class Built:
     # checkpoint leaves them out.
     base_parameters: int | None = None
     save_pretrained: Saver | None = None
+    # Under FSDP: gives a part its real weights on the device, just before it is sharded.
+    fill: Callable[[nn.Module], None] | None = None
 
 
 def decoder_flops_per_token(

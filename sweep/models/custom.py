@@ -14,18 +14,20 @@ from typing import Any
 import numpy as np
 import torch
 from hydra.utils import instantiate
-from torch.utils.data import Subset, default_collate
+from torch.utils.data import IterableDataset, Subset, default_collate
 
 from sweep.base.errors import BadInput, nearest
-from sweep.catalog.groups import SyntheticData
+from sweep.catalog.groups import ImageData, SyntheticData
 from sweep.catalog.models import CustomModel
 from sweep.catalog.spec import TrialSpec
 from sweep.data.collate import predicted_tokens
 from sweep.data.examples import Examples, split_off
+from sweep.data.images import ImageInput, image_examples
 from sweep.data.reader import Vocabulary
 from sweep.data.text import text_data
 from sweep.models.built import Built
 from sweep.models.workload import Workload
+from sweep.records.defaults import built_in_config
 
 
 def bind_factory(spec: TrialSpec, named: CustomModel) -> functools.partial[Any]:
@@ -121,6 +123,8 @@ def build(spec: TrialSpec, named: CustomModel, device: torch.device, hold_out: b
             f"model.factory={named.factory} must return a sweep.Workload, "
             f"not {type(workload).__name__}."
         )
+    if workload.optimizer and spec.optimizer != built_in_config()["optimizer"]:
+        raise BadInput("The Workload has its own optimizer; leave `optimizer` and its parts out.")
     files = _user_files(already_loaded)
     if workload.batch is None and workload.dataset is None:
         return _on_our_data(spec, workload, files, hold_out)
@@ -131,6 +135,11 @@ def build(spec: TrialSpec, named: CustomModel, device: torch.device, hold_out: b
             "apply. Leave them out, or leave `batch` and `dataset` out of the Workload."
         )
     warnings = {}
+    if isinstance(workload.dataset, IterableDataset) and data.workers > 1:
+        warnings["repeated_stream"] = (
+            "Each loader worker reads the whole IterableDataset, and so repeats its examples, "
+            "unless it splits itself by torch.utils.data.get_worker_info()."
+        )
     seq_len = factory.keywords.get("seq_len")
     if spec.seq_len and seq_len is None:
         warnings["unused_setting"] = (
@@ -166,7 +175,7 @@ def _own_examples(
         return Examples(dataset=dataset, collate=collate, lengths=lengths)
 
     held_out = None if workload.eval_dataset is None else examples_of(workload.eval_dataset, None)
-    if workload.dataset is None:
+    if workload.dataset is None or isinstance(workload.dataset, IterableDataset):
         return None, held_out
     examples = examples_of(workload.dataset, None if measure else workload.lengths)
     if not hold_out or held_out is not None:
@@ -188,8 +197,13 @@ def _on_our_data(
     if isinstance(spec.data, SyntheticData):
         raise BadInput(
             "The Workload has neither `batch` nor `dataset`; give it one, "
-            "or use data=file or data=tokens."
+            "or use data=file, data=tokens or data=images."
         )
+    if isinstance(spec.data, ImageData):
+        examples, held_out = image_examples(spec, ImageInput(), hold_out)
+        if workload.collate:
+            raise BadInput("data=images makes its own batches; leave Workload.collate out.")
+        return Built(workload=workload, examples=examples, held_out=held_out, files=files)
     data = text_data(spec, "causal-lm", Vocabulary(), hold_out, collate=workload.collate)
     if workload.weight is None and workload.collate is None:
         workload = dataclasses.replace(workload, weight=predicted_tokens)

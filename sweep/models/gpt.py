@@ -1,5 +1,6 @@
 """The built-in GPT: GPT-2's architecture, without dropout."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,10 +12,12 @@ from sweep.catalog.spec import TrialSpec
 from sweep.data.collate import IGNORED, predicted_tokens
 from sweep.data.reader import Vocabulary
 from sweep.data.text import text_data
+from sweep.models import in_parts
 from sweep.models.built import Built, decoder_flops_per_token
 from sweep.models.generate import sampler
 from sweep.models.packed_attention import packed_attention
 from sweep.models.workload import Workload
+from sweep.speed.precision import resolve_precision
 
 # Both are GPT-2's own figures.
 _MLP_EXPANSION = 4  # how many times wider the MLP is than the residual stream
@@ -68,13 +71,17 @@ class GPT(nn.Module):
         self.body = Body(shape)
         self.head = nn.Linear(shape.width, shape.vocab_size, bias=False)
         self.head.weight = self.body.tokens.weight
+        self._layers = shape.layers
+        self.initialize(set(self.parameters()))
+
+    def initialize(self, chosen: set[nn.Parameter]) -> None:
         for name, parameter in self.named_parameters():
-            if parameter.ndim == 2:
+            if parameter in chosen and parameter.ndim == 2:
                 # Layers that write to the residual stream start smaller, as in GPT-2.
-                shrink = (2 * shape.layers) ** 0.5 if "_out." in name else 1
+                shrink = (2 * self._layers) ** 0.5 if "_out." in name else 1
                 nn.init.normal_(parameter, std=_INITIAL_STD / shrink)
-            elif name.endswith("bias"):
-                nn.init.zeros_(parameter)
+            elif parameter in chosen:
+                nn.init.constant_(parameter, 0 if name.endswith("bias") else 1)
 
     def forward(
         self,
@@ -92,9 +99,30 @@ class GPT(nn.Module):
         return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 
-def build(spec: TrialSpec, shape: GptModel, device: torch.device, hold_out: bool) -> Built:
-    with device:
+def _make(
+    spec: TrialSpec, shape: GptModel, device: torch.device
+) -> tuple[GPT, Callable[[nn.Module], None] | None]:
+    """The model, and `Built.fill`."""
+    if not in_parts.is_sharded(spec) or device.type == "meta":
+        with device:
+            return GPT(shape), None
+    with torch.device("meta"):
         model = GPT(shape)
+    if not in_parts.is_large(model):
+        return GPT(shape), None
+    in_parts.give_stand_ins(model.to(resolve_precision(spec.precision, device).weights), device)
+
+    def fill(part: nn.Module) -> None:
+        weights = in_parts.weights_of(in_parts.unsharded_modules(part))
+        for weight in weights:
+            in_parts.make_room(weight)
+        model.initialize(set(weights))
+
+    return model, fill
+
+
+def build(spec: TrialSpec, shape: GptModel, device: torch.device, hold_out: bool) -> Built:
+    model, fill = _make(spec, shape, device)
     vocabulary = Vocabulary(size=shape.vocab_size, context=shape.context, seq_len=shape.seq_len)
     data = text_data(spec, "causal-lm", vocabulary, hold_out)
     return Built(
@@ -106,6 +134,8 @@ def build(spec: TrialSpec, shape: GptModel, device: torch.device, hold_out: bool
             head=model.head,
             sample=sampler(data, lambda model, ids: model(ids)),
         ),
+        task="causal-lm",
+        fill=fill,
         examples=data.examples,
         held_out=data.held_out,
         seq_len=data.seq_len,

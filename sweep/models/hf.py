@@ -8,101 +8,139 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from sweep.base.errors import BadInput
+from sweep.base.errors import BadInput, optional_import
+from sweep.catalog.groups import ImageData
 from sweep.catalog.models import HfModel
 from sweep.catalog.spec import TrialSpec
+from sweep.data import images
 from sweep.data.collate import IGNORED, labelled_tokens, predicted_tokens
 from sweep.data.reader import Vocabulary, class_names, tokenizer_for
-from sweep.data.text import text_data
+from sweep.data.text import TextData, text_data
 from sweep.data.tokenizer import BYTES, Tokenizer
 from sweep.models.built import Built, Saver, decoder_flops_per_token
 from sweep.models.generate import sampler
 from sweep.models.hf_classes import fit_classes
-from sweep.models.hf_config import ATTENTION_KEYS, config_file, find_task, load_config
+from sweep.models.hf_config import ATTENTION_KEYS, config_file, load_config
 from sweep.models.hf_packing import allow_packing
+from sweep.models.hf_shards import instantiate_in_parts
+from sweep.models.hf_tasks import TUNE_THE_SCRIPT, find_task
 from sweep.models.hf_weights import base_of, instantiate, with_adapter
-from sweep.models.images import image_examples
+from sweep.models.in_parts import is_sharded
+from sweep.models.speech import speech_examples
 from sweep.models.workload import Workload
 from sweep.speed.precision import resolve_precision
 from sweep.speed.structure import count_parameters, find_head, find_layers, is_quantized
 
-# The images of a model whose config does not describe them are ImageNet's usual: 224 x 224, RGB.
-_DEFAULT_IMAGE_SIZE = 224
-_DEFAULT_CHANNELS = 3
 _PROBE_TOKENS = 2
+_WITHOUT_TEXT = ("image-classification", "speech-recognition", "audio-classification")
+_TOWERS = ("vision_config", "audio_config")
 # For each task that predicts tokens, the function that counts what its loss is a mean over.
 _WEIGHTS = {
     "causal-lm": predicted_tokens,
     "masked-lm": labelled_tokens,
     "seq2seq-lm": labelled_tokens,
+    "token-classification": labelled_tokens,
 }
 
 
 def build(spec: TrialSpec, given: HfModel, device: torch.device, hold_out: bool) -> Built:
     named = base_of(given)
     config = load_config(named)
-    task = find_task(named, config)
+    task, auto_class = find_task(named, config, spec.as_format_1)
     text = config.get_text_config()
     used_cache, text.use_cache = getattr(text, "use_cache", None), False
+    _prepare_config(config, task, spec, given)
+    own_tokenizer = _own_tokenizer(given) if task not in _WITHOUT_TEXT else None
+    tokenizer = tokenizer_for(spec, own_tokenizer, named.trust_remote_code)
+    class_ids = {}
+    if task == "sequence-classification":
+        class_ids = fit_classes(config, named, class_names(spec, tokenizer))
+    elif task == "image-classification":
+        class_ids = fit_classes(config, named, set(images.class_names(spec)))
+    dtype, fill = torch.float32, None
+    is_lean, is_real = given.has_adapter and not spec.as_format_1, device.type != "meta"
+    if is_lean and is_real:
+        dtype = resolve_precision(spec.precision, device).compute
+    if is_sharded(spec) and is_real and not spec.as_format_1:
+        trained = resolve_precision(spec.precision, device).weights
+        base, fill = instantiate_in_parts(named, config, auto_class, device, dtype, trained)
+    else:
+        home = torch.device("cpu") if is_sharded(spec) and is_real else device
+        base = instantiate(named, config, auto_class, home, dtype)
+    base_parameters = count_parameters(base) if is_lean else None
+    is_real_decoder = task == "causal-lm" and is_real
+    must_shift = is_real_decoder and not spec.as_format_1 and not _shifts_its_labels(base)
+    if spec.data.batching == "pack" and is_real_decoder:
+        allow_packing(base)
+    model = with_adapter(base, given, task, base.device) if given.has_adapter else base
+    path = config_file(named)
+    built = Built(
+        workload=Workload(
+            model=model,
+            loss=_loss_of_next_tokens if must_shift else lambda model, batch: model(**batch).loss,
+            weight=_WEIGHTS.get(task),
+            layers=find_layers(model),
+            head=find_head(base),
+        ),
+        task=task,
+        class_name=type(base).__name__,
+        files=(str(path),) if path else (),
+        base_parameters=base_parameters,
+        save_pretrained=_saver(model, base, used_cache, tokenizer),
+        fill=fill,
+    )
+    if task == "image-classification":
+        taken = _image_input(named, config, spec)
+        examples, held_out = images.image_examples(spec, taken, hold_out, class_ids=class_ids)
+        return dataclasses.replace(built, examples=examples, held_out=held_out)
+    if task in _WITHOUT_TEXT:
+        examples, seq_len = speech_examples(spec, base, task)
+        return dataclasses.replace(built, examples=examples, seq_len=seq_len)
+    if base.main_input_name != "input_ids":
+        raise BadInput(f"{built.class_name} needs {base.main_input_name}; {TUNE_THE_SCRIPT}")
+    vocabulary = dataclasses.replace(
+        _vocabulary(named, base, text, task), tokenizer=own_tokenizer, class_ids=class_ids
+    )
+    return _on_text(built, text_data(spec, task, vocabulary, hold_out), base)
+
+
+def _prepare_config(config: Any, task: str, spec: TrialSpec, given: HfModel) -> None:
+    text = config.get_text_config()
     if task in ("sequence-classification", "seq2seq-lm"):
         if getattr(text, "pad_token_id", None) is None:
             text.pad_token_id = 0
         if task == "seq2seq-lm" and getattr(text, "decoder_start_token_id", None) is None:
             text.decoder_start_token_id = text.pad_token_id
-    if spec.data.batching == "pack" and named.config.keys() & ATTENTION_KEYS:
+    if spec.data.batching == "pack" and given.config.keys() & ATTENTION_KEYS:
         raise BadInput(
             "Packed rows have an attention of their own; leave _attn_implementation out."
         )
     if getattr(config, "quantization_config", None) and not given.has_adapter:
-        raise BadInput(f"{named.name} is quantized, so it needs an adapter; add model.lora.r=16.")
-    own_tokenizer = None if task == "image-classification" else _own_tokenizer(given)
-    tokenizer = tokenizer_for(spec, own_tokenizer, named.trust_remote_code)
-    class_ids = {}
-    if task == "sequence-classification":
-        class_ids = fit_classes(config, named, class_names(spec, tokenizer))
-    dtype = torch.float32
-    is_lean = given.has_adapter and not spec.as_format_1
-    if is_lean and device.type != "meta":
-        dtype = resolve_precision(spec.precision, device).compute
-    base = instantiate(named, config, task, device, dtype)
-    base_parameters = count_parameters(base) if is_lean else None
-    is_real_decoder = task == "causal-lm" and device.type != "meta"
-    must_shift = is_real_decoder and not spec.as_format_1 and not _shifts_its_labels(base)
-    if spec.data.batching == "pack" and is_real_decoder:
-        allow_packing(base)
-    model = with_adapter(base, given, task, device) if given.has_adapter else base
-    workload = Workload(
-        model=model,
-        loss=_loss_of_next_tokens if must_shift else lambda model, batch: model(**batch).loss,
-        weight=_WEIGHTS.get(task),
-        layers=find_layers(model),
-        head=find_head(base) if task in _WEIGHTS else None,
-    )
-    path = config_file(named)
-    built = Built(
-        workload=workload,
-        files=(str(path),) if path else (),
-        base_parameters=base_parameters,
-        save_pretrained=_saver(model, base, used_cache, tokenizer),
-    )
-    if task == "image-classification":
-        size = getattr(config, "image_size", _DEFAULT_IMAGE_SIZE)
-        channels = getattr(config, "num_channels", _DEFAULT_CHANNELS)
-        examples = image_examples(spec, channels, size, config.num_labels)
-        return dataclasses.replace(built, examples=examples)
-    vocabulary = dataclasses.replace(
-        _vocabulary(named, base, text, task), tokenizer=own_tokenizer, class_ids=class_ids
-    )
-    data = text_data(spec, task, vocabulary, hold_out)
-    flops = None
-    if task == "causal-lm":
+        raise BadInput(f"{given.name} is quantized, so it needs an adapter; add model.lora.r=16.")
+
+
+def _on_text(built: Built, data: TextData, base: Any) -> Built:
+    workload, text, flops = built.workload, base.config.get_text_config(), None
+    warnings = dict(data.warnings)
+    towers = [name.removesuffix("_config") for name in _TOWERS if getattr(base.config, name, None)]
+    if towers:
+        warnings["idle_part"] = (
+            f"{built.class_name} gets only text here, so its {' and '.join(towers)} part does no "
+            f"work. To measure it with that, {TUNE_THE_SCRIPT}"
+        )
+    if getattr(text, "output_router_logits", False):
+        warnings["split_changes_loss"] = (
+            "The router's loss balances each micro-batch, so another batch_size changes the "
+            "maths; fix batch_size if that matters."
+        )
+    if built.task == "causal-lm":
         sample = sampler(data, lambda model, ids: model(input_ids=ids).logits)
         workload = dataclasses.replace(workload, sample=sample)
-        if _is_plain_decoder(model, text):
-            heads = text.num_attention_heads
+        if not towers and _is_plain_decoder(workload.model, text):
+            heads, layers = text.num_attention_heads, text.num_hidden_layers
             width = heads * (getattr(text, "head_dim", None) or text.hidden_size // heads)
             flops = decoder_flops_per_token(
-                model, layers=text.num_hidden_layers, attention_width=width, examples=data.examples
+                workload.model, layers=layers, attention_width=width, examples=data.examples
             )
     return dataclasses.replace(
         built,
@@ -112,7 +150,25 @@ def build(spec: TrialSpec, given: HfModel, device: torch.device, hold_out: bool)
         seq_len=data.seq_len,
         flops_per_token=flops,
         files=built.files + data.files,
-        warnings=data.warnings,
+        warnings=warnings,
+    )
+
+
+def _image_input(named: HfModel, config: Any, spec: TrialSpec) -> images.ImageInput:
+    """As the config and the model's image processor say, and else as in ImageNet."""
+    usual, stored = images.ImageInput(), {}
+    if isinstance(spec.data, ImageData) and named.name:
+        path = config_file(named)
+        reader = optional_import("transformers", "hf").ImageProcessingMixin
+        with contextlib.suppress(OSError):  # it has no image processor
+            stored = reader.get_image_processor_dict(path.parent if path else named.name)[0]
+    size = getattr(config, "image_size", usual.sides)
+    return images.ImageInput(
+        channels=getattr(config, "num_channels", usual.channels),
+        sides=(size, size) if isinstance(size, int) else tuple(size),
+        classes=config.num_labels,
+        mean=stored.get("image_mean", usual.mean),
+        std=stored.get("image_std", usual.std),
     )
 
 

@@ -10,17 +10,6 @@ from sweep.base.text import read_text
 from sweep.catalog.models import HfModel
 
 ATTENTION_KEYS = ("attn_implementation", "_attn_implementation")
-# Each task's auto class, and how its architectures' names end.
-TASKS = {
-    "causal-lm": ("AutoModelForCausalLM", ("ForCausalLM", "LMHeadModel")),
-    "masked-lm": ("AutoModelForMaskedLM", ("ForMaskedLM", "ForPreTraining")),
-    "seq2seq-lm": ("AutoModelForSeq2SeqLM", ("ForConditionalGeneration", "WithLMHeadModel")),
-    "sequence-classification": (
-        "AutoModelForSequenceClassification",
-        ("ForSequenceClassification",),
-    ),
-    "image-classification": ("AutoModelForImageClassification", ("ForImageClassification",)),
-}
 
 
 def config_file(model: HfModel) -> Path | None:
@@ -107,28 +96,3 @@ def _changed(config: Any, values: dict[str, Any], changes: dict[str, Any]) -> An
         raise BadInput(f"model.config is not valid: {' '.join(str(error).split())}") from None
     changed.name_or_path = config.name_or_path
     return changed
-
-
-def find_task(model: HfModel, config: Any) -> str:
-    transformers = optional_import("transformers", "hf")
-    remote = getattr(config, "auto_map", None) or {}
-    possible = [
-        task
-        for task, (auto_class, _) in TASKS.items()
-        if auto_class in remote or type(config) in getattr(transformers, auto_class)._model_mapping
-    ]
-    if not possible or model.task not in ("auto", *possible):
-        advice = f"use {' or '.join(possible)}." if possible else "describe it with model=custom."
-        raise BadInput(
-            f"model.task={model.task} does not fit a {config.model_type} model; {advice}"
-        )
-    if model.task != "auto":
-        return model.task
-    architecture = config.architectures[0] if config.architectures else ""
-    named = [task for task in possible if architecture.endswith(TASKS[task][1])]
-    choices = named or possible
-    if "seq2seq-lm" in choices and getattr(config, "is_encoder_decoder", False):
-        return "seq2seq-lm"
-    if "masked-lm" in choices and not getattr(config, "is_decoder", False):
-        return "masked-lm"
-    return choices[0]

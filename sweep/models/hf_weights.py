@@ -11,13 +11,14 @@ from torch import nn
 from sweep.base.errors import BadInput, Unsupported, optional_import
 from sweep.base.text import read_text
 from sweep.catalog.models import HfModel
-from sweep.models.hf_config import TASKS, config_file
+from sweep.models.hf_config import config_file
 from sweep.speed.structure import find_layers
 
 _PEFT_TASKS = {
     "causal-lm": "CAUSAL_LM",
     "seq2seq-lm": "SEQ_2_SEQ_LM",
     "sequence-classification": "SEQ_CLS",
+    "token-classification": "TOKEN_CLS",
 }
 _RANDOM_STD = 0.02  # transformers' usual one, for a config that states none
 
@@ -39,11 +40,10 @@ def base_of(named: HfModel) -> HfModel:
 
 
 def instantiate(
-    named: HfModel, config: Any, task: str, device: torch.device, dtype: torch.dtype
+    named: HfModel, config: Any, auto_class: Any, device: torch.device, dtype: Any
 ) -> Any:
     """Each weight is made on `device` in `dtype`, whatever type a checkpoint was saved in."""
     transformers = optional_import("transformers", "hf")
-    auto_class = getattr(transformers, TASKS[task][0])
     options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": named.trust_remote_code}
     saved = getattr(config, "quantization_config", None)
     if named.pretrained and device.type != "meta":
@@ -55,9 +55,9 @@ def instantiate(
         if saved or named.quantize or dtype is not torch.float32:
             options["device_map"] = {"": device}
         # A classifier's head is made anew if the data has another number of classes.
-        options["ignore_mismatched_sizes"] = task == "sequence-classification" and not (
-            named.config.keys() - {"num_labels"}
-        )
+        options["ignore_mismatched_sizes"] = auto_class.__name__.endswith(
+            "Classification"
+        ) and not (named.config.keys() - {"num_labels"})
         return _load(named, auto_class, config, options)
     if saved and not named.pretrained and not dict(saved).get("load_in_4bit"):
         raise BadInput(f"{named.name} is quantized in a way that needs model.pretrained=true.")
@@ -151,6 +151,6 @@ def _adapter_config(peft: Any, named: HfModel, task: str) -> Any:
     if isinstance(named.adapter, Path):
         return peft.PeftConfig.from_pretrained(str(named.adapter), inference_mode=False)
     # A new classifier has to train along with the adapters.
-    heads = ["classifier"] if task == "image-classification" else None
+    heads = ["classifier"] if task in ("image-classification", "audio-classification") else None
     defaults = {"task_type": _PEFT_TASKS.get(task), "modules_to_save": heads}
     return peft.LoraConfig(**defaults | named.lora)

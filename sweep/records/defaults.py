@@ -25,8 +25,13 @@ def _default_options() -> dict[str, str]:
     return {group: option for choice in choices for group, option in choice.items()}
 
 
+@functools.cache
 def default_of(key: str) -> Any:
-    """A top-level key's value, or the name of a group's option."""
+    """A top-level key's value, the name of a group's option, or the value of a group's part."""
+    group, _, part = key.partition(".")
+    if part:
+        options = (option_of(group, path.stem) for path in sorted(BUILT_IN.glob(f"{group}/*.yaml")))
+        return next(option[part] for option in options if part in option)
     return _default_options().get(key) or _read("config")[key]
 
 

@@ -13,6 +13,7 @@ from sweep.base.errors import BadInput
 
 FORMAT_VERSION = 2  # a record of version 1 only lacks fields that have defaults
 HOST_BOUND = 0.9  # above this `host_share`, the device was waiting for the host
+DATA_BOUND = 0.05  # above this share of a step, the loader is a limit
 _LEAK = 0.01  # less growth than this within one trial may be the allocator settling
 Status = Literal["ok", "oom", "diverged", "unsupported", "timeout", "interrupted", "error"]
 Role = Literal["grid", "baseline", "screen", "confirm", "train"]
@@ -81,9 +82,9 @@ class ScriptFacts:
     batch_held_by: str | None = None  # why only placeholders can change the batch
     own: dict[str, str] = field(default_factory=dict)  # the settings that it turns on itself
     fixed: tuple[str, ...] = ()  # the settings that a study cannot change in it
-    more_workers: tuple[int, ...] = ()  # loader workers worth trying, if steps wait for data
     learning_rates: tuple[float, ...] = ()  # of its first steps
     unseen: tuple[str, ...] = ()  # what may need more memory than the trial saw
+    examples: int | None = None  # in the data set that it trains on
     longest_index: int | None = None  # of the data's longest example; -1 if none is longer
     untimed_steps: int | None = None  # before timing began; only where lengths vary
 
@@ -103,9 +104,13 @@ class Facts:
     truncated_examples: int = 0
     varied_shapes: bool = False
     has_layers: bool = False
+    layers_differ: bool = False  # too few of them are alike to share compiled graphs
     has_head: bool = False
+    small_head: bool = False  # its logits are a negligible part of the work and the memory
     has_attention: bool = False
     has_param_groups: bool = False
+    own_optimizer: str | None = None  # the class that `Workload.optimizer` made
+    worker_counts: tuple[int, ...] = ()  # the loader workers that the machine has room for
     module_kinds: tuple[str, ...] = ()  # the classes of torch.nn that it is made of, as "Conv2d"
     source_files: dict[str, str] = field(default_factory=dict)  # the user's code, by its hash
     script: ScriptFacts | None = None
@@ -116,6 +121,27 @@ class Kernel:
     name: str
     calls: int
     seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModuleCost:
+    """What one micro-batch costs in a part of the model."""
+
+    name: str  # a list of layers ends in `.*`
+    forward_seconds: float
+    backward_seconds: float
+    weights_bytes: int
+    saved_bytes: int  # kept for the backward pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class PhaseMemory:
+    """Live tensors during one phase of a step."""
+
+    phase: str
+    start_bytes: int
+    peak_bytes: int
+    end_bytes: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,12 +157,17 @@ class StudyNote:
 
     point: dict[str, str]  # the searched settings
     next_size: int | None = None  # the next above this point's, of those that the study may try
+    changes: int = 0  # how many of them, beside the size, differ from the start's
+    # A screening trial's settings at the real accumulation, and the command that measures those.
+    real_settings: dict[str, str] = field(default_factory=dict)
+    real_command: str = ""
     projected_rate: float | None = None  # of a screening trial, at its real accumulation
     prefer_small_batch: bool = False  # the user left the global batch open
     cut_short: bool = False  # a limit ended the search before this confirmation
     larger_cap: dict[str, float] = field(default_factory=dict)  # size, bytes, gain and gain_high
-    # How far a script's first loss and gradients are from the untouched script's, as shares.
-    # `noise` is what rounding alone does to the gradients. None: not checked.
+    # How far the first loss, gradients and buffers are from the untouched model's, as shares.
+    # `noise` is what rounding alone does to the gradients, and `split` what the winner's split of
+    # the batch does. None: not checked.
     maths: dict[str, float | None] | None = None
     # After nothing has fitted, an attempt with these overrides is no point of the search.
     way_out: WayOut | None = None
@@ -184,7 +215,10 @@ class Record:
     evaluation_seconds: float | None = None  # for one batch
     mfu: float | None = None
     watts: float | None = None  # over all ranks
+    step_memory: tuple[PhaseMemory, ...] = ()  # a step's first micro-batches, and its update
     kernels: tuple[Kernel, ...] = ()
+    kernel_seconds: float | None = None  # of all kernels, of which `kernels` are the longest
+    modules: tuple[ModuleCost, ...] = ()
     study: StudyNote | None = None
     training: TrainingNote | None = None
 
@@ -237,8 +271,12 @@ class Record:
             return self.rate
         if not (self.ok and accumulation and measured and phases):
             return self.rate
-        update = phases.get("optimizer", 0.0) / sum(phases.values())
+        update = self.share_of("optimizer")
         return self.rate / (1 - update + update * measured / accumulation)
+
+    def share_of(self, phase: str) -> float:
+        total = sum(self.phase_seconds.values())
+        return self.phase_seconds.get(phase, 0.0) / total if total else 0.0
 
     @property
     def seconds_per_step(self) -> float | None:

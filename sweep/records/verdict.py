@@ -1,17 +1,48 @@
 """From attempts to configurations, and from configurations to a winner."""
 
 import functools
+import math
 import statistics
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
 
 from sweep.base.stats import Estimate, mean_interval, ratio_interval
 from sweep.records.record import Record
 
-TIE = 0.01  # finalists this close are told apart by their memory
+TIE = 0.01  # of finalists this close, the simplest wins, and then the one with less memory
 SMALL_BATCH_TOLERANCE = 0.02  # what a smaller global batch may cost, if the user left it open
 _FAR_FASTER = 1.25  # far beyond the drift of a host-bound run
 _SAME_MEMORY = 1.01  # peaks this close do not decide a tie
+_WIDEST_TIE = 0.03  # however noisy the rates are, a change that gains this much is kept
+Key = TypeVar("Key")
+
+
+class Standing(NamedTuple):
+    """What a winner is chosen by."""
+
+    rate: float
+    changes: int  # settings that differ from the start's, beside the size
+    peak_bytes: float
+    error: float = 0.0  # the rate's standard error, as a share of it
+    samples: float = 0  # in a step; only where the user left the global batch open
+
+
+def preferred(standings: Mapping[Key, Standing]) -> Key:
+    fastest = max(standings.values(), key=lambda each: each.rate)
+
+    def ties(each: Standing) -> bool:
+        margin = SMALL_BATCH_TOLERANCE if each.samples else TIE
+        if each.changes < fastest.changes:  # a gain that is lost in the noise counts as none
+            margin = max(margin, min(_WIDEST_TIE, math.hypot(each.error, fastest.error)))
+        return each.rate >= fastest.rate * (1 - margin)
+
+    tied = {key: each for key, each in standings.items() if ties(each)}
+    simplest = min((each.samples, each.changes) for each in tied.values())
+    tied = {key: each for key, each in tied.items() if (each.samples, each.changes) == simplest}
+    least = min(each.peak_bytes for each in tied.values())
+    lean = (key for key, each in tied.items() if each.peak_bytes <= least * _SAME_MEMORY)
+    return max(lean, key=lambda key: tied[key].rate)
 
 
 @dataclass(frozen=True)
@@ -100,6 +131,19 @@ class Entry:
         """Whether later attempts were far faster than the first, as after a cold file cache."""
         return self.ok and self.record.rate > self.attempts[0].rate * _FAR_FASTER
 
+    @property
+    def standing(self) -> Standing:
+        rates, note = self.rates, self.record.study
+        error = statistics.stdev(rates) / math.sqrt(len(rates)) if len(rates) > 1 else 0.0
+        is_open = note is not None and note.prefer_small_batch
+        return Standing(
+            rate=self.rate.value,
+            changes=note.changes if note else 0,
+            peak_bytes=self.peak_bytes or 0,
+            error=error / self.rate.value,
+            samples=(self.record.per_step("samples") or 0) if is_open else 0,
+        )
+
     def over(self, other: "Entry") -> Estimate:
         return ratio_interval(self.rates, other.rates)
 
@@ -137,18 +181,7 @@ def choose_winner(entries: Iterable[Entry]) -> Entry | None:
     ]
     if not finalists:
         return None
-    note = finalists[0].record.study
-    open_batch = note is not None and note.prefer_small_batch
-    fastest = max(entry.rate.value for entry in finalists)
-    floor = fastest * (1 - (SMALL_BATCH_TOLERANCE if open_batch else TIE))
-
-    def preference(entry: Entry) -> tuple[float, ...]:
-        samples = entry.record.per_step("samples") or 0
-        least = min(other.peak_bytes or 0 for other in finalists if other.rate.value >= floor)
-        memory = max(entry.peak_bytes or 0, least * _SAME_MEMORY)
-        return (samples if open_batch else 0, memory, -entry.rate.value)
-
-    return min((entry for entry in finalists if entry.rate.value >= floor), key=preference)
+    return finalists[preferred(dict(enumerate(entry.standing for entry in finalists)))]
 
 
 def _attempts_needed(record: Record) -> int:

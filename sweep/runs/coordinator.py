@@ -10,13 +10,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import yaml
 
 from sweep.base.checking import build
 from sweep.base.errors import BadInput
 from sweep.base.files import write_atomically, writing
+from sweep.base.tree import without
 from sweep.catalog.settings import SETTINGS
 from sweep.catalog.spec import FORMAT_1_MARK
 from sweep.config.request import Request, Trial
@@ -40,6 +41,7 @@ from sweep.worker.order import WorkOrder
 # Trials that agree in these keys share one check before the run, and one compilation.
 _CHECKED = ("model", "data", "seq_len", "token_budget", "compile")
 _COMPILED = (*_CHECKED, "batch_size", "device", *(k for k in SETTINGS if SETTINGS[k].changes_graph))
+_WITHOUT_EFFECT = [key for key in SETTINGS if not SETTINGS[key].changes_graph]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,20 +49,22 @@ class Attempt:
     number: int  # the trial's
     trial: Trial
     role: Role
+    shown: dict[str, str] | None = None  # its settings in messages, if not the trial's
     stop_below: float | None = None
     deadline: float | None = None
     amend: Callable[[Record], Record] | None = None  # applied before the record is saved
 
 
-def label_of(trial: Trial) -> str:
+def label_of(trial: Trial, shown: dict[str, str] | None = None) -> str:
     if trial.spec.script and not trial.varied:
         return "the script"
-    shown = trial.varied or {"model": trial.spec.model.preset}
+    shown = shown or trial.varied or {"model": trial.spec.model.preset}
     return " ".join(f"{key}={value}" for key, value in shown.items())
 
 
 def _identity(trial: Trial, keys: Sequence[str]) -> str:
-    return json.dumps([trial.config.get(key) for key in keys], sort_keys=True, default=str)
+    config = without(trial.config, _WITHOUT_EFFECT)
+    return json.dumps([config.get(key) for key in keys], sort_keys=True, default=str)
 
 
 def _marks_of(folder: Path) -> dict[str, Any]:
@@ -117,7 +121,7 @@ class Coordinator:
             Launch(
                 order=WorkOrder(kind="compile", configs=(self.config_of(trial),)),
                 spec=trial.spec,
-                label=f"Compiling {label_of(trial)}",
+                label=f"Compiling {label_of(trial, without(trial.varied, ['accumulation']))}",
                 log=None,
                 seconds=trial.spec.timeout,
                 deadline=deadline,
@@ -148,9 +152,9 @@ class Coordinator:
             self.progress.finished(launch.label, record)
             yield record
 
-    def ask(self, trial: Trial, kind: Literal["gradients", "noise"], label: str) -> dict[str, Any]:
-        """Run work that leaves no record, and give what the worker sent."""
-        order = WorkOrder(kind=kind, configs=(self.config_of(trial),))
+    def ask(self, trial: Trial, label: str, **parts: Any) -> dict[str, Any]:
+        """Run a work order that leaves no record, and give what the worker sent."""
+        order = WorkOrder(configs=(self.config_of(trial),), **parts)
         launch = Launch(
             order=order, spec=trial.spec, label=label, log=None, seconds=trial.spec.timeout
         )
@@ -182,7 +186,7 @@ class Coordinator:
                 **self._script_data.get(json.dumps(trial.config.get("script")), {}),
             ),
             spec=trial.spec,
-            label=role + label_of(trial) + (f" #{count}" if count > 1 else ""),
+            label=role + label_of(trial, attempt.shown) + (f" #{count}" if count > 1 else ""),
             log=log,
             seconds=math.inf if is_training else trial.spec.timeout,
             deadline=attempt.deadline,
@@ -191,6 +195,7 @@ class Coordinator:
     def _record(self, attempt: Attempt, count: int, fields: dict[str, Any]) -> Record:
         trial = attempt.trial
         fields.pop("progress", None)
+        self.progress.introduce(fields.pop("about", None))
         record = build(
             Record,
             {
@@ -222,6 +227,7 @@ def open_run(
     *,
     searched: dict[str, Any] | None = None,
     alternatives: Sequence[Trial] = (),
+    title: str | None = None,
 ) -> Iterator[Coordinator]:
     """Check the trials, take the folder and the devices, and write the report at the end.
 
@@ -252,6 +258,7 @@ def open_run(
             progress.forget("Starting")
             reconcile(folder, manifest, progress.note)
             manifest["command"] = request.command("" if kind == "grid" else kind)
+            manifest["title"] = title
             manifest["report"] = trials[0].config["report"]
             save_manifest(folder, manifest)
             _save_hydra_snapshot(request, trials[0], folder)

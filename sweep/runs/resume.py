@@ -30,6 +30,7 @@ _FREE = (
     "tune.finalists",
     "tune.repeats",
     "tune.storage",
+    "tune.explain",
     "train.checkpoint_every",
     "train.keep_checkpoints",
     "train.grace_seconds",

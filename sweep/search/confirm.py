@@ -1,38 +1,35 @@
-"""Measure the finalists at their real accumulation, interleaved, in fresh processes."""
+"""Measure the leader at its real accumulation in fresh processes, and rivals that may beat it."""
 
 import functools
+import math
 import time
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from sweep.config.overrides import Setting
 from sweep.config.request import Trial
-from sweep.records.record import Record, Role
-from sweep.records.verdict import SMALL_BATCH_TOLERANCE, TIE, Entry
-from sweep.runs.coordinator import Attempt
+from sweep.records.record import HOST_BOUND, Record
+from sweep.records.verdict import SMALL_BATCH_TOLERANCE, TIE, Entry, Standing, preferred
 from sweep.search.cost_model import CostModel
 from sweep.search.larger_cap import larger_cap
 from sweep.search.ledger import Ledger
-from sweep.search.same_maths import winner_keeps_the_maths
-from sweep.search.script_plan import ScriptPlan
+from sweep.search.same_maths import winner_that_changes_the_maths
 from sweep.search.space import History, Point, Space
 
 CONFIRM_SECONDS = 2.0  # twice a screening trial's, since this figure is the promise
-# A finalist needs this share of the best screened rate. A CPU's rates are noisier.
-_GPU_CONTENDING, _CPU_CONTENDING = 0.975, 0.9
+# Steps of this length are timed for twice as long, so that a stall in every twentieth is seen.
+# Shorter ones reach that count anyway, and longer ones would cost too much.
+_CHEAP_STEP_SECONDS = (0.05, 0.2)
+_LONG_STEP_SECONDS = 1.0  # two such steps fill a confirmation
+# How far one process's rate may be too low, where the device is the limit and where the host is.
+_DEVICE_DOUBT, _HOST_DOUBT = 0.008, 0.04
+_START_DISAGREES = 1.05  # the start gets more than two attempts if those differ by this factor
 _MOST_WAVES = 3  # if three sets of finalists fail, the cause is not in the settings
 
 
 class _Candidate(NamedTuple):
-    rate: float
+    rate: float  # as screened
     point: Point
     accumulation: int | None
-
-
-class _Runner(NamedTuple):
-    role: Role
-    point: Point
-    trial: Trial
 
 
 class Confirmation:
@@ -43,40 +40,109 @@ class Confirmation:
         self._space, self._history, self._screened = space, history, screened
         model = CostModel(space, history)
         self._larger_cap = functools.cache(functools.partial(larger_cap, space, history, model))
+        self._trial = functools.cache(self._trial_of)
         self._repeats = self._plan.start.spec.repeats or self._plan.tune.repeats
+        self._start = self._plan.baseline()
 
     def run(self) -> None:
-        """If no finalist holds up, the next best get their turn."""
-        plan, waiting = self._plan, self._candidates()
+        """If the winner does not hold up, the next best gets its turn."""
+        plan, candidates = self._plan, self._candidates()
         for record in [record for record in self._ledger.records if record.role == "confirm"]:
             self._ledger.revise(record, self._larger_cap(plan.point_of(record)))
-        start = _Runner("baseline", plan.start_point, plan.baseline())
-        finalists: list[_Runner] = []
-        for _ in range(_MOST_WAVES):
-            floor = waiting[0].rate * (_GPU_CONTENDING if self._space.on_gpu else _CPU_CONTENDING)
-            count = min(plan.tune.finalists, sum(each.rate >= floor for each in waiting))
-            wave = [self._finalist(each.point, each.accumulation) for each in waiting[:count]]
-            finalists, waiting = finalists + wave, waiting[count:]
-            starts_too = any(each.trial.varied == start.trial.varied for each in finalists)
-            self._interleave(wave if starts_too else [*wave, start])
-            entries = [entry for each in wave if (entry := self._entry(each))]
-            if not (waiting and entries) or any(each.is_sound or each.leaks for each in entries):
-                break
-        baseline = self._entry(start)
-        best = max((entry.rate.value for entry in entries if entry.is_sound), default=None)
-        if best and baseline and not starts_too and baseline.rate.value > best * (1 + TIE):
-            # The start beats every finalist, so its screening was unlucky. Confirm it too.
-            self._interleave([self._finalist(start.point, start.trial.spec.accumulation)])
-        if isinstance(plan, ScriptPlan) and not winner_keeps_the_maths(self._ledger, plan):
-            self._interleave([self._finalist(start.point, None)])
+        while True:
+            while due := self._due(candidates):
+                if not any(record.finished for record in self._measure(due)):
+                    return
+            if (failed := winner_that_changes_the_maths(self._ledger)) is None:
+                return
+            if suspects := set(self._space.graph(failed).variant) - set(self._space.start.variant):
+                candidates = [c for c in candidates if not suspects <= set(c.point.variant)]
 
-    def _entry(self, runner: _Runner) -> Entry | None:
-        return self._ledger.entry(runner.role, runner.trial)
+    def _measure(self, due: list[_Candidate | None]) -> list[Record]:
+        attempts = []
+        for each in due:
+            if each is None:
+                start = self._plan.start_point, self._start
+                attempts.append(self._ledger.attempt("baseline", *start))
+                continue
+            larger = self._larger_cap(each.point)
+            attempts.append(self._ledger.attempt("confirm", each.point, self._trial(each), larger))
+        return self._ledger.measure(attempts)
 
-    def _finalist(self, point: Point, accumulation: int | None) -> _Runner:
-        plan = self._plan
-        longer = [] if plan.gives("measure") else [Setting.of("measure.seconds", CONFIRM_SECONDS)]
-        return _Runner("confirm", point, plan.trial(point, accumulation, *longer))
+    def _entry(self, candidate: _Candidate | None) -> Entry | None:
+        """Its confirmations so far. None stands for the baseline."""
+        if candidate is None:
+            return self._ledger.entry("baseline", self._start)
+        return self._ledger.entry("confirm", self._trial(candidate))
+
+    def _count(self, candidate: _Candidate | None) -> int:
+        entry = self._entry(candidate)
+        return len(entry.attempts) if entry else 0
+
+    def _due(self, candidates: list[_Candidate]) -> list[_Candidate | None]:
+        """What to measure next. The fewest attempts go first, so that finalists interleave."""
+        begun = {each: entry for each in candidates if (entry := self._entry(each))}
+        # A leak is repeated, to be sure of it.
+        alive = [each for each, entry in begun.items() if entry.is_sound or entry.leaks]
+        finalists = self._plan.tune.finalists
+        has_room = len(alive) < finalists and len(begun) < _MOST_WAVES * finalists
+        waiting = [each for each in candidates if each not in begun] if has_room else []
+        if not (alive or waiting):
+            return []
+        leader = preferred({each: self._standing(each) for each in alive or waiting})
+        rivals = [each for each in alive if each != leader and self._may_beat(each, leader)]
+        if alive:
+            rivals += [each for each in waiting if self._may_beat(each, leader)][:1]
+        due: list[_Candidate | None] = [
+            each for each in (leader, *rivals) if self._count(each) < self._repeats
+        ]
+        if self._trial(leader).varied != self._start.varied and self._start_needs_more():
+            due.append(None)
+        due = [each for each in due if self._has_time_for(self._entry(each), each == leader)]
+        return sorted(due, key=self._count)[: self._ledger.run.launcher.slots]
+
+    def _start_needs_more(self) -> bool:
+        start = self._entry(None)
+        if start is None or not (start.is_sound or start.leaks):
+            return False
+        disagrees = start.leaks or max(start.rates) > min(start.rates) * _START_DISAGREES
+        return len(start.attempts) < (self._repeats if disagrees else min(2, self._repeats))
+
+    def _standing(self, candidate: _Candidate) -> Standing:
+        entry, trial = self._entry(candidate), self._trial(candidate)
+        if entry is None and trial.varied == self._start.varied:
+            entry = self._entry(None)
+        if entry and entry.ok:
+            return entry.standing
+        return Standing(
+            rate=candidate.rate,
+            changes=self._space.changes(candidate.point.variant),
+            peak_bytes=self._history[candidate.point].peak_bytes or 0,
+            samples=(trial.spec.global_batch_size or 0) if self._plan.open_batch else 0,
+        )
+
+    def _may_beat(self, rival: _Candidate, leader: _Candidate) -> bool:
+        """Whether it may prove more than 1% faster, or as fast and simpler."""
+        theirs, ours = self._standing(rival), self._standing(leader)
+        is_steady = self._space.on_gpu and (self._history[rival.point].host_share or 0) < HOST_BOUND
+        doubt = (_DEVICE_DOUBT if is_steady else _HOST_DOUBT) / math.sqrt(self._count(rival) + 1)
+        hoped = theirs._replace(rate=theirs.rate * (1 + max(doubt, theirs.error)))
+        matters = hoped.rate > ours.rate * (1 + TIE) or hoped.changes < ours.changes
+        return matters and preferred({leader: ours, rival: hoped}) == rival
+
+    def _trial_of(self, candidate: _Candidate) -> Trial:
+        _, point, accumulation = candidate
+        if self._plan.gives("measure"):
+            return self._plan.trial(point, accumulation)
+        record = self._screened[point]
+        step = record.seconds_per_step or 0
+        if accumulation and not self._start.spec.script:
+            step *= accumulation / record.config["accumulation"]
+        is_cheap = _CHEAP_STEP_SECONDS[0] < step <= _CHEAP_STEP_SECONDS[1]
+        longer = [Setting.of("measure.seconds", CONFIRM_SECONDS * (2 if is_cheap else 1))]
+        if step >= _LONG_STEP_SECONDS:
+            longer.append(Setting.of("measure.blocks", 2))
+        return self._plan.trial(point, accumulation, *longer)
 
     def _candidates(self) -> list[_Candidate]:
         ranked = sorted(
@@ -89,43 +155,17 @@ class Confirmation:
         )
         if not self._plan.open_batch:
             return ranked
-        best, enough = ranked[0].rate, []
+        # Each point gets the least accumulation that brings it near the best.
+        floor, enough = ranked[0].rate * (1 - SMALL_BATCH_TOLERANCE), []
         for rate, point, most in ranked:
-            if rate >= best * (1 - SMALL_BATCH_TOLERANCE):
-                floor, record = min(rate, best * (1 - SMALL_BATCH_TOLERANCE)), self._screened[point]
-                counts = range(1, (most or 1) + 1)
-                count = next(count for count in counts if record.rate_at(count) >= floor)
-                enough.append(_Candidate(best, point, count))
-        start = self._ledger.entry("baseline", self._plan.baseline())
-        if (
-            start
-            and start.is_sound
-            and start.attempts[0].rate >= best * (1 - SMALL_BATCH_TOLERANCE)
-        ):
-            enough = list(dict.fromkeys([_Candidate(best, self._plan.start_point, 1), *enough]))
-        enough.sort(key=lambda each: each.point.size * (each.accumulation or 1))
-        return enough + [each for each in ranked if each.rate < best * (1 - SMALL_BATCH_TOLERANCE)]
-
-    def _interleave(self, runners: list[_Runner]) -> None:
-        def attempts_left(runner: _Runner) -> int:
-            if (entry := self._entry(runner)) is None:
-                return self._repeats
-            if not (entry.is_sound or entry.leaks):  # a leak is repeated, to be sure of it
-                return 0
-            return max(0, self._repeats - len(entry.attempts))
-
-        def due(repeat: int) -> Iterator[Attempt]:
-            for runner in runners:
-                if attempts_left(runner) < self._repeats - repeat:
-                    continue
-                entry = self._entry(runner)
-                if self._has_time_for(entry, is_leader=runner is runners[0]):
-                    larger = self._larger_cap(runner.point) if runner.role == "confirm" else None
-                    yield self._ledger.attempt(*runner, larger)
-
-        self._ledger.run.progress.expect(sum(map(attempts_left, runners)))
-        for repeat in range(self._repeats):
-            self._ledger.measure(due(repeat))
+            record, counts = self._screened[point], range(1, (most or 1) + 1)
+            count = next(count for count in counts if record.rate_at(count) >= min(rate, floor))
+            enough.append(_Candidate(record.rate_at(count), point, count))
+        start, point = self._entry(None), self._plan.start_point
+        is_listed = any(each[1:] == (point, 1) for each in enough)
+        if start and start.is_sound and point in self._screened and not is_listed:
+            enough.append(_Candidate(start.attempts[0].rate, point, 1))
+        return enough
 
     def _has_time_for(self, entry: Entry | None, is_leader: bool) -> bool:
         if (deadline := self._ledger.deadline) is None:

@@ -1,8 +1,8 @@
 """The cost model: what the trials so far say about other points.
 
-A micro-batch takes max(host time, device time), and memory is a fixed part plus activations in
-proportion to the size. Each of the three is a product of one factor for each trait and a curve
-over the size. Predictions only order the candidates; a point is certified by measuring it.
+A micro-batch takes the longest of the host's, the device's and the loader's time. Memory is a fixed
+part plus activations in proportion to the size. Each is a product of one factor for each trait and
+a curve over the size. Predictions only order the candidates; a point is certified by measuring it.
 """
 
 import functools
@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from sweep.catalog.declaration import Effect, Normal
-from sweep.catalog.settings import SCRIPT_SETTINGS
-from sweep.records.record import HOST_BOUND
+from sweep.catalog.settings import EVERY_SETTING
+from sweep.records.record import DATA_BOUND, HOST_BOUND
 from sweep.search.belief import Belief, Evidence
 from sweep.search.blame import chance_of_running
 from sweep.search.points import Points
@@ -24,6 +24,7 @@ _GPU_NOISE, _CPU_NOISE = 0.008, 0.025  # of a screening trial's rate
 _MEMORY_NOISE = 0.02
 _HOST_NOISE = 0.02  # where the host is the limit, the step's time is the host's
 _HOST_GUESS_NOISE = 0.3  # elsewhere there is only the launch time of one micro-batch
+_LOADER_NOISE = 0.04  # loading is never as steady as a device
 _LEVEL_SPREAD = 2.0  # so wide that the first trial alone sets a quantity's level
 _WOBBLE = 0.006  # of the device's time, from one size to twice that size
 _LOOSE_STEP = 0.15  # lets a first fit put a cliff between any two sizes
@@ -54,8 +55,8 @@ class CostModel:
         return CostModel(self._space, self._history, [point.variant for point in points])
 
     def _prior(self, trait: str) -> Effect:
-        known = (each.priors[trait] for each in SCRIPT_SETTINGS.values() if trait in each.priors)
-        effect = next(known, Effect())
+        known = (each.priors[trait] for each in EVERY_SETTING.values() if trait in each.priors)
+        effect = self._space.priors.get(trait) or next(known, Effect())
         if effect.cpu and not self._space.on_gpu:
             return effect._replace(device=effect.cpu)
         return effect
@@ -78,7 +79,10 @@ class CostModel:
         for point, trial in self._good.items():
             # A device that was waiting for the host needs less than the time that was measured.
             side = -1 if (trial.host_share or 0) > HOST_BOUND else 0
-            seen.append(Evidence(self.points.row(point), -math.log(trial.rate), noise, side))
+            seconds, doubt = 1 / trial.rate, noise
+            if trial.data_share > DATA_BOUND:
+                seconds, doubt = seconds * (1 - trial.data_share), _LOADER_NOISE
+            seen.append(Evidence(self.points.row(point), math.log(seconds), doubt, side))
         # Three overheads, as large as the work of 1/16, of 1/2 and of 4 times the start's size.
         small = self._space.start.size / self.points.sizes
         smooth: Columns = [
@@ -110,10 +114,26 @@ class CostModel:
             if not trial.host_share:
                 continue
             seconds, noise = point.size / trial.rate, _HOST_NOISE
+            if trial.data_share > DATA_BOUND:
+                seconds, noise = seconds * (1 - trial.data_share), _LOADER_NOISE
             if trial.host_share <= HOST_BOUND:
                 seconds, noise = seconds * trial.host_share, _HOST_GUESS_NOISE
             seen.append(Evidence(self.points.row(point), math.log(seconds), noise))
         return self._belief("host", [(self._octaves, (0, 0.02))], seen) if seen else None
+
+    @functools.cached_property
+    def _loader(self) -> Belief | None:
+        """Seconds for a sample. A step that did not wait only shows that loading takes less."""
+        seen = [
+            Evidence(
+                self.points.row(point),
+                -math.log(trial.rate),
+                _LOADER_NOISE,
+                0 if trial.data_share > DATA_BOUND else -1,
+            )
+            for point, trial in sorted(self._good.items(), key=lambda item: -item[1].data_share)
+        ]
+        return None if seen[0].side else self._belief("loader", [(self._octaves, (0, 0.02))], seen)
 
     @functools.cached_property
     def _fixed_bytes(self) -> np.ndarray:
@@ -153,6 +173,8 @@ class CostModel:
         if self._host is not None:
             log_sizes = np.log(self.points.sizes, dtype=np.float32)[:, None]
             seconds = np.maximum(seconds, values(self._host) - log_sizes)
+        if self._loader is not None:
+            seconds = np.maximum(seconds, values(self._loader))
         return -seconds
 
     def _peaks(self, values: Callable[[Belief], np.ndarray]) -> np.ndarray:

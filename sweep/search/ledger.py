@@ -27,14 +27,22 @@ class Ledger:
     def attempt(
         self, role: Role, point: Point, trial: Trial, larger_cap: dict[str, float] | None = None
     ) -> Attempt:
+        is_projected = role == "screen" and not trial.spec.script
+        real = trial
+        if is_projected:
+            real = self.plan.trial(point, self.plan.accumulation(point.size, point.variant))
+        real_settings = trial.varied | real.varied if is_projected else {}
+
         def annotate(record: Record) -> Record:
             record = self.plan.reviewed(record)
             # A script's own batch size is known only once its baseline has run.
             size = self.plan.start_point.size if role == "baseline" else point.size
-            is_projected = role == "screen" and not trial.spec.script
             note = StudyNote(
                 point={self.plan.size_key: str(size), **dict(point.variant)},
                 next_size=self.plan.size_above(size),
+                changes=len(set(point.variant) - set(self.plan.start_point.variant)),
+                real_settings=real_settings,
+                real_command=real.command if is_projected else "",
                 projected_rate=record.rate_at(self.plan.accumulation(size, point.variant))
                 if is_projected
                 else None,
@@ -47,7 +55,12 @@ class Ledger:
         unused = max(self._numbers.values(), default=-1) + 1
         number = self._numbers.setdefault(_key(role, trial.varied), unused)
         return Attempt(
-            number=number, trial=trial, role=role, deadline=self.deadline, amend=annotate
+            number=number,
+            trial=trial,
+            role=role,
+            shown=real_settings,
+            deadline=self.deadline,
+            amend=annotate,
         )
 
     def revise(self, record: Record, larger_cap: dict[str, float]) -> None:

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from sweep.base.checking import Count, build, check, spell
 from sweep.base.errors import BadInput, nearest
-from sweep.base.tree import flatten
+from sweep.base.tree import flatten, lookup
+from sweep.catalog.declaration import Effect, Situation
 from sweep.catalog.settings import SETTINGS
 from sweep.catalog.spec import Tune, situation_of
 from sweep.config.batches import MAX_GLOBAL_BATCH
@@ -62,7 +63,8 @@ class StudyPlan:
             raise BadInput("With token_budget the micro-batches vary; leave accumulation out.")
         self.searches_budget = raw["token_budget"] == "auto"
         self.open_batch = self._totals is None and self._accumulation is None
-        self._start = self._read_start(flatten(self.tune.start))
+        self._defaults = _defaults_in(raw, searched)
+        self._start = self._read_start(flatten(self.tune.start), *self._defaults)
         self._splits.update(self._listed_splits(settings))
         self._sizes = self._given_sizes(raw)
         wanted = self._start.pop(self.size_key, None)
@@ -88,6 +90,7 @@ class StudyPlan:
         self._splits: dict[Variant, _Split] = {}
         self.lists_steps = bool({"accumulation", "global_batch_size"} & {*searched})
         self.notes: list[str] = []
+        self._most_samples = MAX_GLOBAL_BATCH  # in a step, where the user has not said how many
 
     def _spelt_alike(self, values: list[Setting]) -> list[Setting]:
         """The search knows `true`, and not `True`. A script gets its values as they were typed."""
@@ -144,10 +147,31 @@ class StudyPlan:
 
     def reviewed(self, record: Record) -> Record:
         """Hear of each attempt, before it is saved."""
+        if record.role == "baseline" and record.facts and record.facts.epoch_samples:
+            self._stay_within(record.facts.epoch_samples)
         return record
+
+    def _stay_within(self, examples: int) -> None:
+        """A larger step would hold some examples twice. What the user asks for still stands."""
+        exact = self._totals is not None and self._totals[0] == self._totals[1]
+        if exact or self._splits or self._most_samples == examples:
+            return
+        least = max(self._totals[0] if self._totals else 0, self._world * (self._accumulation or 1))
+        if self.gives("batch_size"):
+            least = max(least, self._sizes[0] * self._world * (self._accumulation or 1))
+        self._most_samples = max(examples, least)
+        whole = self._most_samples // self._world // (self._accumulation or 1)
+        sizes = {*self._sizes} if self.gives("batch_size") else {*self._sizes, whole}
+        limit = max(self.tune.max_batch_size, self._sizes[-1])
+        if usable := sorted(size for size in sizes if size <= limit and self.accumulation(size)):
+            self._sizes = tuple(usable)
+        else:
+            self._most_samples = MAX_GLOBAL_BATCH
 
     def stands_for_its_point(self, record: Record) -> bool:
         """Without accumulation there is one set of gradients fewer, which understates memory."""
+        if self.point_of(record).size not in self._sizes:
+            return False
         understates = record.ok and record.config["accumulation"] == 1
         point = self.point_of(record)
         return not understates or self.accumulation(point.size, point.variant) in (1, None)
@@ -159,8 +183,8 @@ class StudyPlan:
     def start_point(self) -> Point:
         return Point(self._start_size, self._start_variant())
 
-    def _read_start(self, given: dict[str, Any], *others: str) -> dict[str, Setting]:
-        allowed = (self.size_key, *SEARCHED, *others)
+    def _read_start(self, given: dict[str, Any], *keys: str) -> dict[str, Setting]:
+        allowed = (self.size_key, *keys)
         for key in given:
             if key not in allowed:
                 raise BadInput(
@@ -236,12 +260,13 @@ class StudyPlan:
             return None
         ranks, held, totals = self._split(variant)
         unit, (low, high) = size * ranks, totals or (1, MAX_GLOBAL_BATCH)
+        high = min(high, self._most_samples)
         most = high // unit if totals else min(self.tune.max_accumulation, high // unit)
         count = held or most
         return count if count and low <= count * unit <= high else None
 
     def _start_variant(self) -> tuple[tuple[str, str], ...]:
-        variant = {key: SETTINGS[key].default_label for key in SEARCHED if not self.gives(key)}
+        variant = {key: label for key, label in self._defaults.items() if not self.gives(key)}
         variant |= {key: setting.label for key, setting in self._start.items()}
         variant |= {key: values[0].label for key, values in self._lists.items() if key not in SIZES}
         return tuple(variant.items())
@@ -249,7 +274,7 @@ class StudyPlan:
     def identity(self) -> dict[str, str]:
         """What a resumed study must share with this one."""
         lists = {key: ",".join(s.label for s in values) for key, values in self._lists.items()}
-        free = {key: "any" for key, _ in self._start_variant()}
+        free = {key: "any" for key, _ in self._start_variant() if "." not in key}
         ranges = {"sizes": str(self._sizes), "totals": str((self._totals, self._accumulation))}
         return free | lists | ranges
 
@@ -266,12 +291,30 @@ class StudyPlan:
         return Space(
             sizes=self._sizes,
             choices=choices,
-            start=start,
+            start=start.but(_at_most(self._sizes, start.size)),
             on_gpu=on_gpu,
-            always_compiles="compile" not in choices and self.start.spec.compile.enabled,
+            always_compiles=None if "compile" in choices else spec.compile.scope,
+            compiles_side_by_side=on_gpu and spec.parallel.world_size == 1,
+            explains=self.tune.explain,
+            priors=priors_in(situation),
             listed=tuple(key for key in choices if key in self._lists),
             allows=self.allows,
         )
+
+    def to_compare(self, point: Point, samples: int | None) -> tuple[Trial, Trial] | None:
+        """The point without and with its changes to the model, or None if it has none.
+
+        A step has `samples` on each rank. Loader workers would draw other random numbers.
+        """
+        count = samples // point.size if samples and self.size_key == "batch_size" else None
+        extra = [Setting.of("memory_cap", None), Setting.of("data.workers", 0)]
+        changed = self.trial(point, count, *extra)
+        undone = [
+            self._setting(key, setting.default_label)
+            for key, setting in SETTINGS.items()
+            if setting.is_checked and not setting.is_default(changed.spec.speed[key])
+        ]
+        return (self.trial(point, count, *undone, *extra), changed) if undone else None
 
     def learn_lengths(self, longest: int) -> None:
         """With token_budget=auto, the budgets run from the longest example to a whole step."""
@@ -294,9 +337,7 @@ class StudyPlan:
             batch |= {"accumulation": count, "global_batch_size": point.size * count * ranks}
         every = [self._setting(key, value) for key, value in point.variant if key not in _BATCH]
         # A setting at its default is left out of labels and commands, unless the user listed it.
-        chosen = [
-            s for s in every if s.key in self._lists or s.label != SETTINGS[s.key].default_label
-        ]
+        chosen = [s for s in every if s.key in self._lists or s.label != self._defaults[s.key]]
         settings = [*self._fixed, *(Setting.of(*item) for item in batch.items()), *chosen, *extra]
         varied = [self.size_key, "accumulation", *(setting.key for setting in chosen)]
         if self.lists_steps:
@@ -313,6 +354,22 @@ class StudyPlan:
     def _value(self, key: str, label: str) -> Any:
         """The checked value that a label stands for, if its key is a speed setting."""
         return self._with(key, label).spec.speed.get(key, label)
+
+
+def _defaults_in(raw: dict[str, Any], listed: Sequence[str]) -> dict[str, str]:
+    """The settings that are searched unasked. A group's part is, where its option has it."""
+    defaults = {}
+    for key in SEARCHED:
+        group, _, part = key.partition(".")
+        if not part:
+            defaults[key] = SETTINGS[key].default_label
+        elif group not in listed and (value := lookup(raw, key)) is not None:
+            defaults[key] = spell(value)
+    return defaults
+
+
+def priors_in(situation: Situation) -> dict[str, Effect]:
+    return {k: v for each in SETTINGS.values() for k, v in each.priors_for(situation).items()}
 
 
 def _at_most(sizes: Sequence[int], wanted: float) -> int:

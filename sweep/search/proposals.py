@@ -1,24 +1,31 @@
 """Which points are worth measuring next. This follows from the history alone, so it can resume."""
 
 import itertools
+import statistics
 from collections.abc import Collection, Iterable, Iterator
 
 import numpy as np
 
 from sweep.base.checking import spell
+from sweep.records.verdict import TIE
 from sweep.search.ablation import without_each_change
 from sweep.search.cost_model import CostModel
-from sweep.search.space import History, Point, Space, Variant, next_above
+from sweep.search.space import History, Point, Space, Variant, leader_of, next_above
 
 _DRAWS = 256
-_WORTH_A_TRIAL = 0.0008  # the least expected gain in throughput
+# A candidate must promise this gain in throughput for each second that it costs. One that promises
+# `TIE` is tried whatever it costs, since that repays minutes within a day of training.
+_GAIN_FOR_A_SECOND = 0.0003
 _LOST_IN_NOISE = 0.005  # a smaller gain could not be confirmed
 _FURTHEST_JUMP = 8  # a far larger size could take minutes for one step
 _FALLBACK_JUMP = 4  # from a start that failed, far enough to make a difference
-_GPU_COMPILE_COST, _CPU_COMPILE_COST = 2.0, 5.0  # in eager trials
+_TRIAL_SECONDS = 4.0  # assumed, until one has been measured
+_COMPILE_SECONDS = {None: 0.0, "blocks": 15.0, "model": 60.0}  # the same, by the scope
+_LEAST_CHANCE = {None: 0.0, "blocks": 0.25, "model": 0.5}  # of fitting, to be worth compiling
+_SHARE_BESIDE = 0.2  # of a compilation's time, what it adds to one that is running anyway
 _COST_OF_A_CHANGE = 1.1  # of two equal hopes, the one with fewer changes is simpler to take home
-_COMPILED_TOGETHER = 4
-_SLOW_ROUND = 3  # trials' worth of expected gain that justify compiling whole models
+_COMPILED_TOGETHER = {"blocks": 4, "model": 2}
+_LIKELY_USELESS = 0.3  # from this chance that a change gains nothing, it is tried without
 # The candidates are found by climbing from the best variants, one change at a time.
 _CLIMBERS, _CLIMBS = 4, 3
 
@@ -33,15 +40,15 @@ def propose(space: Space, history: History, compiled: Collection[Point] = ()) ->
     def allowed(points: Iterable[Point]) -> list[Point]:
         return [point for point in points if point not in history and space.allows(point)]
 
-    if not any(seen.ok for seen in history.values()):
+    if (leader := leader_of(space, history)) is None:
         return allowed(_until_one_runs(space, history))[:1]
     model, draws = _climb(space, history)
-    best = max(history, key=lambda point: history[point].rate)
     return (
         _by_expected_gain(space, history, model, draws, compiled)
-        or allowed(_listed_and_untried(space, history, best))
-        or allowed(_just_below(space, history, best))
-        or allowed(without_each_change(space, history, model))
+        or allowed(_listed_and_untried(space, history, leader))
+        or allowed(_just_below(space, history, leader))
+        or allowed(_simpler(space, history, leader))
+        or allowed(without_each_change(space, history, model) if space.explains else ())
     )
 
 
@@ -65,38 +72,75 @@ def _climb(space: Space, history: History) -> tuple[CostModel, np.ndarray]:
     return model, draws
 
 
+def _seconds(space: Space, history: History) -> tuple[float, dict[str | None, float]]:
+    """What a trial takes, and what compiling takes in each scope."""
+    trials = [seen.seconds for seen in history.values() if seen.ok and seen.seconds]
+    compiles = {
+        space.compile_scope(point.variant): seen.compile_seconds
+        for point, seen in reversed(history.items())  # later ones may have shared kernels
+        if seen.compile_seconds
+    }
+    return statistics.median(trials or [_TRIAL_SECONDS]), _COMPILE_SECONDS | compiles
+
+
 def _by_expected_gain(
     space: Space, history: History, model: CostModel, draws: np.ndarray, compiled: Collection[Point]
 ) -> list[Point]:
-    points, start = model.points, space.start
+    points = model.points
     largest = max(point.size for point, seen in history.items() if seen.ok)
     near = points.sizes <= max(largest * _FURTHEST_JUMP, next_above(largest, space.sizes) or 0)
-    uncached = np.ones(len(points), dtype=bool)
-    uncached[points.rows(point for point in compiled if point in points)] = False
-    compiles = uncached & points.by_variant(lambda each: space.compiles(Point(start.size, each)))
-    slow = uncached & points.by_variant(lambda each: space.compiles_slowly(Point(start.size, each)))
-    costs = np.where(compiles, _GPU_COMPILE_COST if space.on_gpu else _CPU_COMPILE_COST, 1.0)
-    changes = points.by_variant(lambda each: len(set(each) - set(start.variant)))
-    # Beside a GPU several compile at once, so there a compile need not promise more than a trial.
-    least = _WORTH_A_TRIAL if space.on_gpu else _WORTH_A_TRIAL * costs
+    ready = {space.graph(p) for p in (*compiled, *(p for p in history if history[p].ok))}
+    scopes = points.by_variant(space.compile_scope).astype(object)  # what is left to compile
+    scopes[[row for row in np.flatnonzero(scopes) if space.graph(points[row]) in ready]] = None
+    may_fit = np.isfinite(draws).mean(axis=1) >= [_LEAST_CHANCE[scope] for scope in scopes]
+    trial_seconds, by_scope = _seconds(space, history)
+    compile_seconds = np.array([by_scope[scope] for scope in scopes])
+    changes = points.by_variant(space.changes)
 
-    def choose(allowed: np.ndarray, count: int, entry_fee: float) -> list[Point]:
+    def choose(allowed: np.ndarray, count: int) -> list[Point]:
         """Each is judged by what it adds to the trials so far and to those chosen before it."""
         chosen: list[Point] = []
-        bar = draws[points.rows(history)].max(axis=0)
+        bar, costs = draws[points.rows(history)].max(axis=0), trial_seconds + compile_seconds
         while len(chosen) < count:
             gains = _expected_gains(draws, bar)
-            is_worth_it = allowed & (gains >= (least if chosen else least * entry_fee))
-            if not is_worth_it.any():
-                break
+            is_worth_it = gains >= np.minimum(_GAIN_FOR_A_SECOND * costs, TIE)
             scores = gains / costs / _COST_OF_A_CHANGE**changes
-            row = int(np.where(is_worth_it, scores, 0).argmax())
+            scores = np.where(near & may_fit & allowed & is_worth_it, scores, 0)
+            if not scores.any():
+                break
+            row = int(scores.argmax())
             chosen.append(points[row])
             bar = np.maximum(bar, draws[row])
+            if scopes[row] and space.compiles_side_by_side:
+                costs = trial_seconds + compile_seconds * _SHARE_BESIDE
         return chosen
 
-    # A round of compiling lasts as long as its slowest member, so slow ones wait, and go in pairs.
-    return choose(near & ~slow, _COMPILED_TOGETHER, 1) or choose(near & slow, 2, _SLOW_ROUND)
+    tried = {pair for point in history for pair in point.variant}
+    has_free_switch = points.by_variant(
+        lambda variant: any(space.declaration(key).is_free for key, _ in set(variant) - tried)
+    )
+    # A round of compiling lasts as long as its slowest member, so whole models wait for the rest.
+    is_slow = scopes == "model"
+    return (
+        choose(has_free_switch & (compile_seconds == 0), 1)
+        or choose(~is_slow, _COMPILED_TOGETHER["blocks"])
+        or choose(is_slow, _COMPILED_TOGETHER["model"])
+    )
+
+
+def _simpler(space: Space, history: History, leader: Point) -> Iterator[Point]:
+    """The leader without a change that may gain nothing."""
+    undone = [
+        leader.but(None, **{key: label})
+        for key, label in space.start.variant
+        if (key, label) not in leader.variant
+    ]
+    model = CostModel(space, history, [point.variant for point in undone])
+    draws = model.draw(_DRAWS)
+    for point in undone:
+        losses = draws[model.points.row(leader)] - draws[model.points.row(point)]
+        if (losses < TIE).mean() >= _LIKELY_USELESS:
+            yield point
 
 
 def _listed_and_untried(space: Space, history: History, best: Point) -> Iterator[Point]:

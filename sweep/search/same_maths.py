@@ -1,4 +1,4 @@
-"""Check a script's winner against the untouched model, by its first step's loss and gradients.
+"""Check a winner against the untouched model, by its first step's loss, gradients and buffers.
 
 Both run in a process of their own, with the same seed and without dropout.
 """
@@ -9,80 +9,139 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sweep.records.verdict import Entry, choose_winner, entries_of
+from sweep.base.errors import BadInput
+from sweep.config.request import Trial
+from sweep.records.record import Record
+from sweep.records.verdict import choose_winner, entries_of
 from sweep.search.ledger import Ledger
-from sweep.search.script_plan import ScriptPlan
+from sweep.search.space import Point
 
+Fields = Mapping[str, Any]  # what a worker sent
+Maths = dict[str, float | None]  # as in `StudyNote`
+_PARTS = ("loss", "gradients", "buffers")
 # Other kernels round otherwise. These many of the compute type's rounding steps are taken for that.
 _ROUNDING_STEPS = 4
 _LEAST_TOLERANCE = 1e-4  # long sums in fp32 drift by far more than one rounding step
 # In some models, such as deep ones with BatchNorm, any rounding moves the gradients far more.
 _TIMES_THE_NOISE = 3
+_SPLIT_MATTERS = {"batch_norm", "split_changes_loss"}  # warnings
 
 
-def winner_keeps_the_maths(ledger: Ledger, plan: ScriptPlan) -> bool:
-    """A winner that fails is marked, and the next is checked. False if none of them passed."""
-    has_failed = False
-    while winner := choose_winner(entries_of(ledger.records)):
-        is_late = ledger.deadline is not None and time.monotonic() > ledger.deadline
-        if is_late or all(each.study and each.study.maths is not None for each in winner.attempts):
-            return True
-        maths, problem = _check(ledger, plan, winner)
-        for record in winner.attempts:
-            assert record.study is not None
-            warnings = record.warnings | ({"other_training": problem} if problem else {})
-            note = dataclasses.replace(record.study, maths=maths)
-            ledger.replace(record, dataclasses.replace(record, study=note, warnings=warnings))
-        if not problem:
-            return True
-        ledger.run.progress.warn(problem)
-        has_failed = True
-    return not has_failed
+class _Unchecked(Exception):
+    """One of the two could not run."""
 
 
-def _check(
-    ledger: Ledger, plan: ScriptPlan, winner: Entry
-) -> tuple[dict[str, float | None] | None, str | None]:
-    """The differences, and a message if they are too large. No differences: nothing to check."""
-    if (trials := plan.in_place(plan.point_of(winner.record))) is None:
-        return {}, None
-    plain, changed = trials
-    untouched = ledger.run.ask(plain, "gradients", "Checking the maths, untouched")
-    if untouched["status"] == "oom" and (smallest := plan.in_place(plan.smallest(winner.record))):
-        plain, changed = smallest
-        untouched = ledger.run.ask(plain, "gradients", "Checking the maths, untouched")
-    ours = ledger.run.ask(changed, "gradients", "Checking the maths, with the changes")
-    if failed := next((each for each in (untouched, ours) if each["status"] != "ok"), None):
-        ledger.run.progress.warn(f"The winner's maths could not be checked. {failed['message']}")
-        return None, None
-    maths: dict[str, float | None] = dict(_differences(ours, untouched))
-    worst = max(_differences(ours, untouched).values())
-    tolerance = max(_LEAST_TOLERANCE, _ROUNDING_STEPS * untouched["rounding"])
-    if worst > tolerance:
-        noisy = ledger.run.ask(plain, "noise", "Checking the maths, for rounding alone")
-        if noisy["status"] == "ok":
-            maths["noise"] = noise = _differences(noisy, untouched)["gradients"]
-            tolerance = max(tolerance, _TIMES_THE_NOISE * noise)
-    if worst <= tolerance:
-        return maths, None
-    settings = " ".join(f"{key}={value}" for key, value in winner.record.varied.items())
-    return maths, (
-        f"{settings} changes the first loss by {maths['loss']:.2%} and the gradients by "
-        f"{maths['gradients']:.2%}, which is more than rounding, so it cannot win."
-    )
+def winner_that_changes_the_maths(ledger: Ledger) -> Point | None:
+    """Check the winner, and note the result in its records. One that fails can no longer win."""
+    winner = choose_winner(entries_of(ledger.records))
+    is_late = ledger.deadline is not None and time.monotonic() > ledger.deadline
+    if not winner or is_late or all(r.study and r.study.maths is not None for r in winner.attempts):
+        return None
+    try:
+        maths, is_same = _Check(ledger, winner.record).run()
+    except (_Unchecked, BadInput) as error:
+        ledger.run.progress.warn(f"The winner's maths could not be checked. {error}")
+        return None
+    warnings = {}
+    if not is_same:
+        settings = " ".join(f"{key}={value}" for key, value in winner.record.varied.items())
+        warnings["other_training"] = (
+            f"{settings} changes the first loss by {maths['loss']:.2%}, the gradients by "
+            f"{maths['gradients']:.2%} and the buffers by {maths['buffers']:.2%}. That is more "
+            "than rounding, so it cannot win."
+        )
+        ledger.run.progress.warn(warnings["other_training"])
+    for record in winner.attempts:
+        assert record.study is not None
+        note = dataclasses.replace(record.study, maths=maths)
+        revised = dataclasses.replace(record, study=note, warnings=record.warnings | warnings)
+        ledger.replace(record, revised)
+    return None if is_same else ledger.plan.point_of(winner.record)
 
 
-def _differences(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[str, float]:
-    return {
-        "loss": _distance([ours["first_loss"]], [theirs["first_loss"]]),
-        "gradients": _distance(ours["sketch"], theirs["sketch"]),
-    }
+class _Check:
+    def __init__(self, ledger: Ledger, winner: Record) -> None:
+        self._plan, self._run, self._winner = ledger.plan, ledger.run, winner
+        self._point = self._plan.point_of(winner)
+        self._start_size = self._plan.start_point.size
+        # Both sizes divide this, and both accumulate.
+        self._samples = 2 * math.lcm(self._point.size, self._start_size)
+        self._answers: dict[tuple[object, ...], Fields] = {}
+
+    def run(self) -> tuple[Maths, bool]:
+        """The differences, and whether they are rounding. There are none if nothing was changed.
+
+        The start is known to fit and the winner is compiled, so those two sizes are tried first.
+        """
+        size, start = self._point.size, self._start_size
+        if self._plan.to_compare(self._point, self._samples) is None:
+            return {}, True
+        split: Maths = {}
+        if size != start and self._splits_alike() and (found := self._compare(start, size)):
+            if found[1]:
+                return found
+            split = {"split": found[0]["gradients"]}
+        for same in dict.fromkeys([size, min(size, start), self._plan.leanest_size(None).size]):
+            if found := self._compare(same, same):
+                return (found[0] | split, True) if found[1] else found
+        raise _Unchecked("The untouched model does not fit, even at the smallest batch.")
+
+    def _splits_alike(self) -> bool:
+        """Whether both sizes make a step of the same samples."""
+        plan, point = self._plan, self._point
+        counts = [plan.accumulation(size, point.variant) for size in (point.size, self._start_size)]
+        if self._winner.warnings.keys() & _SPLIT_MATTERS or not (counts[0] and counts[1]):
+            return False
+        if plan.start.spec.script:
+            return counts[0] * point.size == counts[1] * self._start_size
+        is_made_up = not (self._winner.facts and self._winner.facts.epoch_samples)
+        return not (plan.start.spec.model.runs_user_code and is_made_up)  # by `Workload.batch`
+
+    def _compare(self, plain_size: int, size: int) -> tuple[Maths, bool] | None:
+        """None if the untouched model does not fit."""
+        plain, changed = self._trials(plain_size)[0], self._trials(size)[1]
+        untouched = self._ask(plain, "untouched")
+        if untouched["status"] == "oom":
+            return None
+        random = {"draws_random_numbers": untouched.get("draws_random_numbers", False)}
+        ours = self._ask(changed, "with the changes", **random)
+        if failed := next((each for each in (untouched, ours) if each["status"] != "ok"), None):
+            raise _Unchecked(failed["message"])
+        found = differences(ours, untouched)
+        worst, allowed = max(found.values()), tolerance(untouched)
+        if worst > allowed:
+            noisy = self._ask(plain, "for rounding alone", kind="noise")
+            if noisy["status"] == "ok":
+                found["noise"] = differences(noisy, untouched)["gradients"]
+                allowed = tolerance(untouched, found["noise"])
+        return dict(found), worst <= allowed
+
+    def _trials(self, size: int) -> tuple[Trial, Trial]:
+        pair = self._plan.to_compare(self._point.but(size), math.lcm(size, self._samples))
+        assert pair is not None
+        return pair
+
+    def _ask(self, trial: Trial, what: str, kind: str = "gradients", **parts: Any) -> Fields:
+        key = trial.command, kind, *parts.values()
+        if key not in self._answers:
+            label = f"Checking the maths, {what}"
+            self._answers[key] = self._run.ask(trial, label, kind=kind, **parts)
+        return self._answers[key]
+
+
+def tolerance(untouched: Fields, noise: float = 0.0) -> float:
+    rounding: float = untouched["rounding"]
+    return max(_LEAST_TOLERANCE, _ROUNDING_STEPS * rounding, _TIMES_THE_NOISE * noise)
+
+
+def differences(ours: Fields, theirs: Fields) -> dict[str, float]:
+    return {part: _distance(ours[part], theirs[part]) for part in _PARTS}
 
 
 def _distance(ours: Sequence[float | None], theirs: Sequence[float | None]) -> float:
     """As a share of the longer vector. A value that was not finite arrives as None."""
     first, second = ([x for x in each if x is not None] for each in (ours, theirs))
-    if len(first) < len(ours) or len(second) < len(theirs):
+    if len(first) < len(ours) or len(second) < len(theirs) or len(first) != len(second):
         return 0.0 if list(ours) == list(theirs) else 1.0
     length = max(math.hypot(*first), math.hypot(*second))
     return math.dist(first, second) / length if length else 0.0

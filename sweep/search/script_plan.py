@@ -14,7 +14,7 @@ from sweep.config.overrides import Setting
 from sweep.config.request import Request, Trial
 from sweep.records.defaults import SCRIPT
 from sweep.records.record import Facts, Record, ScriptFacts
-from sweep.search.plan import StudyPlan, batch_range
+from sweep.search.plan import StudyPlan, batch_range, priors_in
 from sweep.search.space import Point, Space
 
 _UNASKED = tuple(key for key, setting in SCRIPT_SETTINGS.items() if setting.candidates)
@@ -122,6 +122,8 @@ class ScriptPlan(StudyPlan):
         if not (by_trainer or "batch_size" in self._takes):
             self._hold(f"The batch size is not searched: {script.batch_held_by}. {_ADD_FLAGS}")
             return
+        if self._is_freed and script.examples:
+            self._most_samples = max(script.examples, self._totals[0], size * count * self._world)
         self._can_accumulate = by_trainer or "accumulation" in self._start_batch
         has_batch_norm = facts and any("BatchNorm" in kind for kind in facts.module_kinds)
         if not self._can_accumulate or (has_batch_norm and not self._listed):
@@ -175,7 +177,7 @@ class ScriptPlan(StudyPlan):
             setting, own = SCRIPT_SETTINGS[key], script.own.get(key)
             if not labels and setting.candidates and key not in script.fixed:
                 labels = [spell(value) for value in setting.candidates(situation)]
-                if own == spell(setting.leanest) and not setting.scripts_only:
+                if own == spell(setting.leanest) and setting.drivers == "both":
                     labels.append(setting.default_label)  # it may have memory to spare
                 labels = [label for label in labels if label != own or first != SCRIPT]
             # To the cost model, `script` has the traits of what the script does by itself.
@@ -189,7 +191,9 @@ class ScriptPlan(StudyPlan):
             choices=choices,
             start=self.start_point,
             on_gpu=on_gpu,
-            always_compiles="compile" in script.own or self.start.spec.compile.enabled,
+            always_compiles=None if "compile" in choices else self.start.spec.compile.scope,
+            explains=self.tune.explain,
+            priors=priors_in(situation),
             listed=tuple(key for key in choices if key in self._lists),
             placeholders=frozenset(self._takes),
         )
@@ -204,21 +208,14 @@ class ScriptPlan(StudyPlan):
             batch["accumulation"] = count
         return self._trial(point, batch, *extra)
 
-    def smallest(self, record: Record) -> Point:
-        return self.point_of(record).but(self._sizes[0])
-
-    def in_place(self, point: Point) -> tuple[Trial, Trial] | None:
-        """The point without and with its changes to the model, at a size that both should fit.
-
-        None if it has no such changes.
-        """
+    def to_compare(self, point: Point, samples: int | None) -> tuple[Trial, Trial] | None:
+        """A step has the script's own samples, whatever `samples` says."""
         uncapped = Setting.of("memory_cap", None)
-        point = point.but(min(point.size, self._start_size))
         changed = self.trial(point, None, uncapped)
         undone = [
             Setting.of(key, SCRIPT)
             for key, setting in SCRIPT_SETTINGS.items()
-            if setting.stage in ("model", "last")
+            if setting.is_checked
             and not changed.spec.leaves(key)
             and (key in self._own_settings or not setting.is_default(changed.spec.speed[key]))
         ]

@@ -12,6 +12,7 @@ def seen_in(record: Record, accumulation: int | None) -> Seen:
         status = "error"
     if memory is None or memory.optimizer_bytes is None:
         return Seen(status=status, cap_bytes=memory.cap_bytes if memory else None)
+    compiling = record.first_step_seconds if record.compile_cache == "cold" else 0
     context = memory.context_bytes or 0
     state = (memory.weights_bytes or 0) + (memory.gradients_bytes or 0) + memory.optimizer_bytes
     return Seen(
@@ -21,4 +22,7 @@ def seen_in(record: Record, accumulation: int | None) -> Seen:
         fixed_bytes=state + context,
         cap_bytes=memory.cap_bytes,
         host_share=record.host_share,
+        data_share=record.share_of("data"),
+        seconds=record.wall_seconds - (compiling or 0),
+        compile_seconds=record.compile_seconds,
     )

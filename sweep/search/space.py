@@ -1,12 +1,13 @@
 """The search's vocabulary: points, what was seen at them, and the space that they span."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
-from sweep.catalog.declaration import SpeedSetting
-from sweep.catalog.settings import SCRIPT_SETTINGS
+from sweep.catalog.declaration import Effect, SpeedSetting
+from sweep.catalog.settings import EVERY_SETTING
+from sweep.records.verdict import Standing, preferred
 
 Variant = tuple[tuple[str, str], ...]  # every searched setting but the size, as key and label
 
@@ -29,6 +30,9 @@ class Seen:
     fixed_bytes: float | None = None  # the part that does not depend on the size
     cap_bytes: float | None = None
     host_share: float | None = None
+    data_share: float = 0.0  # of a step, spent waiting for batches
+    seconds: float | None = None  # that the trial took, apart from compiling
+    compile_seconds: float | None = None
 
     @property
     def ok(self) -> bool:
@@ -43,7 +47,10 @@ class Space:
     choices: dict[str, dict[str, Any]]  # for each key, its checked values by their labels
     start: Point
     on_gpu: bool
-    always_compiles: bool = False  # the user has fixed a compile mode
+    always_compiles: str | None = None  # the scope, if the user has fixed a compile mode
+    compiles_side_by_side: bool = False
+    explains: bool = False  # measure what each change gave
+    priors: dict[str, Effect] = field(default_factory=dict)  # those that differ for this model
     placeholders: frozenset[str] = frozenset()  # keys that mean whatever a script makes of them
     listed: tuple[str, ...] = ()  # the keys whose values the user has listed
     allows: Callable[[Point], bool] = lambda point: True  # whether its batch can be split so
@@ -69,23 +76,21 @@ class Space:
                 found[f"{key}={label}"] = 1.0
         return {trait: float(amount) for trait, amount in found.items() if amount}
 
-    def _scopes(self, pairs: Iterable[tuple[str, str]]) -> set[str]:
-        scopes = (
-            self.declaration(key).compile_scope(self.choices[key][label]) for key, label in pairs
-        )
-        return set(filter(None, scopes))
+    def changes(self, variant: Variant) -> int:
+        return len(set(variant) - set(self.start.variant))
 
-    def compiles(self, point: Point) -> bool:
-        return self.always_compiles or bool(self._scopes(point.variant))
+    def compile_scope(self, variant: Variant) -> str | None:
+        scopes = (self.declaration(k).compile_scope(self.choices[k][label]) for k, label in variant)
+        return next(filter(None, scopes), self.always_compiles)
 
-    def compiles_slowly(self, point: Point) -> bool:
-        """The whole model, where one layer might do: that takes about four times as long."""
-        every = ((key, label) for key, labels in self.choices.items() for label in labels)
-        return "model" in self._scopes(point.variant) and "blocks" in self._scopes(every)
+    def graph(self, point: Point) -> Point:
+        """Points for which this is equal share one compilation."""
+        pairs = (pair for pair in point.variant if self.declaration(pair[0]).changes_graph)
+        return Point(point.size, tuple(pairs))
 
 
 def declaration(key: str) -> SpeedSetting:
-    return SCRIPT_SETTINGS.get(key) or _unknown(key)
+    return EVERY_SETTING.get(key) or _unknown(key)
 
 
 @functools.cache
@@ -97,6 +102,16 @@ def _unknown(key: str) -> SpeedSetting:
 
 
 History = dict[Point, Seen]
+
+
+def leader_of(space: Space, history: History) -> Point | None:
+    """The point that would win if its screening held: the simplest of the fastest."""
+    standings = {
+        point: Standing(seen.rate, space.changes(point.variant), seen.peak_bytes or 0)
+        for point, seen in history.items()
+        if seen.ok
+    }
+    return preferred(standings) if standings else None
 
 
 def next_above(size: int, sizes: tuple[int, ...]) -> int | None:

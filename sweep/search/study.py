@@ -7,11 +7,14 @@ import time
 from optuna.storages import BaseStorage
 
 from sweep.base.sizes import describe_need
+from sweep.catalog.settings import unsearched
+from sweep.catalog.spec import situation_of
 from sweep.config.overrides import Setting
 from sweep.config.request import Trial
+from sweep.launch.progress import describe_attempt
 from sweep.records.record import Record
 from sweep.records.verdict import Entry, choose_winner, entries_of
-from sweep.runs.coordinator import Coordinator
+from sweep.runs.coordinator import Coordinator, label_of
 from sweep.search.confirm import CONFIRM_SECONDS, Confirmation
 from sweep.search.cost_model import CostModel
 from sweep.search.importance import importances
@@ -21,7 +24,7 @@ from sweep.search.plan import StudyPlan
 from sweep.search.sampler import upcoming
 from sweep.search.script_plan import ScriptPlan
 from sweep.search.seen import seen_in
-from sweep.search.space import History, Point
+from sweep.search.space import History, Point, leader_of
 from sweep.search.ways_out import measure_ways_out
 
 _SCREEN_STEP_SECONDS = 0.2  # a screening trial accumulates until one step fills a timed block
@@ -32,7 +35,7 @@ _CLEARLY_SLOWER = 0.6  # of the best throughput; below it, one block settles the
 _CACHED_SHARE = 0.8  # of a cold first step, what a warm compile cache saves
 _STEPS_OF_A_TRIAL = 6  # the first, two of warm-up and three blocks
 _CONFIRMATIONS = 2.4  # two, with a fifth to spare
-_USUAL_SCREENINGS = (5, 16)  # the trials of a whole search; see docs/benchmarks.md
+_USUAL_SCREENINGS = (3, 10)  # the trials of a whole search; see docs/benchmarks.md
 
 
 def run_study(plan: StudyPlan, run: Coordinator, deadline: float | None) -> None:
@@ -50,6 +53,10 @@ def run_study(plan: StudyPlan, run: Coordinator, deadline: float | None) -> None
     first = start.attempts[0]
     for note in plan.notes:
         run.progress.note(note)
+    if first.facts:
+        needs = unsearched(situation_of(plan.start.spec, first.facts, first.on_gpu))
+        if missing := [f"{key} (needs {needs[key]})" for key in needs if not plan.gives(key)]:
+            run.progress.note(f"Not searched: {', '.join(missing)}.")
     if isinstance(plan, ScriptPlan):
         run.progress.note(_duration(plan, first))
     if _typical(ledger, first) is first:
@@ -62,8 +69,8 @@ def run_study(plan: StudyPlan, run: Coordinator, deadline: float | None) -> None
 def _duration(plan: StudyPlan, start: Record) -> str:
     repeats = plan.start.spec.repeats or plan.tune.repeats
     fewest, most = (min(count, plan.tune.max_trials) for count in _USUAL_SCREENINGS)
-    fewest += 2 * repeats  # one finalist, and the start
-    most += (plan.tune.finalists + 1) * repeats + 2  # two more check the winner's maths
+    fewest += repeats + 1  # the leader, and the start once more
+    most += 2 * repeats + 3  # also a rival, and two that check the winner's maths
     low, high = (math.ceil(count * start.wall_seconds / 60) for count in (fewest, most))
     minutes = f"{low} to {high} minutes" if high > low else f"{high} minute{'s' * (high > 1)}"
     return (
@@ -140,8 +147,7 @@ class _Study:
         self._journal.add(point, Entry((record,)), record.rate_at(accumulation))
 
     def _leader(self) -> Point | None:
-        good = {point: seen.rate for point, seen in self._history.items() if seen.ok}
-        return max(good, key=lambda point: good[point], default=None)
+        return leader_of(self._space, self._history)
 
     def _screening_trial(self, point: Point) -> Trial:
         """Enough micro-batches that the first, which adds to no gradients, does not flatter it."""
@@ -185,7 +191,7 @@ class _Study:
                 return run.progress.note(f"{limit} ends the search here.")
             trials = {point: self._screening_trial(point) for point in points[:room]}
             ends = ends if leader else self._ledger.deadline
-            if self._space.compiles(points[0]) and points[0] not in self._compiled:
+            if self._is_to_compile(points[0]):
                 self._compile(trials, ends)
             floor = self._screened[leader].rate * _CLEARLY_SLOWER if leader else None
             asked, attempts = {}, []
@@ -196,6 +202,8 @@ class _Study:
             for record in self._ledger.measure(attempts):
                 if record.finished:
                     self._tell(asked.pop(record.trial), record)
+            if (best := self._leader()) and best != leader:
+                self._show(best)
             if asked:
                 return run.progress.note("The search was cut short here.")
         if not self._leader():
@@ -204,6 +212,17 @@ class _Study:
             if ran_out and not self._plan.start.spec.script:
                 measure_ways_out(self._ledger)
         return None
+
+    def _show(self, best: Point) -> None:
+        real = self._plan.trial(best, self._plan.accumulation(best.size, best.variant))
+        figures = describe_attempt(self._screened[best]).removeprefix("ok, ")
+        self._run.progress.note(f"Best so far: {label_of(real)}, {figures}", "green")
+
+    def _is_to_compile(self, point: Point) -> bool:
+        """A script compiles within its trial."""
+        graphs = set(map(self._space.graph, self._compiled))
+        compiles = self._space.compile_scope(point.variant) and not self._plan.start.spec.script
+        return bool(compiles) and self._space.graph(point) not in graphs
 
     def _compile(self, trials: dict[Point, Trial], ends: float | None) -> None:
         model = CostModel(self._space, self._history) if self._leader() else None

@@ -10,6 +10,7 @@ from sweep.catalog.settings import SETTINGS
 from sweep.catalog.spec import situation_of
 from sweep.config.overrides import Setting
 from sweep.records.record import Record, StudyNote, WayOut
+from sweep.records.verdict import Entry
 from sweep.search.ledger import Ledger
 
 Changes = dict[str, Any]
@@ -23,12 +24,8 @@ def measure_ways_out(ledger: Ledger) -> None:
         lean, record = _leanest(ledger), _measure(ledger, changes)
         if record and record.status == "oom" and _leanest(ledger) != lean:
             record = _measure(ledger, changes)  # only now could the model be built and looked at
-        if record and (not record.finished or (record.ok and not _retried(record))):
+        if record and (not record.finished or (record.ok and not Entry((record,)).retried)):
             return
-
-
-def _retried(record: Record) -> bool:
-    return "allocator_retries" in record.warnings
 
 
 def _ways(ledger: Ledger) -> Iterator[Changes]:
@@ -114,5 +111,5 @@ def _measure(ledger: Ledger, changes: Changes) -> Record | None:
         # What is wrong with a way out is no fault in the user's input.
         return dataclasses.replace(record, study=StudyNote(point={}, way_out=way), bad_input=False)
 
-    attempt = dataclasses.replace(ledger.attempt("screen", point, trial), amend=noted)
+    attempt = dataclasses.replace(ledger.attempt("screen", point, trial), amend=noted, shown=None)
     return next(iter(ledger.measure([attempt])), None)

@@ -16,10 +16,15 @@ _ROUNDING = 1e-9  # so that 0.3 of 10 layers is 3, although the product is a lit
 
 
 def apply(share: float, target: Target) -> None:
-    """The first layers are chosen: they are recomputed last, when most memory is free again."""
+    """The first layers are chosen: they are recomputed last, when most memory is free again.
+
+    The share holds for each class of layer, such as a vision tower's and a decoder's.
+    """
     layers = target.needed_layers("activation_checkpointing")
-    for layer in layers[: math.ceil(share * len(layers) - _ROUNDING)]:
-        wrap_forward(layer, _recomputed)
+    for kind in set(map(type, layers)):
+        alike = [layer for layer in layers if type(layer) is kind]
+        for layer in alike[: math.ceil(share * len(alike) - _ROUNDING)]:
+            wrap_forward(layer, _recomputed)
 
 
 def _recomputed(forward: Forward) -> Forward:

@@ -12,9 +12,19 @@ _EXPANDABLE = "expandable_segments:True"
 def apply(value: str, device: torch.device) -> None:
     if device.type != "cuda":
         raise Unsupported("allocator=expandable is a mode of the CUDA allocator; it needs a GPU.")
-    torch._C._accelerator_setAllocatorSettings(_EXPANDABLE)
+    own = [each for each in _environment_settings() if not each.startswith("expandable_segments")]
+    if "backend:cudaMallocAsync" in own:
+        raise Unsupported("allocator=expandable needs the native allocator, not cudaMallocAsync.")
+    # This call resets whatever it is not given.
+    torch._C._accelerator_setAllocatorSettings(",".join([*own, _EXPANDABLE]))
 
 
 def environment_asks_for_expandable() -> bool:
-    names = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
-    return any(_EXPANDABLE in os.environ.get(name, "") for name in names)
+    return _EXPANDABLE in _environment_settings()
+
+
+def _environment_settings() -> list[str]:
+    """torch reads only the first of these variables that is set."""
+    names = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+    text = next((os.environ[name] for name in names if name in os.environ), "")
+    return [each for each in text.replace(" ", "").split(",") if each]

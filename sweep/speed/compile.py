@@ -22,7 +22,8 @@ def apply(setting: Compile, target: Target) -> None:
         layers = target.needed_layers("compile=blocks")
         parts = [*layers, *_python_norms(model, set(layers))]
     else:
-        parts = [part for entry in target.entries or [model] for part in _traceable(entry, target)]
+        entries = target.entries or [model]
+        parts = list(dict.fromkeys(part for each in entries for part in _traceable(each, target)))
     _check_toolchain(setting, target.device)
     # Past this limit torch would run eagerly and only log it. Each part may need its own graphs.
     torch._dynamo.config.recompile_limit = max(
@@ -46,7 +47,7 @@ def apply(setting: Compile, target: Target) -> None:
 def _traceable(module: nn.Module, target: Target) -> Iterable[nn.Module]:
     if module is target.eager_part:
         return []
-    if target.eager_part in set(module.modules()):
+    if target.eager_part in set(module.modules()) or type(module).forward is nn.Module.forward:
         return parts_beside(module, target.eager_part)
     return [module]
 

@@ -48,10 +48,10 @@ def resolve_precision(precision: Precision, device: torch.device) -> Numerics:
     )
 
 
-def apply_precision(numerics: Numerics, target: Target) -> None:
+def apply_precision(numerics: Numerics, target: Target, *, casts_weights: bool = True) -> None:
     if target.device.type == "cuda":
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = numerics.tf32
-    if numerics.weights is not torch.float32:
+    if numerics.weights is not torch.float32 and casts_weights:
         _cast_weights(target.model, numerics.weights)
     if width := target.spec.precision.fp8_width:
         _use_float8(target.model, width, target.head)

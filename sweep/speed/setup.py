@@ -1,7 +1,7 @@
 """The optimizer's side of a training step, for the built-in loop and the user's own alike."""
 
+import warnings
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -41,13 +41,12 @@ class Setup:
         numerics: Numerics,
         *,
         device: torch.device,
-        groups: Iterable[dict[str, Any]] | None,
-        head: nn.Module | None,
+        optimizer: torch.optim.Optimizer,
     ) -> None:
         self.device = device
         self.batch_size, self.accumulation = spec.batch_size, spec.accumulation
         self.token_budget = spec.token_budget
-        self.optimizer = build_optimizer(spec.optimizer, model, groups, head)
+        self.optimizer = optimizer
         self.scheduler = build_scheduler(self.optimizer, spec.scheduler, spec.train.steps)
         self.scaler = torch.amp.GradScaler(device.type, enabled=numerics.compute is torch.float16)
         self._compute, self._clip = numerics.compute, spec.grad_clip
@@ -55,7 +54,9 @@ class Setup:
         self._trainable = [p for p in model.parameters() if p.requires_grad]
         self._graphs = spec.compile.wants_cuda_graphs and device.type == "cuda"
         # DDP's gradients are views of its buckets; dropping them would make a second set.
-        self._keep_gradients = self._graphs or spec.parallel.kind == "ddp"
+        self._keep_gradients = (
+            self._graphs or spec.speed["cuda_graph"] or spec.parallel.kind == "ddp"
+        )
         if self._graphs:
             # A graph overwrites its outputs at each replay, so gradients accumulate in ours.
             for parameter in self._trainable:
@@ -74,13 +75,16 @@ class Setup:
 
     def update(self) -> None:
         """Clip, step the optimizer and the scheduler, and clear the gradients."""
+        self._update_weights()
+        if self.scheduler is not None:
+            self.scheduler.step()
+
+    def _update_weights(self) -> None:
         if self._clip is not None:
             self.scaler.unscale_(self.optimizer)
             nn.utils.clip_grad_norm_(self._updated, self._clip)
         self.scaler.step(self.optimizer)
         self.scaler.update()
-        if self.scheduler is not None:
-            self.scheduler.step()
         if self._keep_gradients:
             torch._foreach_zero_([p.grad for p in self._trainable if p.grad is not None])
         else:
@@ -110,6 +114,12 @@ def set_up(
             "These settings were measured with model.quantize=nf4; load the model with "
             "transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type='nf4')."
         )
+    if spec.speed["cuda_graph"]:
+        warnings.warn(
+            "sweep.apply cannot record your loop, so cuda_graph=true is left out, and the promised "
+            "rate may not hold. Use `sweep train`, or tune with cuda_graph=false.",
+            stacklevel=3,
+        )
     automatic = "cuda" if torch.cuda.is_available() else "cpu"
     place = torch.device(device or (automatic if spec.device == "auto" else spec.device))
     numerics = resolve_precision(spec.precision, place)
@@ -125,4 +135,5 @@ def set_up(
     apply_precision(numerics, target)
     speed_up(target)
     groups = param_groups(model) if callable(param_groups) else param_groups
-    return Setup(model, spec, numerics, device=place, groups=groups, head=head)
+    optimizer = build_optimizer(spec.optimizer, model, groups, head)
+    return Setup(model, spec, numerics, device=place, optimizer=optimizer)

@@ -2,13 +2,18 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import MethodType
 from typing import Any
 
 from torch import nn
 
+from sweep.records.record import Facts
+
 Forward = Callable[..., Any]
+_LAYERS_FOR_A_GRAPH = 2  # with no more, compiling them apart saves little and loses much fusion
+# A head is small below this many outputs, unless it has this share of the parameters.
+_MANY_CLASSES, _LARGE_HEAD = 8192, 0.1
 
 
 def find_layers(model: nn.Module) -> list[nn.Module]:
@@ -24,7 +29,24 @@ def find_layers(model: nn.Module) -> list[nn.Module]:
     return [layer for child in children for layer in find_layers(child)]
 
 
-def module_kinds(model: nn.Module) -> tuple[str, ...]:
+def facts_of(model: nn.Module, layers: Sequence[nn.Module], head: nn.Module | None) -> Facts:
+    """What the model is made of."""
+    parameters = count_parameters(model)
+    graphs = len({(type(each), *(p.shape for p in each.parameters())) for each in layers})
+    return Facts(
+        parameters=parameters,
+        trainable_parameters=sum(p.numel() for p in model.parameters() if p.requires_grad),
+        has_layers=bool(layers),
+        layers_differ=graphs > 1 and len(layers) <= _LAYERS_FOR_A_GRAPH * graphs,
+        has_head=type(head) is nn.Linear,
+        small_head=isinstance(head, nn.Linear)
+        and head.out_features < _MANY_CLASSES
+        and head.weight.numel() < _LARGE_HEAD * parameters,
+        module_kinds=_module_kinds(model),
+    )
+
+
+def _module_kinds(model: nn.Module) -> tuple[str, ...]:
     """The names of torch.nn's classes that the model's modules are, or inherit from."""
     classes = {base for kind in set(map(type, model.modules())) for base in kind.__mro__}
     return tuple(sorted(cls.__name__ for cls in classes if getattr(nn, cls.__name__, None) is cls))

@@ -18,7 +18,7 @@ class Target:
     device: torch.device
     layers: Sequence[nn.Module]
     head: nn.Module | None
-    entries: Sequence[nn.Module] = ()  # the parts that are called, where `model` itself is not
+    entries: Sequence[nn.Module] = ()  # the parts that may be called; without any, `model`
     static: bool = False  # all batches have one shape
     facts: Facts | None = None  # known in a trial, where a setting without effect is refused
     eager_part: nn.Module | None = None  # a setting has made this unfit for the compiler
@@ -26,6 +26,7 @@ class Target:
     def needed_layers(self, setting: str) -> Sequence[nn.Module]:
         if not self.layers:
             raise Unsupported(
-                f"{setting} needs the model's repeated layers; name them in `layers`."
+                f"{setting} needs the model's repeated layers, and none were found; "
+                "name them in `layers`."
             )
         return self.layers

@@ -76,7 +76,9 @@ def describe(error: BaseException, phase: str) -> dict[str, Any]:
     """The record's fields for a trial that ended with `error`."""
     causes = _causes(error)
     if isinstance(error, BadInput | RunError):
-        return {"status": "error", "message": str(error), "bad_input": isinstance(error, BadInput)}
+        # A loader's worker puts its whole traceback before the message.
+        message = str(error).rpartition("errors.BadInput: ")[2].strip()
+        return {"status": "error", "message": message, "bad_input": isinstance(error, BadInput)}
     if isinstance(error, OverCap | Diverged | Stopped):
         return {"status": _STATUSES[type(error)], "message": str(error)}
     if memory := next(filter(_is_out_of_memory, causes), None):

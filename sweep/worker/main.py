@@ -1,12 +1,15 @@
 """A worker's whole life: one work order, and how it ended."""
 
+import os
 import traceback
 from typing import IO
 
 from sweep.base.errors import BadInput
+from sweep.base.host import only_gpus
 from sweep.data import scan
 from sweep.worker.channel import Channel
 from sweep.worker.drivers.loop.check import check_configs, longest_example
+from sweep.worker.drivers.loop.gradients import sketch_gradients
 from sweep.worker.drivers.loop.precompile import fill_compile_cache
 from sweep.worker.drivers.loop.real_run import train
 from sweep.worker.drivers.loop.trial import run_trial
@@ -19,6 +22,8 @@ from sweep.worker.order import WorkOrder
 def work(order: WorkOrder, stream: IO[str]) -> None:
     channel = Channel(stream)
     scan.listeners.append(lambda bar: channel.send(progress=bar))
+    if order.visible_gpus is not None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = only_gpus(order.visible_gpus)
     try:
         if order.kind == "probe":
             channel.send(machine=describe_machine())
@@ -31,6 +36,8 @@ def work(order: WorkOrder, stream: IO[str]) -> None:
             channel.send(longest=longest_example(order.configs[0]))
         elif order.kind == "compile":
             fill_compile_cache(order, channel)
+        elif order.kind in ("gradients", "noise"):
+            sketch_gradients(order, channel)
         elif order.kind == "trial":
             run_trial(order, channel)
         else:

@@ -20,12 +20,11 @@ class Nvml:
         except Exception:  # no package, no library, no driver or no permission
             return
 
-    def _ask(self, query: str, *, of_device: bool = True) -> Any:
+    def _ask(self, query: str) -> Any:
         if self._handle is None:
             return None
         try:
-            function = getattr(self._library, query)
-            return function(self._handle) if of_device else function()
+            return getattr(self._library, query)(self._handle)
         except (self._library.NVMLError, AttributeError):
             return None
 
@@ -46,11 +45,20 @@ class Nvml:
         return None if millijoules is None else millijoules / 1000
 
     def slowdowns(self) -> set[str]:
-        reasons = self._ask("nvmlDeviceGetCurrentClocksThrottleReasons") or 0
+        reasons = self._ask("nvmlDeviceGetCurrentClocksEventReasons")
+        if reasons is None:  # drivers before 535 have only the name that is now deprecated
+            reasons = self._ask("nvmlDeviceGetCurrentClocksThrottleReasons") or 0
         return {name for bit, name in _SLOWDOWNS.items() if reasons & bit}
 
-    def driver(self) -> str | None:
-        return self._ask("nvmlSystemGetDriverVersion", of_device=False)  # type: ignore[no-any-return, unused-ignore]
+
+def driver_version() -> str | None:
+    try:
+        import pynvml
+
+        pynvml.nvmlInit()
+        return str(pynvml.nvmlSystemGetDriverVersion())
+    except Exception:  # no package, no library, no driver or no permission
+        return None
 
 
 def every_gpu() -> dict[str, Usage]:

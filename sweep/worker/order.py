@@ -9,15 +9,19 @@ class WorkOrder:
     # probe: describe the machine. check: what needs the model, before any trial.
     # lengths: find the longest example.
     # compile: fill the compile cache. trial: measure. train: the real run.
-    # gradients: a script's first loss and gradients. noise: the same from weights that are
+    # gradients: the first step's loss and gradients. noise: the same from weights that are
     # changed by as much as rounding would.
     kind: Literal["probe", "check", "lengths", "compile", "trial", "train", "gradients", "noise"]
     configs: tuple[dict[str, Any], ...] = ()  # one, except for `check`
     device: str = "cpu"
+    # The only GPUs to show the worker, by their indices. `device` counts among them. None: all.
+    visible_gpus: tuple[int, ...] | None = None
     rank: int = 0
     local_ranks: int = 1  # how many ranks share this machine
+    on_one_machine: bool = True
     rendezvous: str | None = None  # torch.distributed's init_method
     stop_below: float | None = None  # one block suffices if throughput is under this
+    draws_random_numbers: bool = False  # for `gradients`: the untouched model did so
     trace_path: str | None = None
     folder: str | None = None  # the run folder, for `train`
     scratch: str | None = None  # a folder that the launcher removes after the attempt

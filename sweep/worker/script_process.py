@@ -6,6 +6,7 @@ import signal
 from pathlib import Path
 from typing import Any
 
+from sweep.base.host import only_gpus
 from sweep.catalog.spec import TrialSpec
 from sweep.worker.order import WorkOrder
 
@@ -27,8 +28,7 @@ def environment(order: WorkOrder, spec: TrialSpec, gpus_before: dict[str, Any]) 
     if spec.device == "cpu":
         variables["CUDA_VISIBLE_DEVICES"] = ""
     elif ":" in spec.device:
-        index, visible = spec.device.partition(":")[2], os.environ.get("CUDA_VISIBLE_DEVICES")
-        variables["CUDA_VISIBLE_DEVICES"] = visible.split(",")[int(index)] if visible else index
+        variables["CUDA_VISIBLE_DEVICES"] = only_gpus([int(spec.device.partition(":")[2])])
     return dict(os.environ) | variables
 
 

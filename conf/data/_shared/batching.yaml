@@ -5,3 +5,4 @@ pad_multiple: 8     # padded lengths are rounded up to this, which bounds the nu
 max_items: 1024     # most examples in a micro-batch under token_budget
 workers: 0          # DataLoader processes
 pin_memory: true    # on a GPU
+prefetch: 2         # micro-batches that each worker prepares ahead

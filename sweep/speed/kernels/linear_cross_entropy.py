@@ -6,6 +6,7 @@ products follow. So nothing is computed twice, and only one chunk of logits ever
 
 import functools
 import importlib.util
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -28,6 +29,7 @@ _HOPPER = (9, 0)  # the compute capability of the H100 and its kin
 # Hopper's copy engine needs every row to begin at a multiple of 16 bytes, or 8 values of bf16.
 _COPY_ALIGNMENT_BYTES = 16
 _COPY_ALIGNMENT_VALUES = 8
+_REFUSED: set[Callable[..., Tensor]] = set()  # the kernels that this card cannot run
 
 
 def linear_cross_entropy(
@@ -78,24 +80,26 @@ class _Fused(torch.autograd.Function):
         for start in range(0, rows, size):
             part = slice(start, start + size)
             logits, scaled = buffer[: min(size, rows - start)], inputs[part]
-            if project:
-                scaled = project(
-                    inputs[part],
-                    matrix,
-                    target[part],
-                    gradients=logits,
-                    losses=losses[part],
-                    scales=scales[part],
-                    classes=classes,
-                    ignore_index=ignore_index,
-                )
+            projected = _unless_refused(
+                project,
+                inputs[part],
+                matrix,
+                target[part],
+                gradients=logits,
+                losses=losses[part],
+                scales=scales[part],
+                classes=classes,
+                ignore_index=ignore_index,
+            )
+            if projected is not None:
+                scaled = projected
             else:
                 torch.mm(inputs[part], matrix.T, out=logits)
                 if shift is not None:
                     logits += shift
-                _row_kernel(hidden.is_cuda)(
-                    logits, target[part], losses[part], classes, ignore_index, ctx.gain
-                )
+                row = logits, target[part], losses[part], classes, ignore_index, ctx.gain
+                if _unless_refused(_row_kernel(hidden.is_cuda), *row) is None:
+                    _losses_and_gradients(*row)
             if to_hidden is not None:
                 torch.mm(logits, matrix, out=to_hidden[part])
             if needed[1]:
@@ -130,11 +134,34 @@ def _chunk_rows(rows: int, row_bytes: int, device_type: str) -> int:
 def _add_product(total: Tensor | None, left: Tensor, right: Tensor, wide: torch.dtype) -> Tensor:
     """`total + left @ right`, summed in full precision."""
     if left.is_cuda and left.dtype is not wide:
-        if total is None:
-            return torch.mm(left, right, out_dtype=wide)
-        return torch.addmm(total, left, right, out_dtype=wide, out=total)
+        result = _unless_refused(_add_narrow_product, total, left, right, wide)
+        if result is not None:
+            return result
     left, right = left.to(wide), right.to(wide)
     return left @ right if total is None else total.addmm_(left, right)
+
+
+def _add_narrow_product(total: Tensor | None, left: Tensor, right: Tensor, wide: Any) -> Tensor:
+    if total is None:
+        return torch.mm(left, right, out_dtype=wide)
+    return torch.addmm(total, left, right, out_dtype=wide, out=total)
+
+
+def _unless_refused(
+    kernel: Callable[..., Tensor] | None, *args: Any, **kwargs: Any
+) -> Tensor | None:
+    """None where the card cannot compile or launch the kernel. That shows before it writes."""
+    if kernel is None or kernel in _REFUSED:
+        return None
+    try:
+        return kernel(*args, **kwargs)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # Triton's errors share no base class with torch's
+        _REFUSED.add(kernel)
+        message = f"The fused loss takes its general path, which is slower, because of {error!r}."
+        warnings.warn(message, stacklevel=1)
+        return None
 
 
 def _exponentiating_projection(inputs: Tensor, matrix: Tensor) -> Callable[..., Tensor] | None:
@@ -163,12 +190,12 @@ def _exponentiating_projection(inputs: Tensor, matrix: Tensor) -> Callable[..., 
 
 
 @functools.cache
-def _row_kernel(on_gpu: bool) -> Callable[..., None]:
+def _row_kernel(on_gpu: bool) -> Callable[..., Tensor] | None:
     if on_gpu and importlib.util.find_spec("triton"):
         from sweep.speed.kernels.triton_cross_entropy import losses_and_gradients
 
         return losses_and_gradients
-    return _losses_and_gradients
+    return None
 
 
 def _losses_and_gradients(

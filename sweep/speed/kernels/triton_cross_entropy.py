@@ -1,9 +1,11 @@
 """Cross-entropy and its gradient in one GPU kernel. Import this only where Triton is installed."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+_MOST_THREADS = 1024  # in one program, on NVIDIA's and AMD's cards
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
@@ -57,13 +59,15 @@ def _kernel(
 
 def losses_and_gradients(
     logits: Tensor, target: Tensor, losses: Tensor, classes: int, ignore_index: int, gain: float
-) -> None:
-    """Fill `losses`, and overwrite `logits` by `gain` times the summed loss's gradient."""
+) -> Tensor:
+    """Fill and give `losses`, and overwrite `logits` by `gain` times the summed loss's gradient."""
     rows, width = logits.shape
     # The quickest on an H100 for vocabularies of 128,256, of 32,000 and of 50,304.
     block, warps = (32768, 32) if width > 2**16 else (16384 if width <= 2**15 else 8192, 16)
     block = min(block, triton.next_power_of_2(width))
-    warps = min(warps, max(1, block // 512))
+    warp_threads = torch.cuda.get_device_properties(logits.device).warp_size  # 64 on ROCm
+    warps = min(warps, max(1, block // 512), _MOST_THREADS // warp_threads)
     _kernel[(rows,)](
         logits, target, losses, gain, ignore_index, classes, width, block, num_warps=warps
     )
+    return losses

@@ -3,17 +3,18 @@
 import contextlib
 import dataclasses
 import gc
+import itertools
 import os
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
-from sweep.base.host_memory import host_memory
+from sweep.base.host import host_memory
 from sweep.base.sizes import describe_need, format_size, parse_size
 from sweep.catalog.spec import TrialSpec
 from sweep.records.record import Memory
@@ -52,6 +53,8 @@ class Meter:
     nvml: Nvml | None = None
     # Whether it sees every step unasked and stops it at the cap, as a GPU's allocator does.
     always_on = False
+    # Live tensors at each change during the latest `watch`: nanoseconds and bytes. On a CPU only.
+    curve: Sequence[tuple[int, int]] = ()
 
     def __init__(self, limits: Memory) -> None:
         self.limits = limits
@@ -97,11 +100,14 @@ class GpuMeter(Meter):
         usage_before: Mapping[str, Usage] | None = None,
     ) -> None:
         self._device, self._channel = device, channel
-        uuid = str(torch.cuda.get_device_properties(device).uuid)
+        card = torch.cuda.get_device_properties(device)
+        uuid, self._shares_host_memory = str(card.uuid), bool(card.is_integrated)
         self.nvml = Nvml(uuid)
         before, self._used_before = (usage_before or {}).get(uuid) or self.nvml.usage()
         torch.cuda.set_device(device)
         free, self._total = torch.cuda.mem_get_info(device)
+        if self._shares_host_memory:  # CUDA counts the page cache as used, though it gives way
+            free = host_memory()[1]
         now = self.nvml.process_bytes() or {}
         new = now.keys() - set(before)
         # In a container NVML may give the host's process ids. Ours is then the one that is new.
@@ -109,7 +115,12 @@ class GpuMeter(Meter):
         if self._pid not in now:
             self._pid = new.pop() if len(new) == 1 else None
         self._context = self._reserved = self._allocated = self._forgiven_retries = 0
-        if self._used_before is None:
+        if self._shares_host_memory and not now.get(self._pid or -1):
+            channel.warn(
+                "no_nvml",
+                "NVML does not report this GPU's memory, so the peak leaves out the CUDA context.",
+            )
+        elif self._used_before is None and not self._shares_host_memory:
             channel.warn(
                 "no_nvml",
                 "NVML is not available, so other processes' memory on this GPU counts as this "
@@ -121,6 +132,8 @@ class GpuMeter(Meter):
     def _process_bytes(self) -> int:
         if own := (self.nvml.process_bytes() or {}).get(self._pid or -1):
             return own
+        if self._shares_host_memory:  # the device's use would include every other program's
+            return torch.cuda.memory_reserved(self._device)
         if self._used_before is not None and (used := self.nvml.used_bytes()):
             return used - self._used_before
         return self._total - torch.cuda.mem_get_info(self._device)[0]
@@ -229,10 +242,10 @@ class CpuMeter(Meter):
                 end.detach()
         results: Any = profiler.profiler.kineto_results
         changes += [(e.start_ns(), e.nbytes()) for e in results.events() if e.name() == "[memory]"]
-        level = peak = 0
-        for _, size in sorted(changes, key=lambda change: change[0]):
-            level += size
-            peak = max(peak, level)
+        changes.sort(key=lambda change: change[0])
+        levels = itertools.accumulate((size for _, size in changes), initial=held)
+        self.curve = list(zip([0, *(moment for moment, _ in changes)], levels, strict=True))
+        peak = max(level for _, level in self.curve) - held
         self._transient = max(self._transient, peak)
         self._latest_peak = held + peak
 

@@ -13,7 +13,15 @@ from sweep.catalog.spec import Measure
 from sweep.records.record import Block
 from sweep.worker.channel import Channel
 from sweep.worker.measure.memory import Meter
-from sweep.worker.measure.timing import Schedule, Timed, drift, time_blocks, warm_up
+from sweep.worker.measure.timing import (
+    Schedule,
+    Timed,
+    after_untimed,
+    drift,
+    time_blocks,
+    unevenness,
+    warm_up,
+)
 from sweep.worker.ranks import Ranks
 
 _GROWTH_READINGS = 3  # fewer readings cannot show that memory grows steadily
@@ -26,6 +34,7 @@ class Observer:
     Attributes:
         steps_wanted: The length of the next block. It is 0 once enough has been seen.
         is_timing: Whether warm-up is over.
+        catch_up_steps: The steps to run untimed after each reading of the memory.
         blocks: The timed blocks so far.
         held_bytes: The memory that was held before the first timed block, and after each.
     """
@@ -38,9 +47,16 @@ class Observer:
         channel: Channel,
         *,
         period: int = 1,
+        prefetched_steps: int = 0,
         stop_below: float | None = None,
     ) -> None:
-        """Every block is a multiple of `period` steps. Under `stop_below`, one block is enough."""
+        """Every block is a multiple of `period` steps. Under `stop_below`, one block is enough.
+
+        A loader's workers may have `prefetched_steps` ready, which would flatter a block.
+        """
+        self._prefetched = period * math.ceil(prefetched_steps / period)
+        # Reading a CPU's memory is slow enough for them to get ahead again.
+        self.catch_up_steps = 0 if meter.always_on else self._prefetched
         self._meter, self._ranks, self._channel = meter, ranks, channel
         self._stop_below = stop_below
         self._slowdowns: set[str] = set()
@@ -65,9 +81,8 @@ class Observer:
         self.is_timing = True
         joules, start = self._joules(), time.perf_counter()
         self.held_bytes.append(self._meter.held_bytes())
-        self.blocks, clean = yield from time_blocks(
-            measure, period, seconds_per_step, after_block=self._after_block
-        )
+        timing = time_blocks(measure, period, seconds_per_step, after_block=self._after_block)
+        self.blocks, clean = yield from after_untimed(timing, self._prefetched, self.catch_up_steps)
         seconds = time.perf_counter() - start
         watts = math.nan
         if clean and seconds >= _LEAST_ENERGY_SECONDS:
@@ -102,6 +117,12 @@ class Observer:
                 "drift",
                 f"Step time drifted by {change:+.0%} while it was timed; raise measure.seconds "
                 "or measure.warmup_steps, and check that the machine is idle.",
+            )
+        elif factor := unevenness(self.blocks):
+            channel.warn(
+                "uneven",
+                f"Steps took {factor:.1f} times as long in one block as in another, so this figure "
+                "is unsure; raise measure.seconds, and check that the machine is idle.",
             )
         if self._slowdowns:
             causes = " and ".join(sorted(self._slowdowns))

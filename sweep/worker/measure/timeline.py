@@ -85,7 +85,8 @@ def profiler_for(device: torch.device) -> profile:
     return profile(activities=[ProfilerActivity.CPU, *on_gpu])
 
 
-def top_kernels(profiler: profile, device: torch.device) -> list[Kernel]:
+def top_kernels(profiler: profile, device: torch.device) -> dict[str, Any]:
+    """The keys are a record's fields."""
     on_gpu = device.type == "cuda"
     kernels = [
         Kernel(
@@ -96,4 +97,7 @@ def top_kernels(profiler: profile, device: torch.device) -> list[Kernel]:
         for event in profiler.key_averages()
         if not event.is_user_annotation and (event.device_type == DeviceType.CUDA) == on_gpu
     ]
-    return sorted(kernels, key=lambda kernel: -kernel.seconds)[:_TOP_KERNELS]
+    return {
+        "kernels": sorted(kernels, key=lambda kernel: -kernel.seconds)[:_TOP_KERNELS],
+        "kernel_seconds": sum(kernel.seconds for kernel in kernels),
+    }

@@ -4,15 +4,17 @@ import dataclasses
 import math
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from sweep.catalog.spec import Measure
 from sweep.records.record import Block
 
 _SETTLED = 0.03  # warm-up is over when two windows in a row agree this well
+_LONG_WINDOW = 1 / 3  # of `settle_seconds`; one window this long outlasts a slow start by itself
 _MARGIN = 1.1  # aim a little past the least block time, so that few blocks fall short
 # A model that never stops compiling must not hold its trial up for ever.
 _MOST_EXCUSED_WINDOWS, _MOST_RESTARTS = 30, 5
+_UNEVEN = 1.25  # the slowest block's step time over the fastest's, beyond ordinary noise
 _DRIFT = 0.05  # a smaller change from the first block to the last is ordinary noise
 
 
@@ -52,7 +54,8 @@ def warm_up(measure: Measure, period: int) -> Schedule[float | None]:
             continue
         spent += timed.block.seconds
         has_time_for_another = spent + timed.block.seconds <= measure.settle_seconds
-        if abs(current / previous - 1) <= _SETTLED or not has_time_for_another:
+        is_long = timed.block.seconds >= _LONG_WINDOW * measure.settle_seconds
+        if abs(current / previous - 1) <= _SETTLED or is_long or not has_time_for_another:
             return current
         steps, previous = _steps_for(measure.block_seconds / 2, current, period), current
 
@@ -110,3 +113,22 @@ def drift(blocks: list[Block]) -> float:
         return 0.0
     change = times[-1] / times[0] - 1
     return change if abs(change) > _DRIFT else 0.0
+
+
+def unevenness(blocks: list[Block]) -> float:
+    """The slowest block's step time over the fastest's, if that is large. Else 0."""
+    times = [_per_step(block) for block in blocks]
+    return max(times) / min(times) if max(times) > _UNEVEN * min(times) else 0.0
+
+
+def after_untimed(schedule: Schedule[T], first: int, later: int) -> Schedule[T]:
+    """`schedule`, with untimed steps before its first block and before each later one."""
+    wanted, untimed = next(schedule), first
+    while True:
+        if untimed:
+            yield untimed
+        timed, untimed = (yield wanted), later
+        try:
+            wanted = schedule.send(timed)
+        except StopIteration as end:
+            return cast(T, end.value)

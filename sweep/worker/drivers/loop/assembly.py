@@ -8,31 +8,24 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
 
 from sweep.base.errors import BadInput
-from sweep.base.fingerprint import fingerprint
 from sweep.catalog.spec import TrialSpec, parse_spec
 from sweep.models.built import Built
+from sweep.models.in_parts import is_sharded
 from sweep.models.load import load_workload
 from sweep.records.record import Facts
-from sweep.speed.allocator import environment_asks_for_expandable
 from sweep.speed.applying import prepare_process, speed_up
-from sweep.speed.attention import uses_attention
+from sweep.speed.optimizer import build_optimizer
 from sweep.speed.precision import Numerics, apply_precision, resolve_precision
 from sweep.speed.setup import Setup
-from sweep.speed.structure import count_parameters, module_kinds
 from sweep.speed.target import Target
 from sweep.worker.channel import Channel
-from sweep.worker.drivers.loop.feed import (
-    Feed,
-    Loaded,
-    Place,
-    PooledFeed,
-    make_feed,
-    seed_everything,
-)
+from sweep.worker.drivers.loop.facts import about, target_of, warn_about
+from sweep.worker.drivers.loop.feed import Loaded, Place, seed_everything
+from sweep.worker.drivers.loop.feeds import Feed, make_feed
 from sweep.worker.drivers.loop.parallel import Caller, distribute
+from sweep.worker.drivers.loop.replay import ReplayedStep, check_replay
 from sweep.worker.drivers.loop.step import Step, named
 from sweep.worker.environment import describe_environment
 from sweep.worker.measure.footprint import state_sizes
@@ -48,14 +41,14 @@ class Assembly:
     built: Built
     target: Target
     caller: Caller
-    step: Step
+    step: Step | ReplayedStep
     feed: Feed
     place: Place
     numerics: Numerics
     meter: Meter
     ranks: Ranks
     channel: Channel
-    files: dict[str, str]  # the user's code and data, as they were when they were loaded
+    facts: Facts
 
     def synchronize(self) -> None:
         synchronize(self.place.device)
@@ -129,68 +122,60 @@ def assemble(order: WorkOrder, channel: Channel) -> Assembly:
             "emulated_precision",
             f"This CPU emulates {spec.precision.compute}, which is slow; fp32 is native.",
         )
+    _configure_compiler(spec, device, fills_cache=order.kind == "compile")
     prepare_process(spec, device)
     meter = GpuMeter(spec, device, channel) if device.type == "cuda" else CpuMeter(spec, channel)
     if meter.always_on:
         meter.enforce("start")
     channel.send(memory=meter.limits)
     ranks = join_ranks(order, spec, device)
-    _configure_compiler(spec, device)
 
-    # A sharded model may not fit on one device, so it is built on the host.
-    sharded = spec.parallel.kind == "fsdp" and ranks.size > 1
     seed_everything(spec.seed)
-    home = torch.device("cpu") if sharded else device
-    built = load_workload(
-        spec, home, hold_out=order.kind == "train" and bool(spec.train.eval_every)
-    )
-    workload, layers = built.workload, list(built.workload.layers or ())
+    holds_out = order.kind == "train" and bool(spec.train.eval_every)
+    built = load_workload(spec, device, hold_out=holds_out)
+    workload = built.workload
     float_type = None if numerics.weights is torch.float32 else numerics.weights
     place = Place(device=device, float_type=float_type, rank=ranks.rank, mean_over_ranks=ranks.mean)
-    feed = make_feed(built, spec, place)
+    feed = make_feed(built, spec, place, may_pool=order.kind not in ("gradients", "noise"))
     if order.kind == "train" and spec.train.tokens:
         spec = _with_token_target(spec, feed, ranks)
     if order.kind == "train" and spec.train.epochs:
         spec = _with_epochs(spec, built, feed)
-    facts = _facts(built, feed)
-    channel.send(facts=facts, environment=describe_environment(device))
-    _warn_about(built, spec, channel)
-    if isinstance(feed, PooledFeed) and not feed.shows_size:
-        channel.warn(
-            "batch_size_ignored",
-            f"No tensor from batch({spec.batch_size}) has {spec.batch_size} rows. Throughput "
-            "counts that many samples; check that `batch` uses its size.",
-        )
+    target = target_of(built, spec, feed, device)
+    channel.send(facts=target.facts, environment=describe_environment(device))
+    warn_about(built, spec, feed, channel)
+    if spec.speed["cuda_graph"]:
+        check_replay(spec, device, feed.varied)
 
-    caller = Caller(workload.model).to(home)
+    caller = Caller(workload.model)
+    if not is_sharded(spec):  # a sharded model may not fit, so its parts move one by one
+        caller.to(device)
     groups = _groups(built)
-    target = Target(
-        model=workload.model,
-        spec=spec,
-        device=device,
-        layers=layers,
-        head=workload.head,
-        static=feed.static,
-        facts=facts,
-    )
-    apply_precision(numerics, target)
+    apply_precision(numerics, target, casts_weights=built.fill is None)
     speed_up(target)
-    root, groups = distribute(caller, spec, device, layers, groups)
-    setup = Setup(caller, spec, numerics, device=device, groups=groups, head=workload.head)
+    root, gradient_sync, groups = distribute(caller, spec, built, device, numerics.compute, groups)
+    optimizer = _optimizer(spec, target, built, groups)
+    assert target.facts is not None
+    facts = target.facts
+    if workload.optimizer:
+        facts = dataclasses.replace(facts, own_optimizer=type(optimizer).__name__)
+    channel.send(facts=facts, about=about(built, optimizer, numerics))
+    setup = Setup(caller, spec, numerics, device=device, optimizer=optimizer)
+    step = Step(root, workload.loss, setup, gradient_sync)
     seed_everything(spec.seed, ranks.rank, 1, 1)  # dropout differs between ranks
     return Assembly(
         spec=spec,
         built=built,
         target=target,
         caller=caller,
-        step=Step(root, workload.loss, setup),
+        step=ReplayedStep(step) if spec.speed["cuda_graph"] else step,
         feed=feed,
         place=place,
         numerics=numerics,
         meter=meter,
         ranks=ranks,
         channel=channel,
-        files=facts.source_files,
+        facts=facts,
     )
 
 
@@ -211,16 +196,19 @@ def _with_token_target(spec: TrialSpec, feed: Feed, ranks: Ranks) -> TrialSpec:
 
 def _with_epochs(spec: TrialSpec, built: Built, feed: Feed) -> TrialSpec:
     if built.examples is None or built.examples.synthetic:
-        raise BadInput("train.epochs needs a data file or a Workload.dataset; use train.steps.")
+        raise BadInput(
+            "train.epochs needs a data file or a Workload.dataset with indices; use train.steps."
+        )
     samples = (spec.train.epochs or 0) * len(built.examples.dataset)
     steps = math.ceil(round(samples, 6) / feed.samples_per_step)
     return dataclasses.replace(spec, train=dataclasses.replace(spec.train, steps=steps))
 
 
-def _configure_compiler(spec: TrialSpec, device: torch.device) -> None:
+def _configure_compiler(spec: TrialSpec, device: torch.device, fills_cache: bool) -> None:
     torch._dynamo.config.suppress_errors = False
     torch._dynamo.config.fail_on_recompile_limit_hit = spec.compile.enabled
-    compile_in_this_process(spec.compile, device)
+    if not fills_cache:
+        compile_in_this_process(spec.compile, device)
 
 
 def _groups(built: Built) -> Iterable[dict[str, Any]] | None:
@@ -236,49 +224,12 @@ def _groups(built: Built) -> Iterable[dict[str, Any]] | None:
     ]
 
 
-def _facts(built: Built, feed: Feed) -> Facts:
-    workload, examples = built.workload, built.examples
-    parameters = list(workload.model.parameters())
-    lengths = examples.lengths if examples else None
-    epoch = examples if examples and not examples.synthetic else None
-    tokens = epoch.real_tokens() if epoch and not workload.tokens else None
-    return Facts(
-        parameters=count_parameters(workload.model),
-        trainable_parameters=sum(p.numel() for p in parameters if p.requires_grad),
-        seq_len=built.seq_len,
-        passes=workload.passes,
-        samples_per_step=feed.samples_per_step,
-        longest_example=None if lengths is None else int(lengths.max()),
-        epoch_samples=len(epoch.dataset) if epoch else None,
-        epoch_tokens=None if tokens is None else int(tokens.sum()),
-        truncated_examples=examples.truncated if examples else 0,
-        varied_shapes=feed.varied,
-        has_layers=bool(workload.layers),
-        has_head=type(workload.head) is nn.Linear,
-        has_attention=uses_attention(workload.model, built.files),
-        has_param_groups=workload.param_groups is not None,
-        module_kinds=module_kinds(workload.model),
-        source_files={path: fingerprint(path) for path in built.files},
-    )
-
-
-def _warn_about(built: Built, spec: TrialSpec, channel: Channel) -> None:
-    for name, message in built.warnings.items():
-        channel.warn(name, message)
-    modules = built.workload.model.modules()
-    if any(isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training for m in modules):
-        channel.warn(
-            "batch_norm",
-            "The model has BatchNorm, which sees one micro-batch at a time, so another "
-            "batch_size changes the maths; fix batch_size if that matters.",
-        )
-    if spec.speed["allocator"] == "default" and environment_asks_for_expandable():
-        channel.warn(
-            "unused_setting",
-            "allocator=default runs with expandable segments, because PYTORCH_ALLOC_CONF or "
-            "PYTORCH_CUDA_ALLOC_CONF asks for them; unset it to compare the two.",
-        )
-    if built.examples is None and spec.data.workers:
-        channel.warn(
-            "unused_setting", "data.workers has no effect, because the workload has no dataset."
-        )
+def _optimizer(
+    spec: TrialSpec, target: Target, built: Built, groups: Iterable[dict[str, Any]] | None
+) -> torch.optim.Optimizer:
+    if built.workload.optimizer is None:
+        return build_optimizer(spec.optimizer, target.model, groups, target.head)
+    optimizer = built.workload.optimizer(target.model)
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise BadInput(f"Workload.optimizer must give one torch optimizer, not {type(optimizer)}.")
+    return optimizer

@@ -14,7 +14,7 @@ from sweep.models.custom import bind_factory
 from sweep.models.load import load_workload
 from sweep.speed.compile import inductor_options
 from sweep.speed.optimizer import optimizer_class
-from sweep.worker.drivers.loop.feed import make_planner
+from sweep.worker.drivers.loop.feeds import make_planner
 
 
 def check_configs(configs: tuple[dict[str, Any], ...]) -> None:

@@ -16,6 +16,7 @@ from sweep.base.errors import BadInput
 from sweep.base.files import writing
 from sweep.records.record import FORMAT_VERSION, without_version
 from sweep.worker.drivers.loop.assembly import Assembly
+from sweep.worker.measure.sketch import local_part
 
 _SUMMED_VALUES = 4096  # enough to tell another model, and few enough that fp32 holds the sum
 
@@ -53,7 +54,11 @@ def save_checkpoint(assembly: Assembly, folder: Path, position: dict[str, int]) 
         _save(own, draft / f"rank-{ranks.rank}.pt")
         ranks.barrier()
         if ranks.rank == 0:
-            state = {"format_version": FORMAT_VERSION, **position, "files": assembly.files}
+            state = {
+                "format_version": FORMAT_VERSION,
+                **position,
+                "files": assembly.facts.source_files,
+            }
             _save(json.dumps(state), draft / "state.json")
             draft.rename(final)
             for old in saved_checkpoints(folder)[: -assembly.spec.train.keep_checkpoints]:
@@ -66,8 +71,8 @@ def _frozen_sums(assembly: Assembly) -> torch.Tensor:
     sums = []
     for weight in assembly.caller.parameters():
         if assembly.built.base_parameters and not weight.requires_grad:
-            local = weight.to_local() if hasattr(weight, "to_local") else weight.data
-            sums.append(int(local.flatten()[:_SUMMED_VALUES].view(torch.uint8).sum()))
+            first = local_part(weight.data).flatten()[:_SUMMED_VALUES]
+            sums.append(int(first.view(torch.uint8).sum()))
     return torch.tensor(sums, dtype=torch.float32)
 
 
@@ -90,7 +95,7 @@ def load_checkpoint(assembly: Assembly, path: Path) -> dict[str, int]:
     try:
         position = without_version(json.loads((path / "state.json").read_text()), str(path))
         for name, version in position.pop("files").items():
-            if assembly.files.get(name, version) != version:
+            if assembly.facts.source_files.get(name, version) != version:
                 raise BadInput(f"{name} has changed since {path}; undo that, or use another `out`.")
         with warnings.catch_warnings(action="ignore"):
             own = torch.load(path / f"rank-{assembly.ranks.rank}.pt", "cpu", weights_only=True)

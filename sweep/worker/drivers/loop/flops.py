@@ -16,16 +16,28 @@ from sweep.worker.drivers.loop.step import named
 
 Shape = Sequence[int]
 _PRODUCT = re.compile(r"mm\b|convolution|attention|rnn|lstm|gru|trilinear")
-# Dense TFLOP/s from NVIDIA's data sheets: 16-bit, TF32 and fp32. A name must match whole.
+# Dense TFLOP/s from the makers' data sheets: 16-bit, TF32 and fp32. A name must match whole.
 _PEAKS = {
-    r"H100 (80GB HBM3|SXM5?( 80GB)?)|H200": (989.4, 494.7, 66.9),
-    r"H100 PCIe": (756.5, 378.0, 51.2),
+    r"B200": (2250.0, 1125.0, 75.0),
+    r"H100 (80GB HBM3|SXM5?( 80GB)?)|H200|H800|GH200( .+)?": (989.4, 494.7, 66.9),
+    r"H100 PCIe|H800 PCIe": (756.5, 378.0, 51.2),
+    r"H20(-3e)?": (148.0, 74.0, 44.0),
     r"H100 NVL|H200 NVL": (835.5, 417.5, 60.0),
     r"A100[- ](SXM4-[48]0GB|PCIE-40GB|80GB PCIe)": (312.0, 156.0, 19.5),
     r"L40S": (362.05, 183.0, 91.6),
     r"L4": (121.0, 60.0, 30.3),
+    r"A10": (125.0, 62.5, 31.2),
+    r"A10G": (70.0, 35.0, 35.0),
+    r"A40": (149.7, 74.8, 37.4),
+    r"RTX A6000": (154.8, 77.4, 38.7),
     r"T4": (65.0, None, 8.1),
     r"V100-SXM2-(16|32)GB": (125.0, None, 15.7),
+    r"V100-PCIE-(16|32)GB": (112.0, None, 14.0),
+    # Training sums in fp32, which halves a GeForce card's 16-bit peak.
+    r"GeForce RTX 3090": (71.0, 35.6, 35.6),
+    r"GeForce RTX 4090": (165.2, 82.6, 82.6),
+    r"GeForce RTX 5090": (209.5, 104.8, 104.8),
+    r"AMD Instinct MI300X( OAM| VF)?": (1307.4, 653.7, 163.4),
 }
 
 

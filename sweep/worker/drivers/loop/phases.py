@@ -3,17 +3,20 @@
 from collections.abc import Iterator
 from typing import Any
 
-from sweep.records.record import Kernel
 from sweep.worker.drivers.loop.assembly import Assembly
 from sweep.worker.drivers.loop.feed import Micro, shortened
+from sweep.worker.drivers.loop.feeds import PooledFeed
 from sweep.worker.drivers.loop.runner import Runner
-from sweep.worker.measure.timeline import Timeline, profiler_for, top_kernels
+from sweep.worker.measure.modules import ModuleCosts
+from sweep.worker.measure.step_memory import MemoryTimeline
+from sweep.worker.measure.timeline import profiler_for, top_kernels
 
+_PHASED_MICRO_BATCHES = 16
 _PROFILED_MICRO_BATCHES = 8  # keeps a trace small enough to open
 
 
 def time_phases(assembly: Assembly, micros: Iterator[Micro], steps: int) -> dict[str, Any]:
-    timeline, model = Timeline(assembly.place.device), assembly.built.workload.model
+    timeline, model = MemoryTimeline(assembly.place.device), assembly.built.workload.model
 
     def mark(phase: str) -> None:
         timeline.mark(phase)
@@ -28,8 +31,11 @@ def time_phases(assembly: Assembly, micros: Iterator[Micro], steps: int) -> dict
         hooks.append(model.register_forward_hook(switch(("model",), "loss")))
     assembly.synchronize()
     assembly.ranks.barrier()
+    # Batches that stay on the device are all alike, so a few stand for a long step.
+    count, real = _PHASED_MICRO_BATCHES, assembly.spec.accumulation or 1
+    is_cut = isinstance(assembly.feed, PooledFeed) and assembly.feed.static and real > count
     for _ in range(steps):
-        assembly.step(micros, mark)
+        assembly.step(shortened(assembly.feed.steps(), count) if is_cut else micros, mark)
     mark("phases")
     assembly.synchronize()
     for hook in hooks:
@@ -38,17 +44,26 @@ def time_phases(assembly: Assembly, micros: Iterator[Micro], steps: int) -> dict
     if "model" in timeline.names:  # what the forward phase does outside the model is the loss
         renamed = {"forward": "loss", "model": "forward"}
         timeline.names = [renamed.get(name, name) for name in timeline.names]
+    if assembly.meter.always_on and not assembly.spec.replays:
+        assembly.channel.send(step_memory=timeline.step_memory())
+    phases = timeline.by_phase(steps)
+    if is_cut:
+        phases = {k: v if k == "optimizer" else v * real / count for k, v in phases.items()}
     # Ranks wait for each other in the backward pass, so the one that waits least tells most.
-    every = assembly.ranks.gather(timeline.by_phase(steps))
+    every = assembly.ranks.gather(phases)
     slowest = min(every, key=lambda phases: phases["backward"])
     return {"phase_seconds": slowest, "host_share": host_share}
 
 
 def profile_step(
     assembly: Assembly, runner: Runner, micros: Iterator[Micro], trace_path: str | None
-) -> list[Kernel]:
+) -> dict[str, Any]:
     with profiler_for(assembly.place.device) as profiler:
         runner.block(shortened(micros, _PROFILED_MICRO_BATCHES), 1)
     if trace_path and assembly.ranks.rank == 0:
         profiler.export_chrome_trace(trace_path)
-    return top_kernels(profiler, assembly.place.device)
+    costs = ModuleCosts(assembly.target.model, assembly.target.layers, assembly.place.device)
+    if assembly.spec.compile.scope != "model" and not assembly.spec.replays:
+        with costs.watching():
+            runner.block(shortened(micros, _PROFILED_MICRO_BATCHES), 1)
+    return {**top_kernels(profiler, assembly.place.device), "modules": costs.costs()}

@@ -1,11 +1,13 @@
 """Fill the compile cache with as little memory as possible, so that several jobs fit at once."""
 
 import contextlib
+import os
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from sweep.base.host import host_cores
 from sweep.worker.channel import Channel
 from sweep.worker.drivers.loop.assembly import assemble
 from sweep.worker.drivers.loop.feed import shortened
@@ -13,10 +15,13 @@ from sweep.worker.drivers.loop.runner import Runner
 from sweep.worker.measure.stopwatch import cache_was_cold
 from sweep.worker.order import WorkOrder
 
+_KERNEL_COMPILERS = 8  # more seldom have a kernel to work on
 _SMALL_ELEMENTS = 2**16  # forgetting a smaller tensor saves next to nothing
 
 
 def fill_compile_cache(order: WorkOrder, channel: Channel) -> None:
+    if order.device != "cpu":
+        _fork_kernel_compilers()
     assembly = assemble(order, channel)
     runner, feed, setting = Runner(assembly), assembly.feed, assembly.spec.compile
     # Without an update the optimizer has no state, and the gradients need not be right.
@@ -29,6 +34,17 @@ def fill_compile_cache(order: WorkOrder, channel: Channel) -> None:
             seconds += runner.block(feed.typical(), feed.period).block.seconds
             seconds += sum(runner.block(micros, 1).block.seconds for micros in feed.worst())
     channel.send(compile_seconds=seconds if cache_was_cold() else None)
+
+
+def _fork_kernel_compilers() -> None:
+    """Before CUDA is touched. Inductor's own pool would spend seconds on importing torch."""
+    from torch._inductor import config  # deferred: eager trials need none of this
+    from torch._inductor.async_compile import AsyncCompile
+
+    config.worker_start_method = "fork"
+    if "TORCHINDUCTOR_COMPILE_THREADS" not in os.environ:
+        config.compile_threads = min(host_cores(), _KERNEL_COMPILERS)
+    AsyncCompile.wait_pool_ready()
 
 
 def _forget(saved: Tensor) -> Any:

@@ -17,7 +17,8 @@ from sweep.records.record import Block, TrainingNote
 from sweep.worker.channel import Channel
 from sweep.worker.drivers.loop.assembly import Assembly, assemble
 from sweep.worker.drivers.loop.checkpoint import load_checkpoint, save_checkpoint, saved_checkpoints
-from sweep.worker.drivers.loop.feed import Micro, held_out_batches
+from sweep.worker.drivers.loop.feed import Micro
+from sweep.worker.drivers.loop.feeds import held_out_batches
 from sweep.worker.drivers.loop.metrics_log import MetricsLog
 from sweep.worker.drivers.loop.runner import Runner
 from sweep.worker.failures import Stopped
@@ -41,7 +42,7 @@ def train(order: WorkOrder, channel: Channel) -> None:
     signal.signal(signal.SIGTERM, lambda number, _: stop_requests.append(number))
     if assembly.spec.train.save_pretrained and assembly.built.save_pretrained is None:
         raise BadInput("train.save_pretrained needs a Hugging Face model.")
-    if assembly.built.examples is None:
+    if assembly.built.workload.batch is not None:
         channel.warn(
             "repeated_batches",
             "Workload.batch was called a few times only, and the run repeats those batches; "
@@ -194,7 +195,7 @@ class _Loop:
             with self._spending("checkpoints"):
                 save_checkpoint(assembly, self._folder, {"step": self.step, "tokens": self._tokens})
         progress = self._progress(lines[-1]["loss"])
-        if assembly.built.examples is None:
+        if assembly.built.workload.batch is not None:
             progress += " (repeating a few batches: there is no dataset)"
         assembly.channel.send(
             progress=progress,

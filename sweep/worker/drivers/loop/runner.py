@@ -11,6 +11,7 @@ from torch._dynamo.utils import counters
 from sweep.base.errors import BadInput, Unsupported
 from sweep.speed.applying import verify
 from sweep.worker.drivers.loop.assembly import Assembly
+from sweep.worker.drivers.loop.facts import warn_of_idle_parts
 from sweep.worker.drivers.loop.feed import Micro
 from sweep.worker.drivers.loop.step import Mark, Tally
 from sweep.worker.failures import Diverged
@@ -101,6 +102,8 @@ class Runner:
                     "No parameter gets a gradient from the loss, so nothing would be trained; "
                     "look for a `detach` or a `no_grad` in it."
                 )
+            if phase == "optimizer" and "idle_part" not in assembly.built.warnings:
+                warn_of_idle_parts(assembly.caller.model, channel)
 
         timed = self.block(micros, 1, mark)
         if spec.compile.wants_cuda_graphs and counters["inductor"]["cudagraph_skips"]:

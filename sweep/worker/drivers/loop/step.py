@@ -1,16 +1,15 @@
 """The one training step. Grids, the tuner, the profiler and `train` all call it."""
 
-import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from sweep.base.errors import BadInput
 from sweep.speed.setup import Setup
 from sweep.worker.drivers.loop.feed import Loaded, Micro
+from sweep.worker.drivers.loop.parallel import GradientSync
 
 Mark = Callable[[str], None]
 
@@ -42,31 +41,29 @@ class Step:
     caller: nn.Module
     loss: Callable[[Any, Any], Any]
     setup: Setup
+    gradient_sync: GradientSync
 
     def __call__(self, micros: Iterator[Micro], mark: Mark) -> Tally:
         """Take micro-batches up to the step's last, then update. `mark` hears each phase begin."""
         tally = Tally()
         mark("data")
-        for batch, share, last in micros:
-            with self._gradient_sync(last):
-                mark("forward")
-                with self.setup.forward():
-                    values = self.caller(lambda model: named(self.loss(model, batch.data)))  # noqa: B023
-                mark("backward")
-                self.setup.backward(values["loss"] * share)
-            tally.add(batch, values, share)
-            del values  # or its graph's leftovers would outlive the next forward pass
-            if last:
+        for micro in micros:
+            self.accumulate(micro, mark, tally)
+            if micro.last:
                 break
             mark("data")
         mark("optimizer")
         self.setup.update()
         return tally
 
-    def _gradient_sync(self, last: bool) -> contextlib.AbstractContextManager[Any]:
-        if isinstance(self.caller, DistributedDataParallel) and not last:
-            return self.caller.no_sync()
-        return contextlib.nullcontext()
+    def accumulate(self, micro: Micro, mark: Mark, tally: Tally) -> None:
+        with self.gradient_sync(micro.last):
+            mark("forward")
+            with self.setup.forward():
+                values = self.caller(lambda model: named(self.loss(model, micro.batch.data)))
+            mark("backward")
+            self.setup.backward(values["loss"] * micro.share)
+        tally.add(micro.batch, values, micro.share)
 
 
 def named(result: Any) -> dict[str, Any]:

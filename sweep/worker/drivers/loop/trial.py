@@ -9,13 +9,18 @@ from typing import Any
 
 from sweep.worker.channel import Channel
 from sweep.worker.drivers.loop.assembly import Assembly, assemble
-from sweep.worker.drivers.loop.feed import Micro, held_out_batches
+from sweep.worker.drivers.loop.facts import room_for_workers
+from sweep.worker.drivers.loop.feed import Micro
+from sweep.worker.drivers.loop.feeds import held_out_batches
 from sweep.worker.drivers.loop.flops import utilization
 from sweep.worker.drivers.loop.phases import profile_step, time_phases
 from sweep.worker.drivers.loop.runner import Runner
+from sweep.worker.drivers.loop.splitting import warn_if_splitting_matters
+from sweep.worker.drivers.loop.step import Mark
 from sweep.worker.failures import Diverged, OverCap
 from sweep.worker.measure.footprint import fullest_memory
 from sweep.worker.measure.observer import Observer
+from sweep.worker.measure.step_memory import MemoryTimeline
 from sweep.worker.measure.stopwatch import cache_was_cold
 from sweep.worker.order import WorkOrder
 
@@ -37,17 +42,24 @@ def run_trial(order: WorkOrder, channel: Channel) -> None:
             sizes |= assembly.state_sizes()
         channel.send(memory=dataclasses.replace(meter.read(), **sizes))
         raise
+    finally:
+        counts = room_for_workers(assembly.built, spec, assembly.feed, order.local_ranks)
+        channel.send(facts=dataclasses.replace(assembly.facts, worker_counts=counts))
     blocks, sizes["held_bytes"] = observer.blocks, tuple(observer.held_bytes)
     memory = fullest_memory(meter, assembly.ranks, channel, sizes)
     metrics = {name: value for name, value in runner.values.items() if name != "loss"}
     channel.send(blocks=blocks, memory=memory, last_loss=runner.values.get("loss"), metrics=metrics)
     meter.release()
     channel.enter("phases")
+    if observer.catch_up_steps:
+        runner.block(micros, observer.catch_up_steps)
     channel.send(**time_phases(assembly, micros, blocks[-1].steps))
     if spec.profile:
         channel.enter("profile")
-        channel.send(kernels=profile_step(assembly, runner, micros, order.trace_path))
+        channel.send(**profile_step(assembly, runner, micros, order.trace_path))
     channel.send(mfu=utilization(assembly, blocks))
+    if spec.model.runs_user_code and assembly.ranks.size == 1:
+        warn_if_splitting_matters(assembly)
 
 
 def _first_step(assembly: Assembly, runner: Runner) -> None:
@@ -70,6 +82,8 @@ def _find_peak(assembly: Assembly, runner: Runner) -> dict[str, int]:
     # fp16 may skip its first updates, and the optimizer has no state until one is made.
     while runner.steps_run == runner.skipped_updates:
         runner.block(feed.steps(runner.steps_run), 1)
+    if assembly.spec.speed["cuda_graph"]:  # this step records
+        runner.block(feed.steps(), 1)
     if feed.varied and (on_gpu or assembly.spec.compile.enabled):
         # Compile for each shape, and let the kernel libraries plan for it, before it is timed.
         runner.block(feed.typical(), feed.period)
@@ -77,7 +91,10 @@ def _find_peak(assembly: Assembly, runner: Runner) -> dict[str, int]:
             runner.block(micros, 1)
     if not meter.always_on:
         for micros in itertools.chain(feed.worst(), [feed.typical()]):
-            meter.watch(functools.partial(runner.block, micros, 1))
+            timeline = MemoryTimeline(assembly.place.device)
+            meter.watch(functools.partial(runner.block, micros, 1, _marking(assembly, timeline)))
+        timeline.mark("end")
+        channel.send(step_memory=timeline.step_memory(meter.curve))
     meter.enforce("training")
     sizes = assembly.state_sizes()
     if assembly.built.held_out is not None or assembly.built.workload.evaluate is not None:
@@ -86,6 +103,14 @@ def _find_peak(assembly: Assembly, runner: Runner) -> dict[str, int]:
         channel.send(evaluation_seconds=_evaluate_once(assembly))
         meter.enforce("evaluation")
     return sizes
+
+
+def _marking(assembly: Assembly, timeline: MemoryTimeline) -> Mark:
+    def mark(phase: str) -> None:
+        timeline.mark(phase)
+        assembly.mark(phase)
+
+    return mark
 
 
 def _evaluate_once(assembly: Assembly) -> float:
@@ -112,6 +137,7 @@ def _time(
         assembly.ranks,
         assembly.channel,
         period=assembly.feed.period,
+        prefetched_steps=assembly.feed.prefetched_steps,
         stop_below=stop_below,
     )
     steps = skipped = 0

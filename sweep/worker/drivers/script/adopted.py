@@ -2,31 +2,34 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Sequence, Sized
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.utils._pytree import tree_map_only
+from torch.utils.data import IterableDataset
 
+from sweep.base.checking import spell
 from sweep.base.errors import BadInput, Unsupported
 from sweep.base.fingerprint import fingerprint
 from sweep.records.record import Facts, ScriptFacts
 from sweep.speed.applying import prepare_process, speed_up, verify
 from sweep.speed.attention import uses_attention
 from sweep.speed.precision import apply_precision, resolve_precision, widen_weights
-from sweep.speed.structure import Forward, count_parameters, find_layers, module_kinds, wrap_forward
+from sweep.speed.structure import Forward, facts_of, find_layers, wrap_forward
 from sweep.speed.target import Target
 from sweep.worker.drivers.script import link, trainers
 from sweep.worker.drivers.script.finding import Found
-from sweep.worker.drivers.script.loaders import LOADERS
+from sweep.worker.drivers.script.loaders import LOADER_KEYS, LOADERS
 from sweep.worker.drivers.script.own import OwnSettings
 from sweep.worker.drivers.script.patching import around
 from sweep.worker.drivers.script.saving import noting_changes
 from sweep.worker.drivers.script.totals import Totals, counted_in
 from sweep.worker.drivers.script.watcher import Step, Watcher
 from sweep.worker.environment import describe_environment
+from sweep.worker.loader_room import worker_counts
 from sweep.worker.measure.memory import CpuMeter, GpuMeter, Meter
 from sweep.worker.measure.stopwatch import compile_in_this_process, compiled_graphs
 
@@ -73,6 +76,9 @@ class Adopted:
             facts=self.facts,
         )
         self.report()
+        names = " and ".join(dict.fromkeys(type(each).__name__ for each in optimizers))
+        classes = " and ".join(dict.fromkeys(type(each).__name__ for each in found.entries))
+        self.channel.send(about=f"The script trains {classes or 'its tensors'}, with {names}.")
         self._graphs = compiled_graphs()
         with noting_changes(found.modules()):
             self._change()
@@ -85,7 +91,6 @@ class Adopted:
 
     def _first_facts(self) -> Facts:
         model, files, trainer = self.found.model, self.found.source_files(), self.trainer
-        parameters = list(model.parameters())
         script = ScriptFacts(world_size=self.totals.ranks, batch_held_by=_NO_TRAINER)
         if trainer:
             script = dataclasses.replace(
@@ -95,13 +100,9 @@ class Adopted:
                 accumulation=trainer.accumulation,
                 batch_held_by=trainer.batch_held_by,
             )
-        return Facts(
-            parameters=count_parameters(model),
-            trainable_parameters=sum(each.numel() for each in parameters if each.requires_grad),
-            has_layers=bool(find_layers(model)),
-            has_head=type(self.found.head) is nn.Linear,
+        return dataclasses.replace(
+            facts_of(model, find_layers(model), self.found.head),
             has_attention=uses_attention(model, files),
-            module_kinds=module_kinds(model),
             source_files={path: fingerprint(path) for path in files},
             script=script,
         )
@@ -119,7 +120,7 @@ class Adopted:
         prepare_process(spec, self.device)
         if not spec.leaves("precision"):
             self._set_precision()
-        if spec.compile.enabled:
+        if spec.compile.scope == "blocks":  # a whole model has enough kernels for Inductor's pool
             compile_in_this_process(spec.compile, self.device)
         speed_up(self._target)
         self._own.hide_from_its_compiler()
@@ -195,12 +196,27 @@ class Adopted:
         if not (fullest.batches or totals.stated_samples):
             self._doubt_count(fullest, size)
         self._check_batch(size, count)
-        workers = self.spec.speed["data.workers"]
-        if (
-            not self.spec.leaves("data.workers")
-            and getattr(LOADERS.training, "workers", None) != workers
-        ):
-            raise Unsupported("data.workers needs a script that trains from a DataLoader.")
+        self._learn_loader()
+
+    def _learn_loader(self) -> None:
+        stream = LOADERS.training
+        for key in (key for key in LOADER_KEYS if not self.spec.leaves(key)):
+            if stream is None or stream.settings[key] != self.spec.speed[key]:
+                needs = (
+                    "workers" if stream and key == "data.prefetch" else "a DataLoader to train from"
+                )
+                raise Unsupported(f"{key} has no effect, because it needs {needs}.")
+        if stream is None:
+            return
+        own = {key: spell(value) for key, value in stream.settings.items() if value is not None}
+        self._own.values |= {key: value for key, value in own.items() if self.spec.leaves(key)}
+        # An iterable data set may repeat itself in each worker, so its workers stay.
+        if not isinstance(stream.dataset, IterableDataset):
+            counts = worker_counts(stream.batch_bytes, self.totals.ranks)
+            self.facts = dataclasses.replace(self.facts, worker_counts=counts)
+        if stream.has_plain_batches and isinstance(stream.dataset, Sized):
+            self.report(examples=len(stream.dataset))
+        self.report()
 
     def _doubt_count(self, step: Step, size: int) -> None:
         """Without a loader, samples are the rows of the model's first input."""

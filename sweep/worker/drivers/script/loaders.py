@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
@@ -13,6 +14,7 @@ from sweep.worker.drivers.script import link
 from sweep.worker.drivers.script.counts import Counted, count, first_tensor
 from sweep.worker.drivers.script.patching import around
 
+LOADER_KEYS = ("data.workers", "data.pin_memory", "data.prefetch")
 _MOST_KEPT = 2**14  # bounds what is kept in a process that draws batches but never steps
 _PREFETCH_FACTOR = 2  # torch's default, which it leaves unset without workers
 # Of two batches in a row, one adds to gradients that are already there, if a step accumulates.
@@ -24,11 +26,12 @@ class Stream:
     """One pass over one loader."""
 
     dataset: Any
-    workers: int
+    settings: dict[str, Any]  # by the keys in `LOADER_KEYS`
     has_plain_batches: bool  # all have one size, so any example may be in any of them
     # For each batch that was asked for and has not arrived: its size, and whether we lengthened it.
     asked: deque[tuple[int | None, bool]] = field(default_factory=lambda: deque(maxlen=_MOST_KEPT))
     drawn: deque[Counted] = field(default_factory=lambda: deque(maxlen=_MOST_KEPT))
+    batch_bytes: int = 0  # of its first batch
     trains: bool = False
     has_ended: bool = False
 
@@ -64,6 +67,9 @@ class Loaders:
             first = first_tensor(batch)
             if first is not None and len(first) > 1:  # a single row may be a packed one
                 samples = len(first)
+        if not stream.batch_bytes:
+            tensors = (each for each in tree_leaves(batch) if isinstance(each, torch.Tensor))
+            stream.batch_bytes = sum(each.numel() * each.element_size() for each in tensors) or 1
         stream.drawn.append(count(batch, samples, holds_tokens=False, is_longest=is_longest))
         self._active[stream] = None
         if torch.is_grad_enabled() and stream not in self._recent:
@@ -111,15 +117,18 @@ def watch_loaders() -> None:
     around(_BaseDataLoaderIter, "_next_index", _next_index)
     around(_BaseDataLoaderIter, "_reset", _begin_epoch)
     around(_BaseDataLoaderIter, "__next__", _next_batch)
-    if link.given("data.workers") is not None:
-        around(DataLoader, "_get_iterator", _with_workers)
+    if any(link.given(key) is not None for key in LOADER_KEYS):
+        around(DataLoader, "_get_iterator", _with_settings)
 
 
 def _stream_of(iterator: Any) -> Stream:
     if "_stepsweep" not in vars(iterator):
         is_indexed = iterator._auto_collation and not isinstance(iterator._dataset, IterableDataset)
         is_plain = is_indexed and getattr(iterator._index_sampler, "batch_size", None) is not None
-        iterator._stepsweep = Stream(iterator._dataset, iterator._num_workers, is_plain)
+        prefetch = getattr(iterator, "_prefetch_factor", None)
+        values = iterator._num_workers, bool(iterator._pin_memory), prefetch
+        settings = dict(zip(LOADER_KEYS, values, strict=True))
+        iterator._stepsweep = Stream(iterator._dataset, settings, is_plain)
     return iterator._stepsweep  # type: ignore[no-any-return, unused-ignore]
 
 
@@ -143,13 +152,17 @@ def _next_batch(original: Callable[..., Any], iterator: Any) -> Any:
     return batch
 
 
-def _with_workers(original: Callable[..., Any], loader: Any) -> Any:
+def _with_settings(original: Callable[..., Any], loader: Any) -> Any:
     """An iterable data set may repeat itself in each worker, so beside others it keeps its own."""
     is_iterable = isinstance(loader.dataset, IterableDataset)
     LOADERS.has_indexed_data |= not is_iterable
-    if not (is_iterable and LOADERS.has_indexed_data):
-        workers = loader.num_workers = link.given("data.workers")
-        loader.prefetch_factor = (loader.prefetch_factor or _PREFETCH_FACTOR) if workers else None
-        if not workers:
-            loader.timeout = 0
+    workers, pin_memory, prefetch = map(link.given, LOADER_KEYS)
+    if workers is not None and not (is_iterable and LOADERS.has_indexed_data):
+        loader.num_workers = workers
+    if pin_memory is not None:
+        loader.pin_memory = pin_memory
+    if loader.num_workers:
+        loader.prefetch_factor = prefetch or loader.prefetch_factor or _PREFETCH_FACTOR
+    else:
+        loader.prefetch_factor, loader.timeout = None, 0
     return original(loader)

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import math
-import os
 import random
 import time
 from collections.abc import Generator
@@ -12,10 +11,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset
 
 from sweep.catalog.spec import Measure
 from sweep.records.record import Block
+from sweep.speed.structure import find_layers
 from sweep.worker.drivers.script import link
 from sweep.worker.drivers.script.adopted import Adopted, Observing, ScriptEnded
 from sweep.worker.drivers.script.loaders import LOADERS
@@ -24,9 +23,11 @@ from sweep.worker.drivers.script.totals import counted_in
 from sweep.worker.drivers.script.watcher import Step
 from sweep.worker.failures import Diverged, OverCap
 from sweep.worker.measure.footprint import fullest_memory, state_sizes
+from sweep.worker.measure.modules import ModuleCosts
 from sweep.worker.measure.observer import Observer
+from sweep.worker.measure.step_memory import MemoryTimeline
 from sweep.worker.measure.stopwatch import cache_was_cold, synchronize
-from sweep.worker.measure.timeline import Timeline, profiler_for, top_kernels
+from sweep.worker.measure.timeline import profiler_for, top_kernels
 from sweep.worker.measure.timing import Timed, joined
 from sweep.worker.ranks import Ranks
 
@@ -37,8 +38,6 @@ _MOST_STEPS_TO_LONGEST = 64  # loader workers have at most this many batches rea
 _MOST_SKIPS_IN_A_ROW = 24  # an fp16 loss scale has fallen from 2**16 to 2**-8 by then
 # Where lengths vary, a block has this many steps, or as many as fit in this time.
 _VARIED_STEPS, _VARIED_SECONDS = 8, 1.0
-_WAITS_FOR_DATA = 0.05  # of a step; more workers cannot gain more than this share
-_WORKER_COUNTS = (2, 4, 8, 16)
 _MEMORY_SECONDS = 0.5  # how often the ranks that do not time anything report their memory
 
 
@@ -83,6 +82,8 @@ class _Trial:
         self._send_figures(observer.blocks, observer.held_bytes)
         meter.release()
         channel.enter("phases")
+        for _ in range(observer.catch_up_steps):
+            yield from self._step()
         yield from self._time_phases(observer.blocks[-1].steps)
         if self._adopted.spec.profile:
             channel.enter("profile")
@@ -136,12 +137,20 @@ class _Trial:
         if trainer:
             self._unseen.pop("evaluation", None)
         awaited = self._ask_for_longest()
+        timeline = MemoryTimeline(self._adopted.device)
         with self._adopted.watching(meter):
+            if not meter.always_on:
+                self._watcher.timeline = timeline
+                timeline.mark("data")
             for _ in range(_MOST_STEPS_TO_LONGEST):
                 step = yield from self._step()
                 awaited -= sum(each.is_longest for batches in step.batches for each in batches)
                 if awaited <= 0:
                     break
+        if not meter.always_on:
+            self._watcher.timeline = None
+            timeline.mark("end")
+            self._channel.send(step_memory=timeline.step_memory(meter.curve))
         self.sizes |= self.state_sizes()
         meter.enforce("training")
 
@@ -204,12 +213,18 @@ class _Trial:
         measure, period, varies = self._adopted.spec.measure, 1, self._lengths_vary()
         if varies:
             measure, period = self._on_the_same_data(measure)
+        elif workers := LOADERS.training and LOADERS.training.settings["data.workers"]:
+            # Workers deliver in bursts, so a block holds whole rounds of them.
+            period = workers // math.gcd(
+                workers, self._adopted.totals.micro_batches(self._first[-1])
+            )
         observer = Observer(
             measure,
             self.meter,
             Ranks(),
             self._channel,
             period=period,
+            prefetched_steps=0 if varies else self._prefetched_steps(),
             stop_below=link.order().stop_below,
         )
         untimed = self._count
@@ -222,6 +237,14 @@ class _Trial:
         if varies:
             self._adopted.report(untimed_steps=untimed)
         return observer
+
+    def _prefetched_steps(self) -> int:
+        loader, script = LOADERS.training and LOADERS.training.settings, self._adopted.facts.script
+        if not (loader and loader["data.workers"] and script):
+            return 0
+        return math.ceil(
+            loader["data.workers"] * loader["data.prefetch"] / (script.accumulation or 1)
+        )
 
     def _lengths_vary(self) -> bool:
         script = self._adopted.facts.script
@@ -256,7 +279,7 @@ class _Trial:
         # A pass in which the script evaluates or saves would count that time as a wait for data.
         for length in (steps, 1, 1, 1):
             synchronize(device)
-            timeline = watcher.timeline = Timeline(device)
+            timeline = watcher.timeline = MemoryTimeline(device)
             timeline.mark("data")
             seen = []
             for _ in range(length):
@@ -267,20 +290,9 @@ class _Trial:
             if all(step.is_usual for step in seen) and {"forward", "backward"} <= {*timeline.names}:
                 phases = timeline.by_phase(length)
                 self._channel.send(phase_seconds=phases, host_share=timeline.host_share())
-                self._suggest_workers(phases["data"] / sum(phases.values()))
+                if self.meter.always_on and not self._adopted.spec.replays:
+                    self._channel.send(step_memory=timeline.step_memory())
                 return
-
-    def _suggest_workers(self, data_share: float) -> None:
-        """An iterable data set may repeat itself in each worker, so its workers stay."""
-        stream = LOADERS.training
-        if (
-            stream
-            and not isinstance(stream.dataset, IterableDataset)
-            and data_share > _WAITS_FOR_DATA
-        ):
-            cores = len(os.sched_getaffinity(0)) // self._adopted.totals.ranks
-            counts = [count for count in _WORKER_COUNTS if stream.workers < count <= cores]
-            self._adopted.report(more_workers=tuple(counts))
 
     def _profile(self) -> Steps[None]:
         with profiler_for(self._adopted.device) as profiler:
@@ -288,7 +300,19 @@ class _Trial:
             synchronize(self._adopted.device)
         if path := link.order().trace_path:
             profiler.export_chrome_trace(path)
-        self._channel.send(kernels=top_kernels(profiler, self._adopted.device))
+        self._channel.send(**top_kernels(profiler, self._adopted.device))
+        model, spec, script = (
+            self._adopted.found.model,
+            self._adopted.spec,
+            self._adopted.facts.script,
+        )
+        if not (
+            spec.compile.scope == "model" or spec.replays or (script and "compile" in script.own)
+        ):
+            costs = ModuleCosts(model, find_layers(model), self._adopted.device)
+            with costs.watching():
+                yield from self._step()
+            self._channel.send(modules=costs.costs())
 
     def finish_short(self) -> None:
         """The script has ended by itself, so its clean steps after the first are all there is."""

@@ -1,6 +1,9 @@
-"""The memory of this machine, or of the container or Slurm job if that allows less."""
+"""The memory and cores of this machine, or of the container or Slurm job if that allows less."""
 
 import functools
+import math
+import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -38,24 +41,39 @@ def host_memory(root: Path = Path("/")) -> tuple[int, int]:
     return total, available
 
 
+def host_cores(root: Path = Path("/")) -> int:
+    """A container's quota of time counts too, although all cores show."""
+    cores = len(os.sched_getaffinity(0))
+    for folder in _groups(root, "cpu"):
+        files = [folder / name for name in ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
+        words = [word for file in files if file.exists() for word in file.read_text().split()]
+        if len(words) == 2 and words[0].isdigit():
+            cores = min(cores, math.ceil(int(words[0]) / int(words[1])))
+    return cores
+
+
+def only_gpus(indices: Iterable[int]) -> str:
+    """The CUDA_VISIBLE_DEVICES that leaves these of the GPUs that are visible now."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return ",".join(visible.split(",")[index] if visible else str(index) for index in indices)
+
+
+def _groups(root: Path, controller: str) -> list[Path]:
+    """This process's control groups and their parents. Version 2 names no controllers."""
+    membership, found = root / "proc/self/cgroup", []
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if controllers == "" or controller in controllers.split(","):
+            path = Path(group.lstrip("/"))
+            found += [root / "sys/fs/cgroup" / controllers / each for each in (path, *path.parents)]
+    return found
+
+
 @functools.cache
 def _limited_groups(root: Path) -> list[tuple[Path, _CgroupNames]]:
-    """Those of this process's control groups, and of their parents, that limit memory."""
-    membership, mount = root / "proc/self/cgroup", root / "sys/fs/cgroup"
-    if not membership.exists():
-        return []
     found = []
-    for line in membership.read_text().splitlines():
-        _, controllers, group = line.split(":", 2)
-        if controllers == "":
-            names = _CGROUP_V2
-        elif controllers == "memory":
-            names = _CGROUP_V1
-        else:
-            continue
-        path = Path(group.lstrip("/"))
-        for level in (path, *path.parents):
-            folder = mount / controllers / level
+    for folder in _groups(root, "memory"):
+        for names in (_CGROUP_V1, _CGROUP_V2):
             limit = folder / names.limit_file
             if limit.exists() and limit.read_text().strip().isdigit():
                 found.append((folder, names))

@@ -1,0 +1,39 @@
+"""The first step's loss, gradients and buffers, for the check of a winner's maths."""
+
+from typing import Any
+
+import torch
+
+from sweep.worker.channel import Channel
+from sweep.worker.drivers.loop.assembly import assemble
+from sweep.worker.drivers.loop.runner import Runner
+from sweep.worker.measure.sketch import prepare, random_state, sketches
+from sweep.worker.order import WorkOrder
+
+
+def sketch_gradients(order: WorkOrder, channel: Channel) -> None:
+    assembly = assemble(order, channel)
+    model, device, runner = assembly.caller.model, assembly.place.device, Runner(assembly)
+    rounding = prepare(model, order, device, [assembly.numerics.compute])
+    if assembly.spec.speed["cuda_graph"]:  # its first step is not replayed yet
+        state = {name: value.clone() for name, value in model.state_dict().items()}
+        with torch.random.fork_rng([device]):
+            Runner(assembly).block(assembly.feed.steps(), 1)
+        model.load_state_dict(state)
+    before, found = random_state(device), dict[str, Any]()
+
+    def mark(phase: str) -> None:
+        if phase == "optimizer":
+            scale = assembly.step.setup.scaler.get_scale()
+            found.update(sketches(model))
+            found["gradients"] = [each / scale for each in found["gradients"]]
+
+    runner.first_step(assembly.feed.steps(), mark)
+    while runner.steps_run == runner.skipped_updates:  # fp16 is still finding its scale
+        runner.block(assembly.feed.steps(), 1, mark)
+    channel.send(
+        loss=[runner.values.get("loss")],
+        **found,
+        rounding=rounding,
+        draws_random_numbers=random_state(device) != before,
+    )

@@ -1,0 +1,88 @@
+"""A model's gradients and buffers in a form that another process's can be compared with."""
+
+from collections.abc import Iterable
+
+import torch
+import torch._inductor.config
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from sweep.worker.order import WorkOrder
+
+# Values are given random signs and summed into this many numbers. That keeps the distance between
+# two sets of them to within about 2%.
+_SKETCH_SIZE = 4096
+_SKETCH_STRIDE = 389  # any odd number; it keeps small tensors from all landing on the first places
+_DROPOUT_NAMES = ("dropout", "drop_prob", "pdrop")
+_TF32_ROUNDING = 2**-11
+
+
+def prepare(
+    model: nn.Module, order: WorkOrder, device: torch.device, types: Iterable[torch.dtype]
+) -> float:
+    """Make the next step comparable. Gives the relative rounding step of the narrowest type."""
+    _turn_off_dropout(model)
+    # Compiled code then draws the numbers that eager code does. It must be compiled anew for that.
+    torch._inductor.config.fallback_random = order.draws_random_numbers
+    own = {each.dtype for each in model.parameters() if each.is_floating_point()}
+    steps = [torch.finfo(each).eps / 2 for each in {*own, *types}]
+    if device.type == "cuda":  # convolutions use TF32 by default
+        steps.append(_TF32_ROUNDING)
+    if order.kind == "noise":
+        _jitter(model, max(steps))
+    return max(steps)
+
+
+def random_state(device: torch.device) -> list[int]:
+    state = torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
+    return state.tolist()
+
+
+def sketches(model: nn.Module) -> dict[str, list[float]]:
+    """The keys are those that the worker sends."""
+    state = model.state_dict(keep_vars=True)
+    buffers = (each for name, each in model.named_buffers() if name in state)
+    return {
+        "gradients": _sketch(each.grad for each in model.parameters()),
+        "buffers": _sketch(buffers),
+    }
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """This rank's shard, or else the whole."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def _turn_off_dropout(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, nn.modules.dropout._DropoutNd):
+            module.p = 0.0
+        for name, value in vars(module).items():
+            if isinstance(value, float) and name.endswith(_DROPOUT_NAMES):
+                setattr(module, name, 0.0)
+
+
+@torch.no_grad()
+def _jitter(model: nn.Module, share: float) -> None:
+    for number, weight in enumerate(model.parameters()):
+        if weight.requires_grad:
+            local = local_part(weight)
+            local.mul_(1 + 2 * share * _signs(local, number))
+
+
+def _signs(like: Tensor, seed: int) -> Tensor:
+    generator = torch.Generator(like.device).manual_seed(seed)
+    bits = torch.randint(2, like.shape, generator=generator, device=like.device, dtype=torch.int8)
+    return bits * 2 - 1
+
+
+@torch.no_grad()
+def _sketch(tensors: Iterable[Tensor | None]) -> list[float]:
+    total = torch.zeros(_SKETCH_SIZE)
+    for number, tensor in enumerate(tensors):
+        if tensor is not None and tensor.is_floating_point():
+            values = local_part(tensor).to_dense().flatten()
+            signed = F.pad(values * _signs(values, number), (0, -len(values) % _SKETCH_SIZE))
+            folded = signed.view(-1, _SKETCH_SIZE).sum(0, dtype=torch.float32)
+            total += folded.cpu().roll(number * _SKETCH_STRIDE)
+    return total.tolist()

@@ -1,0 +1,141 @@
+"""A user's own model, speech models and loaders get what the built-in language models get."""
+
+import json
+
+import pytest
+import torch
+
+import sweep
+from sweep.analysis.insight import diagnose
+from sweep.speed.structure import facts_of, find_layers
+from tests import workloads
+from tests.commands import QUICK, rows, workload, write_jsonl
+
+STUDY = ("tune", *QUICK, "compile=false", "tune.repeats=1")
+WHISPER = {"model_type": "whisper", "architectures": ["WhisperForConditionalGeneration"]}
+WHISPER |= {"d_model": 16, "vocab_size": 99, "max_source_positions": 20, "max_target_positions": 9}
+WHISPER |= {f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "decoder_start")}
+for side in ("encoder", "decoder"):
+    WHISPER |= {f"{side}_layers": 1, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 16}
+SMALL = {"num_hidden_layers": 1, "hidden_size": 16, "num_attention_heads": 2}
+SMALL |= {"intermediate_size": 16}
+
+
+def hf(folder, config):
+    (folder / "config.json").write_text(json.dumps(config))
+    return "model=hf", f"model.name={folder}"
+
+
+def test_layers_are_found_so_that_checkpointing_makes_it_fit(command, tmp_path):
+    batch = ("batch_size=2", "accumulation=1", "memory_cap=8MiB")
+    output = command(*STUDY, *workload("unnamed_parts"), *batch, f"out={tmp_path}")
+    best = json.loads((tmp_path / "best.json").read_text())
+    assert best["config"]["activation_checkpointing"]
+    assert "It keeps the maths" in output
+    assert "Training _Decoder, with AdamW in fp32." in output
+    assert "channels_last (needs 2D or 3D convolutions" in output
+    assert "gave no gradient to unused" in output
+
+
+def test_a_setting_that_changes_this_models_gradients_cannot_win(command, tmp_path):
+    batch = ("batch_size=2", "accumulation=1", "memory_cap=8MiB", "fused_loss=false")
+    model = workload("unnamed_parts", stateful=True)
+    output = command(*STUDY, *model, *batch, f"out={tmp_path}", status=1)
+    assert "more than rounding, so it cannot win" in output
+    assert not (tmp_path / "best.yaml").exists()
+
+
+def test_a_loss_that_calls_the_models_children_is_compiled(measure):
+    record = measure(*workload("towers"), "compile=true")
+    assert record.ok, record.message
+
+
+@pytest.mark.parametrize("coupled", [True, False])
+def test_a_contrastive_loss_is_warned_of(measure, coupled):
+    warnings = measure(*workload("towers", coupled=coupled)).warnings
+    assert ("split_changes_loss" in warnings) == coupled
+
+
+@pytest.mark.parametrize("batch", [(), ("global_batch_size=[4,500]",), ("accumulation=2",)])
+def test_no_batch_is_larger_than_the_data_set(command, tmp_path, batch):
+    model = workload("towers", coupled=False)
+    command(*STUDY, *model, *batch, "data.workers=0", f"out={tmp_path}")
+    assert rows(tmp_path).query("role != 'baseline'").global_batch_size.max() <= 20
+
+
+def test_an_iterable_data_set_and_an_own_optimizer(shared_launcher, undrawn_plots, tmp_path):
+    model = workload("streamed", own_optimizer=True)
+    (row,) = sweep.run(
+        *QUICK, *model, "accumulation=3", out=tmp_path, quiet=True
+    ).table.itertuples()
+    assert (row.status, row.optimizer, row.global_batch_size) == ("ok", "RMSprop", 24)
+    assert row.optimizer_gib * 2**30 == pytest.approx(650 * 4, rel=0.01)  # one moment, not two
+    assert "Workload.optimizer" in (tmp_path / "export/plain_loop.py").read_text()
+
+
+def test_a_data_loader_points_to_tuning_the_script():
+    loader = torch.utils.data.DataLoader(range(4))
+    with pytest.raises(sweep.BadInput, match="sweep tune -- python"):
+        sweep.Workload(model=torch.nn.Linear(1, 1), loss=print, dataset=loader)
+
+
+def test_a_starved_loader_is_named_and_gets_workers(command, tmp_path):
+    slow = (*workload("loaded", seconds=0.004), "batch_size=8", "accumulation=1")
+    output = command(*STUDY, *slow, f"out={tmp_path}")
+    assert json.loads((tmp_path / "best.json").read_text())["config"]["data"]["workers"] >= 1
+    assert "The main limit is data" in output
+    assert "With no waiting" in output
+
+
+def test_prefetched_batches_do_not_flatter_a_slow_loader(measure):
+    record = measure(*workload("loaded", seconds=0.004), "data.workers=2", "data.prefetch=8")
+    assert record.rate < 2 / 0.004 * 1.15
+    assert "waits for batches" in diagnose(record)[0]
+
+
+def test_blocks_are_compiled_apart_only_where_they_share_graphs():
+    def differ(widths):
+        layers = [workloads._Block(False) for _ in widths]
+        for layer, width in zip(layers, widths, strict=True):
+            layer.up = torch.nn.Linear(16, width)
+        model = torch.nn.ModuleList(layers)
+        return facts_of(model, find_layers(model), None).layers_differ
+
+    assert (differ([8] * 2), differ([8, 8, 8, 9, 9, 9]), differ([8, 9, 9, 10])) == (
+        False,
+        False,
+        True,
+    )
+
+
+def test_whisper_is_built_with_its_encoder_and_all_of_it_trains(build, tmp_path):
+    training = build(*hf(tmp_path, WHISPER))
+    model, batch = training.caller.model, next(training.feed.steps()).batch.data
+    assert type(model).__name__ == "WhisperForConditionalGeneration"
+    assert (batch["input_features"].shape, batch["labels"].shape) == ((8, 80, 40), (8, 9))
+    training.built.workload.loss(model, batch).backward()
+    assert all(each.grad is not None for each in model.parameters() if each.requires_grad)
+
+
+def test_token_classification_counts_only_tagged_tokens(measure, tmp_path):
+    config = SMALL | {"model_type": "bert", "architectures": ["BertForTokenClassification"]}
+    tagged = [{"input_ids": [5, 6, 7, 8], "labels": [-100, 0, 1, -100]}] * 8
+    record = measure(*hf(tmp_path, config), *write_jsonl(tmp_path / "tags.jsonl", tagged))
+    assert (record.per_step("tokens"), record.per_step("trained_tokens")) == (32, 16), (
+        record.message
+    )
+
+
+def test_a_vision_tower_without_images_is_warned_of(measure, tmp_path):
+    text = SMALL | {"model_type": "llama", "vocab_size": 99}
+    vision = SMALL | {"model_type": "clip_vision_model", "image_size": 8, "patch_size": 4}
+    config = {"model_type": "llava", "architectures": ["LlavaForConditionalGeneration"]}
+    config |= {"text_config": text, "vision_config": vision, "image_token_index": 200}
+    record = measure(*hf(tmp_path, config), "seq_len=8")
+    assert "vision part does no work" in record.warnings.get("idle_part", record.message)
+
+
+def test_a_model_that_cannot_be_built_whole_is_refused(command, tmp_path):
+    config = SMALL | {"model_type": "bert", "architectures": ["BertForQuestionAnswering"]}
+    output = command(*QUICK, *hf(tmp_path, config), f"out={tmp_path}/run", status=2)
+    assert "tune your own training script" in output
