@@ -12,7 +12,7 @@ from pathlib import Path
 
 from harness import (
     JOBS,
-    PLAIN,
+    SIZE_ALONE,
     Bench,
     for_each,
     gib,
@@ -45,7 +45,7 @@ def run(bench: Bench, job: str) -> None:
             print_row(job, finder, "failed")
         else:
             print_row(job, finder, f"{seconds:.0f}", *measured(int(output.split()[-1])))
-    seconds, study = bench.tune(f"{job}-size", f"{JOBS[job]} {words_of(PLAIN)}")
+    seconds, study = bench.tune(f"{job}-size", f"{JOBS[job]} {words_of(SIZE_ALONE)}")
     assert study.best is not None  # or the command would have failed
     size = study.best.record.config["batch_size"]
     print_row(job, "stepsweep, batch size alone", f"{seconds:.0f}", *measured(size))

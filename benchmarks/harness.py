@@ -8,9 +8,11 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,7 @@ from sweep.launch.launcher import modules_to_preload
 from sweep.launch.local import LocalLauncher
 from sweep.launch.progress import Progress
 from sweep.records.record import Record
+from sweep.records.verdict import Entry
 from sweep.runs.coordinator import Attempt, Coordinator
 
 _LORA = "model.lora.r=16 model.lora.target_modules=all-linear global_batch_size=8 memory_cap=12GiB"
@@ -46,6 +49,7 @@ PLAIN = {
     "activation_checkpointing": "false",
     "allocator": "default",
 }
+SIZE_ALONE = PLAIN | {"cuda_graph": "false"}
 FAST = "compile=blocks fused_loss=true"
 
 
@@ -125,6 +129,15 @@ def open_bench(folder: Path) -> Iterator[Bench]:
         yield Bench(Coordinator(folder, launcher, launcher.prepare([spec], []), progress))
 
 
+@contextlib.contextmanager
+def empty_compile_cache() -> Iterator[Callable[[], None]]:
+    """Open this before a bench. It gives a function that empties the cache again."""
+    with tempfile.TemporaryDirectory() as scratch:
+        cache = Path(scratch, "cache")
+        os.environ.update(TORCHINDUCTOR_CACHE_DIR=str(cache), TRITON_CACHE_DIR=f"{cache}/triton")
+        yield lambda: shutil.rmtree(cache, ignore_errors=True)
+
+
 Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
 
@@ -162,6 +175,24 @@ def rate(record: Record) -> str:
 
 def gib(record: Record) -> str:
     return f"{(record.peak_bytes or 0) / 2**30:.2f}" if record.ok else ""
+
+
+def print_study(job: str, seconds: float, study: Run) -> Entry:
+    """Also after how long it had a setting within 5% of the winner, which it gives."""
+    winner, screened = study.best, sum(record.role == "screen" for record in study.records)
+    assert winner is not None  # or the command would have failed
+    ends = [datetime.fromisoformat(record.ended).timestamp() for record in study.records]
+    near = min(
+        end
+        for end, record in zip(ends, study.records, strict=True)
+        if ((record.study and record.study.projected_rate) or record.rate)
+        >= 0.95 * winner.rate.value
+    )
+    times = f"{seconds:.0f} s", f"within 5% after {seconds - (time.time() - near):.0f} s"
+    print_row(job, "tuned", *times, f"{screened} screenings of {len(study.records)} attempts")
+    promise = f"{winner.rate.value:,.0f}", f"{(winner.peak_bytes or 0) / 2**30:.2f}"
+    print_row(job, "promised", *promise, words_of(winner.record.varied))
+    return winner
 
 
 def print_row(*cells: object) -> None:

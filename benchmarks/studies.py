@@ -8,42 +8,33 @@ recorded wide grid, and with a plain loop that has hand-picked settings.
 
 import functools
 import math
-import os
 import shutil
 import statistics
-import tempfile
-from pathlib import Path
+from collections.abc import Callable
 
 import plain_loop
 from harness import (
     HAND_PICKED,
     JOBS,
     Bench,
+    empty_compile_cache,
     for_each,
     gib,
     in_process,
     open_bench,
     parse_options,
     print_row,
+    print_study,
     rate,
     words_of,
 )
 from wide_grids import GRIDS, best_recorded
 
-from sweep.analysis.load import Run, load_runs
+from sweep.analysis.load import load_runs
 from sweep.records.verdict import Entry
 
 _STEPS = 200
 _RIVALS, _ROUNDS, _SECONDS = 2, 1, 2
-
-
-def describe(job: str, seconds: float, study: Run) -> Entry:
-    winner, screened = study.best, sum(record.role == "screen" for record in study.records)
-    assert winner is not None  # or the command would have failed
-    print_row(job, "tuned", f"{seconds:.0f} s", f"{screened} screening trials")
-    promise = f"{winner.rate.value / 1000:.1f}", f"{(winner.peak_bytes or 0) / 2**30:.2f}"
-    print_row(job, "promised", *promise, words_of(winner.record.varied))
-    return winner
 
 
 def hold(bench: Bench, job: str, winner: Entry) -> None:
@@ -72,20 +63,17 @@ def compare(bench: Bench, job: str, winner: Entry) -> None:
         print_row(job, name, f"{mean / 1000:.1f}", f"winner: {means[points[0]] / mean:.3f} times")
 
 
-def run(bench: Bench, cache: Path, job: str) -> None:
-    shutil.rmtree(cache, ignore_errors=True)
-    winner = describe(job, *bench.tune(f"{job}-tune", JOBS[job]))
+def run(bench: Bench, empty_cache: Callable[[], None], job: str) -> None:
+    empty_cache()
+    winner = print_study(job, *bench.tune(f"{job}-tune", JOBS[job]))
     hold(bench, job, winner)
     compare(bench, job, winner)
 
 
 def main() -> None:
     options = parse_options(__doc__, GRIDS)
-    with tempfile.TemporaryDirectory() as scratch:
-        cache = Path(scratch, "cache")
-        os.environ.update(TORCHINDUCTOR_CACHE_DIR=str(cache), TRITON_CACHE_DIR=f"{cache}/triton")
-        with open_bench(options.out) as bench:
-            for_each(options.names, functools.partial(run, bench, cache))
+    with empty_compile_cache() as empty, open_bench(options.out) as bench:
+        for_each(options.names, functools.partial(run, bench, empty))
 
 
 if __name__ == "__main__":

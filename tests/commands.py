@@ -34,15 +34,17 @@ def start(*words, **options):
     return subprocess.Popen(command, **pipes | options)
 
 
-def unwrapped(output):
+def unwrapped(output, words=()):
     """Sentences and commands that were broken to fit the terminal, each on one line again."""
+    if {"--cfg", "-c"} & set(words):  # YAML is indented too
+        return output
     return re.sub(r"( \\)?\n {4}(  )?(?=\S)", " ", output)
 
 
 def sweep(*words, status=0, **options):
     """Run the command, check its exit status, and give all that it printed."""
     process = start(*words, **options)
-    output = unwrapped("".join(process.communicate()))
+    output = unwrapped("".join(process.communicate()), words)
     assert process.returncode == status, output
     return output
 

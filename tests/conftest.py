@@ -91,7 +91,7 @@ def command(undrawn_plots, shared_launcher, capsys, monkeypatch):
         code = cli.main([str(word) for word in words])
         printed = capsys.readouterr()
         assert code == status, printed.err + printed.out
-        return unwrapped(printed.err + printed.out)
+        return unwrapped(printed.err + printed.out, words)
 
     return command
 

@@ -14,6 +14,7 @@ import pytest
 
 from sweep.analysis.compare import judge
 from sweep.records.verdict import Entry
+from tests.commands import unwrapped
 from tests.runs import A100, CPU, H100, attempt, command, repeated, studied, write_run
 
 # A process's standard deviation, the range of runs, and the host's share of the time.
@@ -78,7 +79,7 @@ def compare(tmp_path, capsys):
     def compare(old, new, *options):
         folders = write_run(tmp_path / "old", old), write_run(tmp_path / "new", new)
         status = command("compare", *folders, *options)
-        return status, "".join(capsys.readouterr())
+        return status, unwrapped("".join(capsys.readouterr()))
 
     return compare
 

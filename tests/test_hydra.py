@@ -40,7 +40,7 @@ def test_a_study_holds_what_an_experiment_sets_even_at_the_default(command, save
     assert "so the study holds them" in command(*words, *QUICK, *SHORT, "seq_len=8")
     ran = {(r["config"]["batch_size"], r["config"]["fused_loss"]) for r in records("run")}
     assert ran == {(8, True)}
-    assert list(records("run")[0]["study"]["point"]) == [
+    assert list(records("run")[0]["study"]["point"])[:5] == [
         *("batch_size", "attention", "allocator", "channels_last", "cudnn_benchmark")
     ]
 

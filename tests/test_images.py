@@ -60,3 +60,11 @@ def test_a_damaged_image_is_named(command, images, tmp_path, workers):
 def test_a_folder_without_classes_is_refused(command, images, tmp_path):
     words = (*QUICK, *TIMM, "data=images", f"data.path={tmp_path}/images/train/red")
     assert "needs a folder for each class" in command(*words, f"out={tmp_path}/run", status=2)
+
+
+def test_a_timm_resnet_runs(measure):
+    record = measure("model=timm", "model.name=resnet18", "model.image_size=32", "batch_size=2")
+    assert (record.status, record.unit, record.facts.parameters) == ("ok", "samples", 11_689_512)
+    assert record.facts.has_layers
+    assert record.facts.layers_differ
+    assert "batch_norm" in record.warnings

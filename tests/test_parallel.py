@@ -1,5 +1,6 @@
 """One trial on several ranks."""
 
+import math
 import subprocess
 import sys
 
@@ -28,6 +29,41 @@ def test_two_ranks_give_one_processs_step(measure, tmp_path, kind, batching):
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-6)
     assert shared.per_step("samples") == 12
     assert shared.per_step("tokens") == pytest.approx(alone.per_step("tokens"), rel=0.05)
+
+
+@pytest.mark.parametrize("options", [(), ("parallel.reshard=false", "parallel.reduce_each=false")])
+def test_sharded_gradients_in_bf16_match_one_processs(measure, tmp_path, options):
+    def gradients(name, *overrides):
+        batch = ("global_batch_size=12", "batch_size=3", "grad_clip=null", "precision=bf16")
+        record = measure(*workload("spying", path=tmp_path / name), *batch, *overrides)
+        assert record.ok, record.message
+        return torch.cat([each.flatten() for each in torch.load(tmp_path / name)])
+
+    expected, actual = gradients("alone"), gradients("shared", "parallel=fsdp", *options)
+    assert actual.dtype == torch.float32
+    assert (actual - expected).norm() < 2 * torch.finfo(torch.bfloat16).eps * expected.norm()
+
+
+def test_an_adapter_trains_under_fsdp_as_in_one_process(measure):
+    base = (*LLAMA, "model.lora.r=4", "precision=bf16", "optimizer.lr=0.02", "measure.steps=6")
+    batch = ("batch_size=2", "global_batch_size=8")
+    alone, fsdp = (measure(*base, *batch, f"parallel={kind}") for kind in ("none", "fsdp"))
+    assert fsdp.last_loss == pytest.approx(alone.last_loss, rel=2e-3), fsdp.message
+    assert alone.last_loss < 0.99 * alone.first_loss
+    assert fsdp.memory.weights_bytes == pytest.approx(alone.memory.weights_bytes / 2, rel=0.02)
+
+
+def test_a_large_model_gets_all_its_weights_layer_by_layer(measure):
+    wide = ("model.config.vocab_size=66000", "model.config.hidden_size=512", "seq_len=4")
+    lean = ("optimizer=sgd", "batch_size=1", "measure.steps=1", "measure.warmup_steps=0")
+    record = measure(*LLAMA, *wide, *lean, "parallel=fsdp")
+    assert record.facts.parameters > 2**26, record.message
+    assert record.first_loss == pytest.approx(math.log(66000), rel=0.03), record.message
+
+
+def test_adafactor_cannot_be_sharded(measure):
+    record = measure(*workload("linear"), "parallel=fsdp", "optimizer=adafactor")
+    assert (record.status, "parallel=ddp" in record.message) == ("unsupported", True)
 
 
 @pytest.mark.parametrize("model", [("seq_len=16",), LLAMA], ids=["gpt", "llama"])

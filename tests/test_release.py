@@ -23,6 +23,7 @@ from tests.commands import ROOT, records, rows, sweep
 STORED = ROOT / "tests/stored"
 RELEASED = json.loads((ROOT / "tests/released_interface.json").read_text())
 GRID, STUDY, MUON = "format-1-grid", "format-1-stopped-study", "format-1-muon"
+FSDP = "format-1-fsdp"
 
 
 def read(path):
@@ -234,6 +235,14 @@ def test_a_muon_checkpoint_goes_on_with_the_losses_of_the_release(resume):
     assert (folder / "metrics.jsonl").read_text().startswith(stored)
     # Other CPU kernels move a loss by about 1e-5, and a lost momentum by 4e-3.
     expected = losses(STORED / MUON / "expected-metrics.jsonl")
+    assert losses(folder / "metrics.jsonl") == pytest.approx(expected, abs=5e-4)
+
+
+def test_a_sharded_checkpoint_goes_on_with_the_losses_of_the_release(resume):
+    folder = resume(FSDP, "train.steps=10")
+    stored = (STORED / FSDP / "metrics.jsonl").read_text()
+    assert (folder / "metrics.jsonl").read_text().startswith(stored)
+    expected = losses(STORED / FSDP / "expected-metrics.jsonl")
     assert losses(folder / "metrics.jsonl") == pytest.approx(expected, abs=5e-4)
 
 

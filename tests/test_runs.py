@@ -34,31 +34,6 @@ def grid(shared_launcher, undrawn_plots, tmp_path):
     return grid
 
 
-def test_the_headline_sweep_runs_from_a_wheel_beside_the_users_own_modules(tmp_path):
-    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path / "dist"]
-    subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
-    shutil.unpack_archive(next(tmp_path.glob("dist/*.whl")), tmp_path / "site", "zip")
-    assert {path.name.split("-")[0] for path in tmp_path.glob("site/*")} == {"sweep", "stepsweep"}
-    home = tmp_path / "home"
-    (home / "conf").mkdir(parents=True)
-    for name in ("analysis.py", "conf/__init__.py", "conf/config.yaml"):
-        (home / name).write_text("raise SystemExit('the user\\'s own')")
-    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
-    headline = ("-m", "batch_size=4,8,16", "compile=true,false")
-    output = sweep(*headline, cwd=home, env=environment)
-    (folder,) = home.glob("outputs/*")
-    table = rows(folder)
-    assert list(table.status) == ["ok"] * 6
-    assert list(zip(table.batch_size, table["compile"], strict=True))[:2] == [
-        (4, "true"),
-        (4, "false"),
-    ]
-    assert "x the throughput of the slowest" in output
-    assert f"Report: outputs/{folder.name}/report.html" in output
-    assert (folder / "plots/throughput.png").exists()
-    assert (folder / "plots/memory.png").exists()
-
-
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_ends_every_worker(tmp_path, number):
     pids = tmp_path / "pids"

@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import uuid
 from pathlib import Path
 
@@ -185,3 +186,19 @@ def test_a_job_left_by_a_killed_run_is_adopted_only_for_the_same_settings(gated,
     assert submitted(out) == [left]
     assert list(rows(out).status) == ["ok"]
     assert rows(out).first_loss[0] != other_loss
+
+
+def test_a_shell_in_an_allocation_is_no_rank_but_its_own_tasks_are(slurm, tmp_path):
+    (tmp_path / "size.py").write_text(
+        "from sweep.launch.torchrun import membership; print(getattr(membership(), 'size', 0))"
+    )
+    size = f"{sys.executable} {tmp_path}/size.py"
+    terminal, own = os.openpty()
+    typed = f"{size} > {tmp_path}/shell; srun --overlap {size} > {tmp_path}/tasks; exit\n"
+    os.write(terminal, typed.encode())
+    shell = ["srun", f"--job-name={slurm.name}", "--ntasks=2", "--pty", "sh"]
+    subprocess.run(shell, stdin=own, stdout=own, check=True, timeout=200)
+    assert [(tmp_path / name).read_text().split() for name in ("shell", "tasks")] == [
+        ["0"],
+        ["2", "2"],
+    ]

@@ -31,22 +31,22 @@ def effects(folder, *others):
         *(screened(f"batch_size={n} {FAST}", r) for n, r in {4: 125, 16: 480, 32: 500}.items()),
         studied("confirm", f"batch_size=32 {FAST}", [500_000] * 3),
     ]
-    return dict(text.split(" ", 1) for text in contributions(loaded(folder, trials)))
+    return dict(text.split(": ", 1) for text in contributions(loaded(folder, trials)))
 
 
 @pytest.mark.parametrize(
     ("without", "expected"),
     [
         ({32: 400}, "1.25x"),
-        ({16: 320}, "1.50x (batch_size=16)"),  # 32 might have fitted too
+        ({16: 320}, "1.50x, measured with batch_size=16"),  # 32 might have fitted too
         ({8: 320}, None),
-        ({16: 250, 32: "oom"}, "2.00x (batch_size=32 fits, against 16)"),
-        ({16: 250, 32: "retried"}, "2.00x (batch_size=32 fits, against 16)"),
-        ({4: 125, 32: "oom"}, "1.00x (batch_size=4)"),  # so might 8 and 16
-        ({2: "error", 4: 125}, "1.00x (batch_size=4)"),
-        ({4: 125, 8: "error"}, "1.00x (batch_size=4)"),
-        ({16: "oom"}, "fits where false does not (batch_size=16)"),
-        ({32: "error"}, "ran where false failed"),
+        ({16: 250, 32: "oom"}, "2.00x, as batch_size can grow from 16 to 32 with it"),
+        ({16: 250, 32: "retried"}, "2.00x, as batch_size can grow from 16 to 32 with it"),
+        ({4: 125, 32: "oom"}, "1.00x, measured with batch_size=4"),  # so might 8 and 16
+        ({2: "error", 4: 125}, "1.00x, measured with batch_size=4"),
+        ({4: 125, 8: "error"}, "1.00x, measured with batch_size=4"),
+        ({16: "oom"}, "needed, since false does not fit, measured with batch_size=16"),
+        ({32: "error"}, "needed, since false fails"),
         ({64: "oom"}, None),
     ],
 )
@@ -60,7 +60,7 @@ def test_a_setting_gets_credit_for_a_size_only_if_it_is_what_lets_that_fit(
 
 def test_a_factor_from_other_settings_than_the_winners_names_them(tmp_path):
     found = effects(tmp_path, screened("batch_size=4 fused_loss=true", 110))
-    assert found["fused_loss=true"] == "1.10x (batch_size=4, compile=false)"
+    assert found["fused_loss=true"] == "1.10x, measured with batch_size=4 compile=false"
 
 
 def test_accumulation_is_a_change_where_the_global_batch_was_open(tmp_path):
@@ -70,7 +70,7 @@ def test_accumulation_is_a_change_where_the_global_batch_was_open(tmp_path):
         studied("confirm", "batch_size=8 accumulation=5", [120_000] * 3, **options),
     ]
     # The update takes a twentieth of the step, and would be made five times as often.
-    assert contributions(loaded(tmp_path, trials)) == ["accumulation=5 1.20x (projected)"]
+    assert contributions(loaded(tmp_path, trials)) == ["accumulation=5: 1.20x, projected"]
 
 
 def headline(folder, start_memory, winner_memory, size=32):
@@ -166,7 +166,8 @@ def test_a_slow_first_attempt_of_the_start_inflates_no_contribution(tmp_path):
         studied("screen", "batch_size=16", [2000]),
         studied("confirm", "batch_size=16", [2000] * 3, note={"larger_cap": larger}),
     ]
-    said = " ".join(headline_of(loaded(tmp_path, trials)).sentences)
+    answer = headline_of(loaded(tmp_path, trials))
+    said = " ".join([*answer.sentences, *answer.changes])
     assert "without it the gain is 2.00x" in said
-    assert "batch_size=16 2.00x" in said
+    assert "batch_size=16: 2.00x" in said
     assert "about 1.5 MiB would fit batch_size=32, for +0% to +20%" in said

@@ -169,14 +169,6 @@ def test_remote_code_runs_only_on_request(measure, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_timm_resnet_runs(measure):
-    pytest.importorskip("timm")
-    record = measure("model=timm", "model.name=resnet18", "model.image_size=32", "batch_size=2")
-    assert (record.status, record.unit, record.facts.parameters) == ("ok", "samples", 11_689_512)
-    assert record.facts.has_layers
-    assert "batch_norm" in record.warnings
-
-
 @pytest.mark.parametrize(
     "setting",
     [
