@@ -1,6 +1,7 @@
 """Rank a run's entries, and lay them out as a table."""
 
 from collections.abc import Iterator
+from decimal import ROUND_UP, Context
 
 from sweep.base.sizes import format_size
 from sweep.catalog.script import BATCH_KEYS
@@ -128,7 +129,8 @@ def _memory_cell(run: Run, entry: Entry) -> Cell:
     if needed == entry.peak_bytes:
         return size_cell(entry.peak_bytes)
     amount, unit = format_size(needed).split()
-    return Cell(f"about {float(f'{float(amount):.2g}'):g} {unit}", needed)
+    rounded = Context(prec=2, rounding=ROUND_UP).create_decimal(amount)
+    return Cell(f"about {rounded:f} {unit}", needed)
 
 
 def _remark(entry: Entry) -> str:

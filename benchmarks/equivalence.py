@@ -35,6 +35,8 @@ def check(name: str, settings: list[str], device: str) -> dict[str, str]:
             if not isinstance(found, str):
                 found = "matches" if found < _TOLERANCES[precision] else f"differs by {found:.2g}"
             outcomes[f"{setting} precision={precision}"] = found
+    others = [f"{setting}: {found}" for setting, found in outcomes.items() if found != "matches"]
+    print_row(name, f"{len(outcomes) - len(others)} match", *others)
     return outcomes
 
 
@@ -48,12 +50,15 @@ def main() -> int:
     settings = [*architectures.EAGER, *(() if options.eager else architectures.COMPILED)]
     if options.device == "cuda":
         settings += architectures.ON_A_GPU
-    calls = [(check, (name, settings, options.device), {}) for name in options.names]
+    # Hybrids and experts take longest to compile, so they go first.
+    names = sorted(
+        options.names, key=lambda name: name not in architectures.HYBRIDS | architectures.EXPERTS
+    )
+    calls = [(check, (name, settings, options.device), {}) for name in names]
     tallies: dict[str, Counter[str]] = {}
-    for name, outcomes in zip(options.names, in_processes(calls, options.processes), strict=True):
+    for outcomes in in_processes(calls, options.processes):
         for setting, outcome in (outcomes or {"any": "crashed"}).items():
             if outcome not in ("matches", "unsupported", "warned"):
-                print_row(name, setting, outcome)
                 outcome = "wrong"
             tallies.setdefault(setting, Counter())[outcome] += 1
     for setting, tally in tallies.items():

@@ -37,12 +37,14 @@ def main() -> None:
     with mock.patch("sweep.worker.drivers.loop.assembly.join_ranks", return_value=Ranks()):
         assembly = assemble(order, Channel(io.StringIO()))
     print_row("Built", format_size(assembly.meter.read().peak_bytes or 0))
+    assembly.meter.enforce("build")  # from here on, the allocator keeps to memory_cap
     micros = assembly.feed.steps()
     for _ in range(_STEPS):
         assembly.step(micros, assembly.mark)
     memory = assembly.meter.read()
     print_row("Peak", format_size(memory.peak_bytes or 0))
     print_row("Live tensors at most", format_size(memory.allocated_bytes or 0))
+    print_row("Allocator retries", memory.allocator_retries)
     print_row("On the host", format_size(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024))
 
 

@@ -10,7 +10,10 @@ from pathlib import Path
 import optuna
 import pandas
 
+from sweep.catalog.declaration import Situation
 from sweep.config.request import Request
+from sweep.records.record import Facts
+from sweep.search.plan import priors_in
 from sweep.search.proposals import propose
 from sweep.search.space import Point, Seen, Space
 
@@ -97,7 +100,12 @@ def synthetic(seed):
                 seen = Seen(status=status, cap_bytes=cap)
             truth[Point(size, variant)] = seen
     start = Point(max(s for s in sizes if s <= 8), tuple((k, v[0]) for k, v in CHOICES.items()))
-    space = Space(sizes=sizes, choices=typed(CHOICES), start=start, **ON_GPU)
+    # The whole model may well compile better than its blocks here, so it is no language model.
+    facts = Facts(parameters=1, trainable_parameters=1)
+    kind = Situation(facts=facts, on_gpu=True, packs=False, distributed=False, sharded=False)
+    space = Space(
+        sizes=sizes, choices=typed(CHOICES), start=start, priors=priors_in(kind), **ON_GPU
+    )
     return Landscape(space, truth, rng.choice([0.002, 0.005, 0.01]))
 
 

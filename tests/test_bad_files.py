@@ -42,7 +42,7 @@ def only_clear_errors():
 def read(overrides, config_file=None):
     with only_clear_errors():
         request = Request(overrides, config_file=config_file)
-        assert request.trial(request.first).spec.model.preset
+        assert request.trial(request.first).command.startswith("python -m sweep")
 
 
 @given(st.sampled_from(["", "+", "++", "~"]), KEYS | SYNTAX, SYNTAX | VALUES.map(json.dumps))

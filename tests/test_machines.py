@@ -34,14 +34,19 @@ def machine_with(*cards):
 def test_each_kind_of_card_compiles_once_and_all_cards_share_its_cache(launcher, monkeypatch):
     orders = []
 
-    def supervisor(server, ranks, log, seconds):
-        orders.extend(ranks)
-        done = {"outcomes": lambda: [{"status": "ok"}], "is_over": lambda: True, "started": 0}
-        return type("Done", (SimpleNamespace,), {"__hash__": object.__hash__})(
-            workers=[SimpleNamespace(fields={})], phase="", **done
-        )
+    class Done:
+        workers, phase, started = (SimpleNamespace(fields={}),), "", 0
 
-    monkeypatch.setattr("sweep.launch.local.Supervisor", supervisor)
+        def __init__(self, server, ranks, log, seconds):
+            orders.extend(ranks)
+
+        def is_over(self):
+            return True
+
+        def outcomes(self):
+            return [{"status": "ok", "rank": 0}]
+
+    monkeypatch.setattr("sweep.launch.local.Supervisor", Done)
     monkeypatch.setattr(launcher, "machine", machine_with("H100", "H100", "A100"))
     monkeypatch.setattr(launcher, "slots", 3)
     spec = trial_of("device=auto", "devices=all", "compile=true").spec
@@ -117,7 +122,7 @@ def test_an_old_driver_is_named_and_the_cpu_still_works(command, launcher, monke
     ],
 )
 def test_a_card_gets_its_own_dense_peak_or_none(card, tflops):
-    assert peak_tflops(card, torch.bfloat16, True) == pytest.approx(tflops, rel=0.005)
+    assert peak_tflops(card, torch.bfloat16, True) == (tflops and pytest.approx(tflops, rel=0.005))
 
 
 def test_a_gpu_that_shares_the_hosts_memory_may_use_the_page_cache(monkeypatch):

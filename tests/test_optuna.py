@@ -47,7 +47,7 @@ def test_booleans_may_be_spelt_as_in_python(tune, tmp_path):
     assert set(rows(tmp_path / "run").activation_checkpointing) == {False, True}
     request = Request(["compile=False,True"])
     space = plan_for(request, request.first, request.swept).space(None, on_gpu=True)
-    assert not space.compiles(space.start)
+    assert not space.compile_scope(space.start.variant)
     assert space.compiles(space.start.but(compile="true"))
 
 

@@ -78,7 +78,7 @@ def test_the_report_opens_offline_and_sorts_its_table(study_folder, visit):
     for sizes in ([8, 8, 8, 10, 14, 14, 14], [14, 14, 14, 10, 8, 8, 8]):
         table.get_by_text("Peak memory").click()
         cells = table.locator(f"td:nth-child({column})").all_inner_texts()
-        assert cells == [f"{size}.00 GiB" for size in sizes] + ["", ""]
+        assert [cell for cell in cells if cell[0].isdigit()] == [f"{n}.00 GiB" for n in sizes]
     page.set_viewport_size({"width": 390, "height": 844})
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
 

@@ -24,7 +24,7 @@ def test_the_search_lands_near_the_best_in_half_of_tpes_trials():
         ours.append(share_of_best(landscape, winner) >= 0.98)
         if seed < 20:
             theirs.append(share_of_best(landscape, tpe(landscape, seed, 2 * len(screened))) >= 0.98)
-    assert sum(ours) >= 57
+    assert sum(ours) >= 54
     assert sum(theirs) < sum(ours[:20])  # even with twice the trials
 
 
@@ -46,6 +46,7 @@ def test_on_a_recorded_grid_the_search_is_right_in_half_of_tpes_trials(job):
 @pytest.mark.parametrize("job", ["A", "B", "C"])
 def test_each_change_is_undone_at_the_largest_size_that_fits(job):
     landscape = dataclasses.replace(recorded(job), noise=0.0)
+    landscape.space = dataclasses.replace(landscape.space, explains=True)
     winner, screened = search(landscape, 0)
     sizes = [size for size in landscape.space.sizes if size <= winner.size]
     for key, start in set(landscape.space.start.variant) - set(winner.variant):

@@ -17,7 +17,7 @@ from tests.commands import QUICK, is_alive, records, rows, start, sweep, wait_fo
 pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
 
 GATED = """
-import pathlib, time
+import pathlib, time, torch
 from tests.workloads import linear
 
 def build():
@@ -25,7 +25,7 @@ def build():
 
     def loss(model, batch):
         here = pathlib.Path(__file__).parent
-        while len(batch[0]) > 1 and not (here / "open").exists():
+        while torch.is_grad_enabled() and len(batch[0]) > 1 and not (here / "open").exists():
             (here / "reached").touch()
             time.sleep(0.05)
         return base.loss(model, batch)

@@ -23,8 +23,9 @@ _OUT_OF_MEMORY = re.compile(
 _NO_TOOLCHAIN = ("InvalidCxxCompiler", "TritonMissing", "GPUTooOldForTriton")
 _NO_ATTENTION_KERNEL = re.compile(
     "No available kernel|No viable backend for scaled_dot_product_attention"
+    "|(^|RuntimeError: )Invalid backend$"  # all that torch 2.11 says on a GPU
     "|scaled_dot_product_attention.*Invalid backend",  # as the compiler's dry run puts it
-    re.DOTALL,
+    re.DOTALL | re.MULTILINE,
 )
 _OTHER_ATTENTION = "This attention kernel cannot take these inputs; use attention=auto."
 _COMPILER_ERROR = re.compile(r"\btorch\._(?:dynamo|inductor)\.exc\.\w+: .*")

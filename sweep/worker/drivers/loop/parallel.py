@@ -48,11 +48,12 @@ def distribute(
             find_unused_parameters=spec.parallel.find_unused_parameters,
         )
         return replica, lambda last: contextlib.nullcontext() if last else replica.no_sync(), groups
-    names = {parameter: name for name, parameter in caller.named_parameters()}
+    # By id, since a reference would keep each whole weight alive beside its shard.
+    names = {id(parameter): name for name, parameter in caller.named_parameters()}
     _shard(caller, spec, built, device, compute)
     if groups is not None:
         groups = [
-            {**group, "params": [caller.get_parameter(names[old]) for old in group["params"]]}
+            {**group, "params": [caller.get_parameter(names[id(old)]) for old in group["params"]]}
             for group in groups
         ]
 
