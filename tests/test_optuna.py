@@ -48,7 +48,7 @@ def test_booleans_may_be_spelt_as_in_python(tune, tmp_path):
     request = Request(["compile=False,True"])
     space = plan_for(request, request.first, request.swept).space(None, on_gpu=True)
     assert not space.compile_scope(space.start.variant)
-    assert space.compiles(space.start.but(compile="true"))
+    assert space.compile_scope(space.start.but(compile="true").variant) == "model"
 
 
 def test_a_size_that_does_not_divide_the_global_batch_is_skipped(tune, tmp_path):

@@ -129,17 +129,20 @@ def _by_expected_gain(
 
 
 def _simpler(space: Space, history: History, leader: Point) -> Iterator[Point]:
-    """The leader without a change that may gain nothing."""
-    undone = [
-        leader.but(None, **{key: label})
+    """The leader without a change that may gain nothing.
+
+    A key without priors may have got the credit for another that changed in the same trial.
+    """
+    undone = {
+        key: leader.but(None, **{key: label})
         for key, label in space.start.variant
         if (key, label) not in leader.variant
-    ]
-    model = CostModel(space, history, [point.variant for point in undone])
+    }
+    model = CostModel(space, history, [point.variant for point in undone.values()])
     draws = model.draw(_DRAWS)
-    for point in undone:
+    for key, point in undone.items():
         losses = draws[model.points.row(leader)] - draws[model.points.row(point)]
-        if (losses < TIE).mean() >= _LIKELY_USELESS:
+        if (losses < TIE).mean() >= _LIKELY_USELESS or not space.declaration(key).priors:
             yield point
 
 
