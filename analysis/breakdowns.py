@@ -16,7 +16,7 @@ from .table import MEMORY_KINDS, PHASES
 _MOST_BARS = 16  # More bars than this make a plot too tall to take in at once.
 _ROUNDING = 1e-6  # Less memory than this, in a plot's unit, is left over from rounding alone.
 # A bar's parts have other colours than the lines, so that they are not taken for settings.
-_BAR_COLOURS = ("#332288", "#88CCEE", "#DDCC77", "#117733", "#AA4499")
+_BAR_COLOURS = ("#332288", "#88CCEE", "#DDCC77", "#117733", "#AA4499", "#999999")
 
 
 def bars(run: Run) -> list[Plot]:
@@ -63,7 +63,7 @@ def _stacked_bars(entries: list[Entry], bars: list[dict[str, float]], x_label: s
     axes = new_axes(x_label, "", height=1.1 + 0.42 * len(bars))
     rows = range(len(bars))
     left = [0.0] * len(bars)
-    for name, colour in zip(bars[0], _BAR_COLOURS, strict=True):
+    for name, colour in zip(bars[0], _BAR_COLOURS, strict=False):
         sizes = [bar[name] for bar in bars]
         if any(sizes):
             axes.barh(rows, sizes, left=left, color=colour, label=name, height=0.65)

@@ -18,6 +18,7 @@ from .table import padding_share, setting_of, world_size_of
 
 # A diagnosis names a cost only above these shares, since removing less would gain little.
 _PADDING_BOUND = 0.15
+_OTHER_BOUND = 0.2
 _OPTIMIZER_BOUND = 0.2
 _LEAST_BUSY = 1e-6  # of a step; keeps a quotient finite
 _SECONDS_PER_HOUR = 3600
@@ -59,8 +60,9 @@ def diagnose(record: Record) -> list[str]:
         waits = f"the step waits for batches {share['data']:.0%} of its time"
         workers = f"data.workers={max(2, 2 * spec.data.workers)}"
         if spec.script:
-            waits = f"{share['data']:.0%} of a step goes to batches and logging"
             workers = "more data.workers"
+            if "other" not in share:  # it has no DataLoader
+                waits = f"{share['data']:.0%} of a step goes to batches and logging"
         unhindered = record.rate / max(1 - share["data"], _LEAST_BUSY)
         found.append(
             f"Bound by data: {waits}. With no waiting, it would make about "
@@ -84,6 +86,11 @@ def diagnose(record: Record) -> list[str]:
         found.append(
             f"Bound by the optimizer: the update takes {share['optimizer']:.0%} of the step. "
             f"Try a larger global_batch_size{fused}."
+        )
+    if share.get("other", 0) > _OTHER_BOUND:
+        found.append(
+            f"Bound by the script's own work between passes, such as logging: {share['other']:.0%} "
+            "of the step. Try doing it less often."
         )
     if is_host_bound(record):
         graphs = (

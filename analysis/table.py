@@ -17,7 +17,7 @@ from sweep.records.record import FORMAT_VERSION, Record
 
 from .load import Run
 
-PHASES = ("data", "forward", "loss", "backward", "optimizer")
+PHASES = ("data", "forward", "loss", "backward", "optimizer", "other")
 MEMORY_KINDS = ("weights", "gradients", "optimizer", "activations")
 # These columns hold whole numbers, which pandas would turn into floats where a row has none.
 _WHOLE = (

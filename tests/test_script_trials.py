@@ -7,6 +7,7 @@ import venv
 
 import pytest
 
+from sweep.analysis.insight import diagnose
 from sweep.analysis.table import row_of
 from sweep.base.sizes import MIB
 from tests.commands import script
@@ -18,6 +19,20 @@ STEP = "w(torch.ones(3, 2)).sum().backward(); o.step()\n"
 def per_step(record):
     assert record.ok, record.message + record.traceback
     return tuple(record.per_step(count) for count in ("samples", "micro_batches", "tokens"))
+
+
+@pytest.mark.parametrize("slow", ["data", "other"])
+def test_only_the_wait_for_a_loader_counts_as_data(measure_script, tmp_path, slow):
+    pauses = {"data": 0, "other": 0, slow: 0.03}
+    (tmp_path / "train.py").write_text(
+        f"{OPTIMIZER}import time\n"
+        f"collate = lambda rows: time.sleep({pauses['data']}) or torch.stack(rows)\n"
+        "for x in torch.utils.data.DataLoader(torch.ones(9999, 2), 3, collate_fn=collate):\n"
+        f"    w(x).sum().backward(); o.step(); time.sleep({pauses['other']})\n"
+    )
+    record = measure_script([sys.executable, str(tmp_path / "train.py")])
+    assert max(record.phase_seconds, key=record.phase_seconds.get) == slow
+    assert diagnose(record)[0].startswith("Bound by data") == (slow == "data")
 
 
 def test_a_plain_loop_is_counted_at_its_model_s_input(measure_script):

@@ -5,6 +5,7 @@ import dataclasses
 import optuna
 import pytest
 
+from sweep.search.space import Point
 from tests.landscapes import recorded, search, synthetic, tpe
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -57,6 +58,20 @@ def test_each_change_is_undone_at_the_largest_size_that_fits(job):
         assert {fitting[-1], fitting[-1].but(allocator="default")} & set(screened), key
     at_start = {point.variant for point in screened if point.size == landscape.space.start.size}
     assert any(point.size == winner.size and point.variant in at_start for point in screened)
+
+
+def test_loader_workers_are_not_tried_while_no_step_waits_for_data():
+    landscape, workers = recorded("C"), {str(count): count for count in (0, 1, 2, 4)}
+    space = landscape.space
+    choices = space.choices | {"data.workers": workers}
+    start = Point(2, (*space.start.variant, ("data.workers", "0")))
+    landscape.space = dataclasses.replace(space, choices=choices, start=start)
+    landscape.truth = {
+        Point(point.size, (*point.variant, ("data.workers", count))): seen
+        for point, seen in landscape.truth.items()
+        for count in workers
+    }
+    assert {point.variant[-1] for point in search(landscape, 0)[1]} == {("data.workers", "0")}
 
 
 def test_whole_models_compile_after_blocks_have_been_tried():

@@ -48,6 +48,22 @@ def test_a_model_that_does_not_shift_its_labels_still_predicts_the_next_token(bu
     assert gradients(training)[0] == pytest.approx(expected.item(), rel=1e-5)
 
 
+def test_a_model_that_loses_its_causal_mask_gets_eager_attention(build, monkeypatch):
+    attend = F.scaled_dot_product_attention
+    monkeypatch.setattr(F, "scaled_dot_product_attention", lambda *qkv, **_: attend(*qkv))
+    training = build(*MIXTRAL, "seq_len=8")
+    assert "so it uses eager attention" in training.built.warnings["sees_ahead"]
+    first, other = training.caller.model(torch.tensor([[5, 6], [5, 7]])).logits[:, 0]
+    torch.testing.assert_close(first, other)
+
+
+def test_an_encoder_that_is_trained_as_a_decoder_gets_a_warning(build):
+    shape = "hidden_size:16,num_hidden_layers:1,num_attention_heads:2,initializer_range:0.2"
+    bert = ("model=hf", "model.task=causal-lm", f"model.config={{model_type:bert,{shape}}}")
+    assert "would learn to copy" in build(*bert, "seq_len=8").built.warnings["sees_ahead"]
+    assert not build(*bert, "seq_len=8", "model.config.is_decoder=true").built.warnings
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("experts", [1, 4])
 def test_mfu_counts_the_experts_that_a_token_visits(measure, device, experts):

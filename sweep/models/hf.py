@@ -19,6 +19,7 @@ from sweep.data.text import TextData, text_data
 from sweep.data.tokenizer import BYTES, Tokenizer
 from sweep.models.built import Built, Saver, decoder_flops_per_token
 from sweep.models.generate import sampler
+from sweep.models.hf_causal import hide_later_tokens, shifts_its_labels
 from sweep.models.hf_classes import fit_classes
 from sweep.models.hf_config import ATTENTION_KEYS, config_file, load_config
 from sweep.models.hf_packing import allow_packing
@@ -29,9 +30,8 @@ from sweep.models.in_parts import is_sharded
 from sweep.models.speech import speech_examples
 from sweep.models.workload import Workload
 from sweep.speed.precision import resolve_precision
-from sweep.speed.structure import count_parameters, find_head, find_layers, is_quantized
+from sweep.speed.structure import count_parameters, find_head, find_layers
 
-_PROBE_TOKENS = 2
 _WITHOUT_TEXT = ("image-classification", "speech-recognition", "audio-classification")
 _TOWERS = ("vision_config", "audio_config")
 # For each task that predicts tokens, the function that counts what its loss is a mean over.
@@ -69,7 +69,10 @@ def build(spec: TrialSpec, given: HfModel, device: torch.device, hold_out: bool)
         base = instantiate(named, config, auto_class, home, dtype)
     base_parameters = count_parameters(base) if is_lean else None
     is_real_decoder = task == "causal-lm" and is_real
-    must_shift = is_real_decoder and not spec.as_format_1 and not _shifts_its_labels(base)
+    must_shift, warnings = False, {}
+    if is_real_decoder and not spec.as_format_1:
+        must_shift = not shifts_its_labels(base)
+        warnings = hide_later_tokens(base, not given.config.keys() & ATTENTION_KEYS)
     if spec.data.batching == "pack" and is_real_decoder:
         allow_packing(base)
     model = with_adapter(base, given, task, base.device) if given.has_adapter else base
@@ -88,6 +91,7 @@ def build(spec: TrialSpec, given: HfModel, device: torch.device, hold_out: bool)
         base_parameters=base_parameters,
         save_pretrained=_saver(model, base, used_cache, tokenizer),
         fill=fill,
+        warnings=warnings,
     )
     if task == "image-classification":
         taken = _image_input(named, config, spec)
@@ -121,7 +125,7 @@ def _prepare_config(config: Any, task: str, spec: TrialSpec, given: HfModel) -> 
 
 def _on_text(built: Built, data: TextData, base: Any) -> Built:
     workload, text, flops = built.workload, base.config.get_text_config(), None
-    warnings = dict(data.warnings)
+    warnings = built.warnings | data.warnings
     towers = [name.removesuffix("_config") for name in _TOWERS if getattr(base.config, name, None)]
     if towers:
         warnings["idle_part"] = (
@@ -170,21 +174,6 @@ def _image_input(named: HfModel, config: Any, spec: TrialSpec) -> images.ImageIn
         mean=stored.get("image_mean", usual.mean),
         std=stored.get("image_std", usual.std),
     )
-
-
-@torch.no_grad()
-def _shifts_its_labels(model: Any) -> bool:
-    """One that does has no loss from a first label alone. BART's decoder and its kin do not."""
-    if is_quantized(model):  # on a CPU, bitsandbytes would repack its weights for inference
-        return True
-    ids = torch.ones(1, _PROBE_TOKENS, dtype=torch.long, device=model.device)
-    labels = F.pad(ids[:, :1], (0, _PROBE_TOKENS - 1), value=IGNORED)
-    try:
-        return not model.eval()(input_ids=ids, labels=labels).loss > 0
-    except (RuntimeError, ValueError, IndexError):  # its kernels may need autocast, or more tokens
-        return True
-    finally:
-        model.train()
 
 
 def _loss_of_next_tokens(model: Any, batch: dict[str, Any]) -> Any:

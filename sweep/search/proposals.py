@@ -115,10 +115,8 @@ def _by_expected_gain(
                 costs = trial_seconds + compile_seconds * _SHARE_BESIDE
         return chosen
 
-    tried = {pair for point in history for pair in point.variant}
-    has_free_switch = points.by_variant(
-        lambda variant: any(space.declaration(key).is_free for key, _ in set(variant) - tried)
-    )
+    switches = set(_promising_switches(space, history, model, draws))
+    has_free_switch = points.by_variant(lambda variant: not switches.isdisjoint(variant))
     # A round of compiling lasts as long as its slowest member, so whole models wait for the rest.
     is_slow = scopes == "model"
     return (
@@ -126,6 +124,18 @@ def _by_expected_gain(
         or choose(~is_slow, _COMPILED_TOGETHER["blocks"])
         or choose(is_slow, _COMPILED_TOGETHER["model"])
     )
+
+
+def _promising_switches(
+    space: Space, history: History, model: CostModel, draws: np.ndarray
+) -> Iterator[tuple[str, str]]:
+    """The untried free settings that promise a gain by themselves."""
+    fastest = max(history, key=lambda point: history[point].rate)
+    tried = {pair for point in history for pair in point.variant}
+    for variant in space.neighbours(fastest.variant):
+        rows = model.points.rows([Point(fastest.size, variant)])
+        if _expected_gains(draws[rows], draws[model.points.row(fastest)]) >= TIE:
+            yield from (pair for pair in set(variant) - tried if space.declaration(pair[0]).is_free)
 
 
 def _simpler(space: Space, history: History, leader: Point) -> Iterator[Point]:

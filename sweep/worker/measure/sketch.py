@@ -15,6 +15,9 @@ _SKETCH_SIZE = 4096
 _SKETCH_STRIDE = 389  # any odd number; it keeps small tensors from all landing on the first places
 _DROPOUT_NAMES = ("dropout", "drop_prob", "pdrop")
 _TF32_ROUNDING = 2**-11
+# Moving one weight in this many by its last digit changes the gradients about as bf16 does. In
+# fp32, long sums drift further, so there all weights are moved.
+_JITTERED_ONE_IN = 16
 
 
 def prepare(
@@ -67,13 +70,19 @@ def _jitter(model: nn.Module, share: float) -> None:
     for number, weight in enumerate(model.parameters()):
         if weight.requires_grad:
             local = local_part(weight)
-            local.mul_(1 + 2 * share * _signs(local, number))
+            signs = _signs(local, number)
+            if share >= _TF32_ROUNDING:
+                signs *= _draws(local, number + 1, _JITTERED_ONE_IN) == 0
+            local.mul_(1 + 2 * share * signs)
+
+
+def _draws(like: Tensor, seed: int, stop: int) -> Tensor:
+    own = torch.Generator(like.device).manual_seed(seed)
+    return torch.randint(stop, like.shape, generator=own, device=like.device, dtype=torch.int8)
 
 
 def _signs(like: Tensor, seed: int) -> Tensor:
-    generator = torch.Generator(like.device).manual_seed(seed)
-    bits = torch.randint(2, like.shape, generator=generator, device=like.device, dtype=torch.int8)
-    return bits * 2 - 1
+    return _draws(like, seed, 2) * 2 - 1
 
 
 @torch.no_grad()

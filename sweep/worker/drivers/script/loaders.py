@@ -1,5 +1,6 @@
 """Watch the script's DataLoaders. Samples are best counted here, before anything packs them."""
 
+import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -45,6 +46,7 @@ class Loaders:
         self._longest: tuple[Any, int] = None, 0  # a data set, and an index in it
         self._longest_left = 0
         self.has_indexed_data = False
+        self.waited_seconds = 0.0  # by the host, for all batches so far
 
     def lengthen(self, dataset: Any, index: int, batches: int = _LONGEST_BATCHES) -> int:
         """Put one example into the next batches of `dataset`. Gives their number."""
@@ -143,11 +145,14 @@ def _begin_epoch(original: Callable[..., Any], iterator: Any, *args: Any, **kwar
 
 
 def _next_batch(original: Callable[..., Any], iterator: Any) -> Any:
+    start = time.perf_counter()
     try:
         batch = original(iterator)
     except StopIteration:
         LOADERS.end(_stream_of(iterator))
         raise
+    finally:
+        LOADERS.waited_seconds += time.perf_counter() - start
     LOADERS.draw(_stream_of(iterator), batch)
     return batch
 

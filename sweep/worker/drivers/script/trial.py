@@ -281,7 +281,7 @@ class _Trial:
             synchronize(device)
             timeline = watcher.timeline = MemoryTimeline(device)
             timeline.mark("data")
-            seen = []
+            seen, waited = [], LOADERS.waited_seconds
             for _ in range(length):
                 seen.append((yield from self._step()))
             timeline.mark("end")
@@ -289,6 +289,9 @@ class _Trial:
             synchronize(device)
             if all(step.is_usual for step in seen) and {"forward", "backward"} <= {*timeline.names}:
                 phases = timeline.by_phase(length)
+                if LOADERS.training:  # the rest is the script's own, and no loader setting helps
+                    loading = min(phases["data"], (LOADERS.waited_seconds - waited) / length)
+                    phases |= {"data": loading, "other": phases["data"] - loading}
                 self._channel.send(phase_seconds=phases, host_share=timeline.host_share())
                 if self.meter.always_on and not self._adopted.spec.replays:
                     self._channel.send(step_memory=timeline.step_memory())
