@@ -278,8 +278,9 @@ def why_no_best(run: Run) -> str:
         doubtful = max(doubted, key=lambda entry: entry.rate.value)
         reason = f"{settings_of(doubtful)} ran, but {' and '.join(doubtful.doubts)}."
         return " ".join([reason, *doubtful.warnings.values()])
-    if failed := next((e for e in entries if e.record.role == "confirm" and not e.ok), None):
-        return f"No finalist passed its confirmation. {failed.record.message}"
+    failed = [e.record for e in entries if e.record.role == "confirm" and not e.ok]
+    if failed and all(record.finished for record in failed):
+        return f"No finalist passed its confirmation. {failed[0].message}"
     cut_off = run.kind == "tune" and not all(entry.record.finished for entry in entries)
     if cut_off or any(entry.is_sound for entry in entries):
         return _UNCONFIRMED

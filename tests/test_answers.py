@@ -40,12 +40,16 @@ def test_long_settings_fit_100_columns(shown):
     assert "16,000,000" in shown(trials)
 
 
-def test_a_stopped_study_gives_its_best_so_far_with_the_real_batch(shown):
+@pytest.mark.parametrize("confirmations", [[], ["interrupted"], ["oom", "interrupted"]])
+def test_a_stopped_study_gives_its_best_so_far_with_the_real_batch(shown, confirmations):
     real = {"batch_size": "32", "accumulation": "16", "compile": "blocks"}
     note = {"real_settings": real, "projected_rate": 400_000.0}
     note["real_command"] = "python -m sweep batch_size=32 accumulation=16 compile=blocks"
     short = "batch_size=32 accumulation=4 compile=blocks"
-    output = shown([study()[0], studied("screen", short, [390_000], note=note, fixed="")])
+    trials = [study()[0], studied("screen", short, [390_000], note=note, fixed="")]
+    for size, status in enumerate(confirmations, 64):
+        trials.append(studied("confirm", f"batch_size={size}", [1], status=status))
+    output = shown(trials)
     assert "Best so far, unconfirmed: batch_size=32 accumulation=16 compile=blocks" in output
     assert "400,000 tokens/s" in output
     assert "accumulation=4" not in output
