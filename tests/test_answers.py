@@ -47,7 +47,7 @@ def test_a_stopped_study_gives_its_best_so_far_with_the_real_batch(shown, confir
     note["real_command"] = "python -m sweep batch_size=32 accumulation=16 compile=blocks"
     short = "batch_size=32 accumulation=4 compile=blocks"
     trials = [study()[0], studied("screen", short, [390_000], note=note, fixed="")]
-    for size, status in enumerate(confirmations, 64):
+    for size, status in zip((64, 128), confirmations, strict=False):
         trials.append(studied("confirm", f"batch_size={size}", [1], status=status))
     output = shown(trials)
     assert "Best so far, unconfirmed: batch_size=32 accumulation=16 compile=blocks" in output
