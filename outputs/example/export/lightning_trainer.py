@@ -1,12 +1,18 @@
 # Not carried over:
 #   optimizer.fused (in mixed precision, Lightning clips only unfused optimizers)
-#   compile=true
-#   TF32 (call torch.set_float32_matmul_precision('high'))
+#   data.pin_memory=true (pass pin_memory to your DataLoader)
 #   the optimizer and its schedule (build them in configure_optimizers)
 # The promised throughput and memory do not hold without them.
 # Global batch: 128 = 64 samples x 2 accumulated x 1 device.
-# Use: lightning.Trainer(**ARGUMENTS), with a DataLoader of BATCH_SIZE
+# Use, with a DataLoader of BATCH_SIZE:
+#     prepare(network)  # the one that your module's training_step calls
+#     lightning.Trainer(max_steps=STEPS, **ARGUMENTS)
+from pathlib import Path
+
+import sweep
+
 BATCH_SIZE = 64
+STEPS = 1000
 ARGUMENTS = {
     'accelerator': 'cuda',
     'devices': 1,
@@ -15,3 +21,10 @@ ARGUMENTS = {
     'accumulate_grad_batches': 2,
     'gradient_clip_val': 1.0,
 }
+
+
+def prepare(model):
+    """Set what no argument can. Without it, the model is slower and may not fit."""
+    # compile=true
+    sweep.apply(Path(__file__).with_name("settings.yaml"), model)
+    return model

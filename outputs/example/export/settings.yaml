@@ -19,6 +19,7 @@ model:
   lora: {}
   seq_len: 1024
   parameters: 51786240
+  quantize: null
 optimizer:
   preset: adamw
   _target_: torch.optim.AdamW
@@ -49,6 +50,7 @@ data:
   pin_memory: true
   kind: synthetic
   min_len: null
+  prefetch: 2
 scheduler:
   preset: constant
   kind: constant
@@ -94,9 +96,13 @@ tune:
   max_trials: 60
   finalists: 3
   repeats: 3
+  sampler: model
+  storage: null
+  explain: false
 train:
   steps: 1000
   tokens: null
+  epochs: null
   eval_every: 100
   eval_examples: 256
   checkpoint_every: 500
@@ -111,3 +117,6 @@ report:
   - 5000000000.0
   - 10000000000.0
   price_per_hour: null
+channels_last: false
+cudnn_benchmark: false
+cuda_graph: false
