@@ -220,7 +220,7 @@ class Plotter:
         if not (failed := [entry for entry in self._entries if not entry.ok]):
             return
         colours = {
-            entry.record.trial: self._styles.get(self._line_name(entry), {"color": GREY})["color"]
+            id(entry): self._styles.get(self._line_name(entry), {"color": GREY})["color"]
             for entry in failed
         }
         rows = [colour for colour in (*COLOURS, GREY) if colour in colours.values()]
@@ -232,20 +232,20 @@ class Plotter:
         axes.set_ylim(min(0, end), max(top, end))
         for is_oom, marker, name in ((True, "x", "did not fit"), (False, "1", "failed")):
             if own := [entry for entry in failed if (entry.record.status == "oom") == is_oom]:
-                shades = [colours[entry.record.trial] for entry in own]
+                shades = [colours[id(entry)] for entry in own]
                 heights = [edge + row * (rows.index(shade) + 1) for shade in shades]
                 axes.scatter(list(map(x_of, own)), heights, c=shades, marker=marker)
                 axes.scatter([], [], marker=marker, color=DARK_GREY, label=name)
 
     def progress(self) -> Plot:
         axes = new_axes("Trial", self._rate_label, height=3.2)
-        # These count from 1, as the terminal does.
-        count = {entry.record.trial: n for n, entry in enumerate(self._entries, start=1)}
-        self._draw_lines(axes, lambda e: (count[e.record.trial], self._rate(e)), joined=False)
+        # These count from 1, as the terminal does. A trial has an entry for each card it ran on.
+        count = {id(entry): n for n, entry in enumerate(self._entries, start=1)}
+        self._draw_lines(axes, lambda e: (count[id(e)], self._rate(e)), joined=False)
         trials = list(count.values())
         so_far = itertools.accumulate((self._rate(entry) for entry in self._entries), max)
         axes.step(trials, list(so_far), where="post", color=GREY, zorder=0, label="best so far")
-        if failed := [count[entry.record.trial] for entry in self._entries if not entry.ok]:
+        if failed := [count[id(entry)] for entry in self._entries if not entry.ok]:
             axes.plot(
                 failed, [0] * len(failed), "x", color=DARK_GREY, clip_on=False, label="failed"
             )

@@ -130,7 +130,7 @@ def recorded(job):
 
 
 def recommend(landscape, screened, rng):
-    """Confirm the three leaders three times each, as a study does."""
+    """Stands for confirmation: the best of the three leaders, each measured three times."""
     leaders = sorted(
         (p for p, seen in screened.items() if seen.ok), key=lambda p: -screened[p].rate
     )

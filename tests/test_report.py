@@ -148,6 +148,12 @@ def test_different_cards_are_never_ranked_as_one(tmp_path):
     assert headline_of(run).title == "Fastest of each kind"
 
 
+def test_a_study_whose_trial_ran_on_two_cards_has_a_report(tmp_path):
+    start, *others = study()
+    start[-1] = dataclasses.replace(start[-1], environment=A100)
+    assert (reported(tmp_path, [start, *others]) / "plots/progress.png").exists()
+
+
 def test_a_run_in_which_all_failed_says_why_and_recommends_nothing(tmp_path, capsys):
     reported(tmp_path, [attempt()])
     statuses = {8: "error", 16: "error", 32: "oom"}

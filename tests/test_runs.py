@@ -21,7 +21,18 @@ from sweep.config.request import Request
 from sweep.launch.local import LocalLauncher
 from sweep.launch.locks import holding_folder
 from sweep.launch.progress import Progress
-from tests.commands import QUICK, ROOT, is_alive, records, rows, start, sweep, wait_for, workload
+from tests.commands import (
+    QUICK,
+    ROOT,
+    is_alive,
+    records,
+    rows,
+    start,
+    sweep,
+    unwrapped,
+    wait_for,
+    workload,
+)
 
 
 @pytest.fixture
@@ -170,7 +181,7 @@ def test_a_torn_record_is_named_and_measured_again(grid, capsys):
     whole = (folder / "trials/0000-1.json").read_text()
     (folder / "trials/0001-1.json").write_text(whole[:200])
     grid(*overrides)
-    assert capsys.readouterr().err.count("is damaged") == 1
+    assert unwrapped(capsys.readouterr().err).count("is damaged") == 1
     assert list(rows(folder).status) == ["ok", "ok"]
     assert (folder / "trials/0000-1.json").read_text() == whole
 

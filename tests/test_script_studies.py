@@ -102,7 +102,7 @@ def test_a_study_without_a_way_to_the_batch_searches_the_rest(shared_launcher, t
     result = package.tune(*overrides, command=command)
     assert "--batch-size {batch_size}" in capsys.readouterr().err
     assert set(result.table.batch_size) == {"script"}
-    assert len(result.table.query("role == 'screen'")) == 2
+    assert {r["config"]["script"]["values"]["steps"] for r in records(tmp_path)} == {"900", "901"}
     best = yaml.safe_load((tmp_path / "best.yaml").read_text())
     assert best["script"]["values"]["steps"] in ("900", "901")
     assert (best["batch_size"], best["precision"]) == ("script", "script")

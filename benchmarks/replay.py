@@ -1,0 +1,64 @@
+"""Replay the search on the recorded grids and on made-up spaces. It needs no GPU.
+
+python benchmarks/replay.py
+"""
+
+import statistics
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+import optuna
+from harness import print_row
+
+from sweep.search.space import Point
+from tests.landscapes import Landscape, recorded, search, synthetic, tpe
+
+_REPLAYS, _MOST_TRIALS = 40, 60
+
+
+def loss(landscape: Landscape, winner: Point | None) -> float:
+    return float(1 - landscape.truth[winner].rate / landscape.best) if winner else 1.0
+
+
+def trials_needed(landscape: Landscape, winner: Callable[[int, int], Point | None]) -> int | None:
+    """The fewest trials after which 95% of replays are within 2% of the best."""
+    for trials in range(1, _MOST_TRIALS):
+        losses = [loss(landscape, winner(seed, trials)) for seed in range(_REPLAYS)]
+        if sum(each <= 0.02 for each in losses) >= 0.95 * _REPLAYS:
+            return trials
+    return None
+
+
+def replay(job: str) -> None:
+    grid = recorded(job)
+    searches = [search(grid, seed) for seed in range(_REPLAYS)]
+    print_row(
+        job,
+        sum(loss(grid, winner) <= 0.02 for winner, _ in searches),
+        statistics.median(len(screened) for _, screened in searches),
+        trials_needed(grid, lambda seed, trials: search(grid, seed, trials)[0]),
+        trials_needed(grid, lambda seed, trials: tpe(grid, seed, trials)),
+    )
+
+
+def main() -> None:
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    print_row("Grid", "Replays within 2%", "Trials in a whole search", "Needed", "Needed by TPE")
+    for job in "ABC":
+        replay(job)
+    losses, trials = [], []
+    for seed in range(200):
+        winner, screened = search(landscape := synthetic(seed), seed)
+        losses.append(loss(landscape, winner))
+        trials.append(len(screened))
+    misses = sorted(each for each in losses if each > 0.02)
+    print(f"Made-up spaces: {len(losses) - len(misses)} of {len(losses)} within 2%,", end=" ")
+    print(f"after {statistics.mean(trials):.1f} trials on average.")
+    print("The others lost", ", ".join(f"{each:.0%}" for each in misses))
+
+
+if __name__ == "__main__":
+    main()
