@@ -84,9 +84,10 @@ def test_a_loss_that_reaches_no_parameter_is_an_error(measure):
 
 
 def test_a_dataset_that_runs_out_is_an_error(measure, tmp_path):
-    record = measure(*workload("running_out"), "train.steps=5", role="train", folder=tmp_path / "a")
-    assert (record.status, record.phase, record.training.steps) == ("error", "data", 2)
-    assert "dataset ran out" in record.message
+    settings = (*workload("running_out"), "batch_size=8", "train.steps=200")
+    record = measure(*settings, role="train", folder=tmp_path / "a")
+    assert (record.status, record.phase) == ("error", "data")
+    assert record.message.startswith("At step 51: RuntimeError: The dataset ran out")
 
 
 def test_a_crash_in_evaluation_keeps_the_steps_before_it(measure, tmp_path):

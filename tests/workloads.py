@@ -245,7 +245,7 @@ def fixed_batch():
 
 def running_out():
     class Stream(torch.utils.data.Dataset):
-        left = iter(range(20))
+        left = iter(range(400))
 
         def __len__(self):
             return 1000

@@ -10,6 +10,7 @@ class Channel:
         self._stream = stream
         self._warnings: dict[str, str] = {}
         self.phase = "start"
+        self.step: int | None = None  # that a real run is in the middle of
 
     def send(self, **fields: Any) -> None:
         """Set fields of the record. A later value replaces an earlier one."""

@@ -45,6 +45,9 @@ def work(order: WorkOrder, stream: IO[str]) -> None:
     except BaseException as error:  # the user's code may call sys.exit too
         if not isinstance(error, BadInput):
             traceback.print_exc()
-        channel.send(**{"phase": channel.phase, **describe(error, channel.phase)})
+        fields = {"phase": channel.phase, **describe(error, channel.phase)}
+        if channel.step and fields["status"] in ("error", "oom"):
+            fields["message"] = f"At step {channel.step:,}: {fields['message']}"
+        channel.send(**fields)
     else:
         channel.send(status="ok", phase="")

@@ -102,8 +102,8 @@ class Fetcher:
             data = source.collate(source.widest(items) if widest and source.widest else items)
         except StopIteration as error:  # the loader would take it for the end of the data
             raise RuntimeError(
-                f"The dataset ran out, although its length is {len(source.dataset):,}; "
-                "make its length true."
+                "The dataset ran out before the end that its `len` gives; make that length true, "
+                "or use an IterableDataset."
             ) from error
         real = source.real_tokens()
         if real is None or source.lengths is None:

@@ -111,6 +111,7 @@ class _Loop:
         def mark(phase: str) -> None:
             timeline.mark(phase)
             assembly.mark(phase)
+            assembly.channel.step = self.step + len(rates) + 1
             if phase == "optimizer":
                 rates.append(float(assembly.step.setup.optimizer.param_groups[0]["lr"]))
 
@@ -124,6 +125,7 @@ class _Loop:
             assembly.meter.watch(lambda: timings.append(runner.block(micros, 1, mark)))
         else:
             timings.append(runner.block(micros, self._next_stride(), mark))
+        assembly.channel.step = None
         self._latest = block = timings[0].block
         if self.step - self._first_step >= _UNTIMED_STEPS and not timings[0].disturbed:
             self._blocks.append(block)
