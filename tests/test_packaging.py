@@ -31,15 +31,16 @@ def installed(source, site):
     return os.environ | {"PYTHONPATH": str(site)}
 
 
-def test_the_headline_sweep_runs_from_a_wheel(tmp_path, home):
+def test_a_grid_runs_from_a_wheel(tmp_path, home):
     build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path / "dist"]
     subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
     environment = installed(next(tmp_path.glob("dist/*.whl")), tmp_path / "site")
-    output = sweep("-m", "batch_size=4,8,16", "compile=true,false", cwd=home, env=environment)
+    grid = ("-m", *BRIEF, "batch_size=4,8,16", "optimizer=adamw,sgd")
+    output = sweep(*grid, cwd=home, env=environment)
     (folder,) = home.glob("outputs/*")
     table = rows(folder)
     assert list(table.status) == ["ok"] * 6
-    assert (list(table.batch_size[:2]), list(table["compile"][:2])) == ([4, 4], ["true", "false"])
+    assert (list(table.batch_size[:2]), list(table.optimizer[:2])) == ([4, 4], ["adamw", "sgd"])
     assert "x the throughput of the slowest" in output
     assert f"Report: outputs/{folder.name}/report.html" in output
     assert {"throughput", "memory", "heat_map"} <= {path.stem for path in folder.glob("plots/*")}
