@@ -105,7 +105,8 @@ class _Loop:
 
     def advance(self, micros: Iterator[Micro]) -> list[Line]:
         assembly, runner = self._assembly, self._runner
-        timeline, rates = Timeline(assembly.place.device), []
+        timeline = Timeline(assembly.place.device)
+        rates: list[float] = []
         timings: list[Timed] = []
 
         def mark(phase: str) -> None:
