@@ -106,6 +106,7 @@ def test_several_studies_are_named_by_their_settings(command, tmp_path):
     assert "The fastest study is model.args.overhead=0.01:" in output
 
 
+@pytest.mark.slow
 def test_a_search_of_the_batch_size_alone_takes_at_most_13_attempts(command, tmp_path):
     paced = workload("paced", overhead=0.02, each=0.0005, mib_each=1)
     batch = ("global_batch_size=128", "memory_cap=40MiB")

@@ -34,6 +34,7 @@ def test_a_grid_runs_under_a_running_event_loop(tmp_path, capfd):
     assert capfd.readouterr().out == ""
 
 
+@pytest.mark.slow
 def test_a_study_runs_from_a_thread(tmp_path):
     settings = {"batch_size": [2, 8], "global_batch_size": 8, "compile": False, "repeats": 1}
     with ThreadPoolExecutor() as pool:

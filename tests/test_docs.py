@@ -29,6 +29,7 @@ def run_shell(script, folder, **variables):
     return subprocess.check_output(["bash", "-ec", script], cwd=folder, env=environment, text=True)
 
 
+@pytest.mark.slow
 def test_the_tutorial_runs_as_written(tmp_path):
     page = blocks_of("tutorial.md")
     (tmp_path / "my_model.py").write_text(page["python"])

@@ -129,7 +129,7 @@ def test_fp16_that_never_updates_diverges(measure, device):
     [
         ("bypassed", "unsupported", "Nothing was compiled"),
         ("backend", "error", "Compiling failed"),
-        ("recompiles", "error", "FailOnRecompileLimitHit"),
+        pytest.param("recompiles", "error", "FailOnRecompileLimitHit", marks=pytest.mark.slow),
     ],
 )
 def test_a_trial_that_did_not_compile_is_not_ok(measure, how, status, words):

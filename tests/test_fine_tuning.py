@@ -134,7 +134,12 @@ def test_a_checkpoint_that_is_already_quantized_loads(measure, base, tmp_path):
 
 @pytest.mark.parametrize(
     "settings",
-    ["", "model.quantize=nf4", "model.quantize=nf4 parallel=ddp", "parallel=fsdp precision=bf16"],
+    [
+        "",
+        "model.quantize=nf4",
+        pytest.param("model.quantize=nf4 parallel=ddp", marks=pytest.mark.slow),
+        pytest.param("parallel=fsdp precision=bf16", marks=pytest.mark.slow),
+    ],
 )
 def test_a_checkpoint_holds_only_the_adapter_and_resumes(measure, tmp_path, settings):
     def train(name, steps, *more):
@@ -200,6 +205,7 @@ def test_a_way_out_that_keeps_the_maths_comes_first(command, tmp_path):
     assert "global_batch_size=8" in output
 
 
+@pytest.mark.slow
 def test_a_dpo_script_over_4_bits_counts_pairs_and_gets_the_cheaper_product(measure_script, base):
     changes = (
         "batch_size=4",

@@ -88,6 +88,7 @@ def test_the_sweepers_parameters_are_a_studys_lists_or_else_get_a_warning(comman
     assert set(rows("run").batch_size) == {2, 4}
 
 
+@pytest.mark.slow
 def test_a_launcher_in_a_file_is_used(save, tmp_path):
     pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
     launcher = "hydra: {launcher: {timeout_min: '${limit}', submitit_folder: mine}}\nlimit: 7\n"
@@ -153,6 +154,7 @@ def test_the_attention_of_a_config_takes_effect(build, command):
     assert "of their own" in command(*eager, "data.batching=pack", status=2)
 
 
+@pytest.mark.slow
 def test_a_users_hydra_app_is_tuned_as_a_script(command, save, tmp_path):
     page = (ROOT / "docs/scripts.md").read_text()
     (line,) = re.findall(r"-- python (\S+hydra_app.py .*)", page)

@@ -120,10 +120,10 @@ def test_an_eager_setting_keeps_loss_and_gradients(build, model, settings):
 @pytest.mark.parametrize(
     ("model", "settings"),
     [
-        (GPT, "compile=true activation_checkpointing=0.5"),
+        pytest.param(GPT, "compile=true activation_checkpointing=0.5", marks=pytest.mark.slow),
         (GPT, "compile=blocks fused_loss=true activation_checkpointing=true"),
         (LLAMA, "compile=blocks-lean fused_loss=true"),
-        (LLAMA, "compile=true fused_loss=true"),
+        pytest.param(LLAMA, "compile=true fused_loss=true", marks=pytest.mark.slow),
     ],
 )
 def test_compiling_keeps_loss_and_gradients(build, model, settings):

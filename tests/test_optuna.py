@@ -113,6 +113,7 @@ def test_a_resumed_study_keeps_its_journal_and_has_one_winner(tune, tmp_path):
     assert sum(trial.user_attrs["winner"] for trial in study.trials) == 1
 
 
+@pytest.mark.slow
 def test_studies_share_a_storage(tune, tmp_path):
     url, study = f"sqlite:///{tmp_path}/all.db", (*workload("linear"), "global_batch_size=1")
     for name in ("run", "other", "run"):
@@ -124,6 +125,7 @@ def test_studies_share_a_storage(tune, tmp_path):
     assert "cannot be opened" in tune(*study, "tune.storage=x", f"out={tmp_path}/bad", status=2)
 
 
+@pytest.mark.slow
 def test_the_dashboard_draws_a_study_and_ranks_what_matters_first(tune, tmp_path, browser):  # noqa: F811
     from optuna_dashboard import wsgi
 

@@ -46,6 +46,7 @@ def test_a_grid_runs_from_a_wheel(tmp_path, home):
     assert {"throughput", "memory", "heat_map"} <= {path.stem for path in folder.glob("plots/*")}
 
 
+@pytest.mark.slow
 def test_a_script_is_tuned_by_an_installation_from_a_git_url(tmp_path, home):
     """pip builds a wheel of the clone, and installs that."""
     (repository := tmp_path / "repository").mkdir()

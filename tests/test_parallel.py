@@ -53,6 +53,7 @@ def test_an_adapter_trains_under_fsdp_as_in_one_process(measure):
     assert fsdp.memory.weights_bytes == pytest.approx(alone.memory.weights_bytes / 2, rel=0.02)
 
 
+@pytest.mark.slow
 def test_a_large_model_gets_all_its_weights_layer_by_layer(measure):
     wide = ("model.config.vocab_size=66000", "model.config.hidden_size=512", "seq_len=4")
     lean = ("optimizer=sgd", "batch_size=1", "measure.steps=1", "measure.warmup_steps=0")
@@ -102,6 +103,7 @@ def test_ranks_only_share_cards_of_one_kind():
     assert claim(devices, set(), 3) is None
 
 
+@pytest.mark.slow
 def test_torchrun_starts_the_ranks_of_a_scaling_sweep(tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]

@@ -106,6 +106,7 @@ sys.exit(os.waitstatus_to_exitcode(status))
     [("-m", "batch_size=range(1,15)"), ("tune", "compile=false", "global_batch_size=96")],
     ids=["grid", "study"],
 )
+@pytest.mark.slow
 def test_twenty_kills_leave_one_finished_record_for_each_trial(tmp_path, words):
     paced = workload("paced", overhead=0.002, each=0.0001, cliff=20)
     command = [sys.executable, "-c", KILLER, *words, *QUICK, *paced, f"out={tmp_path}/run"]
@@ -217,6 +218,7 @@ def test_a_run_that_cannot_write_says_so(tmp_path):
     assert "Traceback" not in output
 
 
+@pytest.mark.slow
 def test_two_runs_never_share_a_folder_or_time_at_once(tmp_path):
     with holding_folder(tmp_path / "taken"):
         assert "Another run" in sweep(f"out={tmp_path}/taken", status=1)

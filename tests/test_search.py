@@ -15,6 +15,7 @@ def share_of_best(landscape, point):
     return landscape.truth[point].rate / landscape.best if point else 0.0
 
 
+@pytest.mark.slow
 def test_the_search_lands_near_the_best_in_half_of_tpes_trials():
     ours, theirs = [], []
     for seed in range(60):

@@ -106,6 +106,7 @@ def test_a_grid_gives_six_rows_and_one_report(slurm, tmp_path):
     assert list(tmp_path.rglob("report.html")) == [tmp_path / "report.html"]
 
 
+@pytest.mark.slow
 def test_a_study_is_one_job_and_names_a_winner(slurm, tmp_path):
     fixed = ("compile=false", "global_batch_size=8", "tune.max_trials=3", "tune.finalists=1")
     sweep("tune", *slurm.words, *workload("linear"), *fixed, f"out={tmp_path}")
@@ -114,6 +115,7 @@ def test_a_study_is_one_job_and_names_a_winner(slurm, tmp_path):
     assert len(submitted(tmp_path)) == 1
 
 
+@pytest.mark.slow
 def test_two_tasks_give_the_first_loss_of_one_process(slurm, measure, tmp_path):
     batch, out = ("seq_len=16", "batch_size=4", "global_batch_size=8"), tmp_path / "run"
     sweep(*slurm.words, *batch, "parallel=ddp", "hydra.launcher.tasks_per_node=2", f"out={out}")
@@ -122,6 +124,7 @@ def test_two_tasks_give_the_first_loss_of_one_process(slurm, measure, tmp_path):
     assert len(list(out.glob("cluster/*/*_log.out"))) == 2
 
 
+@pytest.mark.slow
 def test_a_cancelled_job_leaves_a_row_and_the_same_command_resumes(slurm, gated, tmp_path):
     out = tmp_path / "run"
     in_turn = "hydra.launcher.array_parallelism=1"
@@ -137,6 +140,7 @@ def test_a_cancelled_job_leaves_a_row_and_the_same_command_resumes(slurm, gated,
     assert [record["status"] for record in records(out)] == ["ok", "interrupted", "ok"]
 
 
+@pytest.mark.slow
 def test_ctrl_c_cancels_running_and_waiting_jobs(slurm, gated, tmp_path):
     out = tmp_path / "run"
     one_at_a_time = "+hydra.launcher.additional_parameters.dependency=singleton"
@@ -149,6 +153,7 @@ def test_ctrl_c_cancels_running_and_waiting_jobs(slurm, gated, tmp_path):
     assert list(rows(out).status) == ["interrupted"] * 2
 
 
+@pytest.mark.slow
 def test_training_saves_a_checkpoint_when_its_time_is_nearly_up(slurm, tmp_path):
     endless = ("train.steps=100000000", "train.checkpoint_every=100000000")
     metrics = tmp_path / "metrics.jsonl"
@@ -164,6 +169,7 @@ def test_training_saves_a_checkpoint_when_its_time_is_nearly_up(slurm, tmp_path)
     assert any((tmp_path / "checkpoints").iterdir())
 
 
+@pytest.mark.slow
 def test_a_job_left_by_a_killed_run_is_adopted_only_for_the_same_settings(gated, tmp_path):
     out = tmp_path / "run"
     words = (*QUICK, "hydra/launcher=submitit_local", *gated, f"out={out}")

@@ -50,6 +50,7 @@ def test_a_run_goes_on_from_a_checkpoint_as_if_unbroken(measure, tmp_path, setti
     assert losses(tmp_path) == unbroken
 
 
+@pytest.mark.slow
 def test_kill_and_sigterm_lose_no_step_and_repeat_none(measure, tmp_path):
     overrides = (*RANDOM, "train.steps=400", "train.checkpoint_every=7", "train.eval_every=50")
     measure(*overrides, role="train", folder=tmp_path / "whole")
@@ -79,6 +80,7 @@ def test_kill_and_sigterm_lose_no_step_and_repeat_none(measure, tmp_path):
     assert losses(out) == losses(tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_real_text_lowers_the_validation_loss_and_tensorboard_sees_it(measure, tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

@@ -88,6 +88,7 @@ def test_padding_is_not_throughput_and_truncation_is_counted(measure, tmp_path):
     assert "1 of 4" in record.warnings["truncated"]
 
 
+@pytest.mark.slow
 def test_varied_shapes_do_not_compile_while_timed(measure):
     record = measure(
         *workload("sequences"), "compile=true", "token_budget=40", "global_batch_size=8"
@@ -169,10 +170,14 @@ def test_remote_code_runs_only_on_request(measure, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+OPTIMIZERS = {path.stem for path in ROOT.glob("conf/optimizer/*.yaml")}
+
+
 @pytest.mark.parametrize(
     "setting",
     [
-        *(f"optimizer={path.stem}" for path in sorted(ROOT.glob("conf/optimizer/*.yaml"))),
+        *(f"optimizer={name}" for name in sorted(OPTIMIZERS - {"adamw-8bit"})),
+        pytest.param("optimizer=adamw-8bit", marks=pytest.mark.slow),  # it compiles its update
         *(f"scheduler={path.stem}" for path in sorted(ROOT.glob("conf/scheduler/*.yaml"))),
         *(f"precision={name}" for name in ("auto", "bf16", "bf16-true", "fp16")),
         "optimizer._target_=torch.optim.RMSprop",
@@ -204,6 +209,7 @@ def test_what_cannot_apply_is_unsupported_and_says_why(measure, overrides, reaso
     assert reason in record.message
 
 
+@pytest.mark.slow
 def test_memory_savers_save_memory(measure):
     base = ("batch_size=16", "model.layers=4", "model.vocab_size=8192", "measure.steps=1")
     settings = ("seed=0", "fused_loss=true")
@@ -227,6 +233,7 @@ def test_a_profile_has_kernels_and_a_trace(measure, tmp_path):
     assert json.loads((tmp_path / "trials/0000-1.trace.json").read_text())["traceEvents"]
 
 
+@pytest.mark.slow
 def test_the_examples_run(measure):
     def example(name, *overrides):
         record = measure("model=custom", f"model.factory=examples/{name}.py:build", *overrides)
@@ -244,6 +251,7 @@ def test_the_examples_run(measure):
     assert record.evaluation.keys() == {"loss", "accuracy"}
 
 
+@pytest.mark.slow
 def test_the_compile_cache_does_not_carry_one_attention_kernel_to_another(measure):
     def kernels(attention):
         small = ("model.layers=1", "seq_len=24", "compile=blocks", "profile=true")
@@ -254,6 +262,7 @@ def test_the_compile_cache_does_not_carry_one_attention_kernel_to_another(measur
     assert "flash_attention" not in kernels("math")
 
 
+@pytest.mark.slow
 def test_a_compile_that_no_cache_can_hold_is_cold(measure):
     small = ("model.layers=1", "seq_len=24", "compile=blocks")
     record = measure(*small, "+compile.options.fx_graph_cache=false")

@@ -101,11 +101,13 @@ def test_a_study_says_what_a_file_holds_fixed(shared_launcher, tmp_path, capsys)
     assert "sets batch_size, so the study holds it" in " ".join(capsys.readouterr().err.split())
 
 
+@pytest.mark.slow
 def test_a_size_that_errors_is_not_recommended(tune):
     paced = workload("paced", overhead=0.03, each=0.0001, fails_above=20)
     assert best_of(tune(*paced, "global_batch_size=64"))["batch_size"] == 16
 
 
+@pytest.mark.slow
 def test_when_nothing_fits_the_smallest_need_is_named(tune):
     folder = tune(*workload("paced", mib_each=8), "global_batch_size=16", "memory_cap=4MiB")
     assert "batch_size=1, needs 8.0 MiB" in failure(folder)
@@ -115,6 +117,7 @@ def test_a_leak_gets_no_winner(tune):
     assert "Memory grew" in failure(tune(*workload("leaky"), "global_batch_size=8"))
 
 
+@pytest.mark.slow
 def test_memory_savers_are_found_when_nothing_else_fits(tune):
     model = ("model.vocab_size=16384", "model.width=16", "seq_len=512", "measure.steps=1")
     best = best_of(tune(*model, "global_batch_size=2", "memory_cap=50MiB"))
@@ -130,6 +133,7 @@ def test_given_settings_stay_and_the_maths_changes_only_on_request(tune):
     assert set(table.optimizer) == {"adamw", "sgd"}
 
 
+@pytest.mark.slow
 def test_an_open_global_batch_is_kept_small(tune):
     paced = workload("paced", overhead=0.1, each=0.0001)
     best = best_of(tune(*paced, "tune.max_batch_size=16", "tune.max_accumulation=16"))
@@ -137,12 +141,14 @@ def test_an_open_global_batch_is_kept_small(tune):
     assert best["accumulation"] < 16  # the update is about a hundredth of one micro-batch
 
 
+@pytest.mark.slow
 def test_a_range_for_the_global_batch_allows_sizes_that_divide_neither_end(tune):
     paced = workload("paced", overhead=0.03, each=0.0001, mib_each=1)
     best = best_of(tune(*paced, "global_batch_size=[40,50]", "memory_cap=26MiB"))
     assert (best["batch_size"], best["global_batch_size"]) == (24, 48)
 
 
+@pytest.mark.slow
 def test_a_token_budget_is_searched(tune):
     fixed = ("fused_loss=false", "activation_checkpointing=false", "measure.steps=2")
     folder = tune(*SENTENCES, *fixed, "token_budget=auto", "global_batch_size=16")
