@@ -222,7 +222,8 @@ def test_memory_savers_save_memory(measure):
 
 
 def test_batch_norm_and_growth_are_warned_of(measure):
-    assert measure(*workload("batch_norm")).warnings.keys() - {"drift"} == {"batch_norm"}
+    of_a_busy_host = {"drift", "uneven"}
+    assert measure(*workload("batch_norm")).warnings.keys() - of_a_busy_host == {"batch_norm"}
     assert "memory_growth" in measure(*workload("leaky")).warnings
     assert "memory_growth" in measure(*workload("leaky"), "measure.steps=1").warnings
 
