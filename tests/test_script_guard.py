@@ -90,14 +90,15 @@ def test_native_writers_are_redirected_and_another_process_reads_them_back(work,
         (work / name).write_text("the user's")
     before, scratch = contents(work), tmp_path / "scratch"
     imports = "import os, sqlite3, numpy, torch, tokenizers, safetensors.torch as safe\n"
-    writes = """
+    writes = f"expected_folder = {str(work / 'new/run')!r}"
+    writes += """
 torch.save(torch.ones(1), "a.pt")
 torch.jit.script(torch.nn.ReLU()).save("a.jit")
 safe.save_file({"x": torch.ones(2)}, "a.safetensors")
 numpy.ones(3).tofile("a.npy")
 tokenizers.Tokenizer(tokenizers.models.BPE()).save("a.json")
 os.makedirs("new/run"); os.chdir("new/run")
-assert os.getcwd().endswith("/work/new/run")
+assert os.getcwd() == expected_folder
 sqlite3.connect("../a.db").execute("create table t (x)")
 """
     reads = """
