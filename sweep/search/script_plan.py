@@ -14,7 +14,8 @@ from sweep.config.overrides import Setting
 from sweep.config.request import Request, Trial
 from sweep.records.defaults import SCRIPT
 from sweep.records.record import Facts, Record, ScriptFacts
-from sweep.search.plan import StudyPlan, batch_range, priors_in
+from sweep.search.batches import Batches, batch_range
+from sweep.search.plan import StudyPlan, priors_in
 from sweep.search.space import Point, Space
 
 _UNASKED = tuple(key for key, setting in SCRIPT_SETTINGS.items() if setting.candidates)
@@ -37,17 +38,18 @@ class ScriptPlan(StudyPlan):
         self.tune = build(Tune, raw["tune"], "tune")
         self.size_key, self.searches_budget, self.open_batch = "batch_size", False, False
         self._start = self._read_start(flatten(self.tune.start), "accumulation", *_UNASKED)
-        self._world = request.script.ranks(raw)
-        self._totals = batch_range(raw["global_batch_size"])
-        self._is_freed = self._totals is not None and self._totals[0] < self._totals[1]
-        self._accumulation = check(Count | None, raw["accumulation"], "accumulation")
-        listed = [s.value for s in self._lists.get("batch_size", ())] or [raw["batch_size"]]
-        self._listed = sorted({check(Count, size, "batch_size") for size in listed})
-        if not request.gives("batch_size"):
-            self._listed = []
+        batches = self._batches = Batches(
+            self.tune,
+            ranks=request.script.ranks(raw),
+            held=check(Count | None, raw["accumulation"], "accumulation"),
+            totals=batch_range(raw["global_batch_size"]),
+        )
+        self._is_freed = batches.totals is not None and not batches.exact_total
+        sizes = self._given_sizes(raw)
+        self._listed = list(sizes) if request.gives("batch_size") else []
         self._start_batch = self._batch_to_start_with()
         self._start_size = self._start_batch.get("batch_size", 1)
-        self._sizes = (self._start_size,)
+        batches.sizes = (self._start_size,)
         self._own: tuple[int, int] | None = None  # the baseline's batch size and accumulation
         self._reference: Record | None = None  # the first good attempt, which others must match
         self._holds_batch = self._can_accumulate = False
@@ -64,6 +66,7 @@ class ScriptPlan(StudyPlan):
         }
         if not self._takes & set(BATCH_KEYS):
             return start
+        ranks, held, totals = self._batches.split(None)
         if "batch_size" in self._takes and not self._takes & {"accumulation", "global_batch_size"}:
             if not (self._is_freed or len(self._listed) == 1):
                 raise BadInput(
@@ -71,11 +74,11 @@ class ScriptPlan(StudyPlan):
                     "training. Add {accumulation} to the command, or free the global batch with a "
                     "range such as global_batch_size='[32,256]'."
                 )
-            least = math.ceil(self._totals[0] / self._world) if self._totals else 0
+            least = math.ceil(totals[0] / ranks) if totals else 0
             return {"batch_size": start.get("batch_size") or next(iter(self._listed), least)}
-        count = start.get("accumulation") or self._accumulation
+        count = start.get("accumulation") or held
         size = start.get("batch_size")
-        if self._totals is None:
+        if totals is None:
             if size is None and len(self._listed) != 1:
                 raise BadInput(
                     "With placeholders for the batch, say what the script trains with today: give "
@@ -83,12 +86,12 @@ class ScriptPlan(StudyPlan):
                 )
             return {"batch_size": size or self._listed[0], "accumulation": count or 1}
         # Unless the user says otherwise, the start does not split its batch.
-        per_rank = math.ceil(self._totals[0] / self._world)
+        per_rank = math.ceil(totals[0] / ranks)
         size = size or next(reversed(self._listed), None) or math.ceil(per_rank / (count or 1))
         count = count or math.ceil(per_rank / size)
-        if not self._totals[0] <= size * count * self._world <= self._totals[1]:
+        if not totals[0] <= size * count * ranks <= totals[1]:
             raise BadInput(
-                f"The start has batch_size={size} and accumulation={count} on {self._world} "
+                f"The start has batch_size={size} and accumulation={count} on {ranks} "
                 "ranks, which does not give global_batch_size; correct one of them."
             )
         return {"batch_size": size, "accumulation": count}
@@ -115,38 +118,43 @@ class ScriptPlan(StudyPlan):
         script = (facts and facts.script) or ScriptFacts(batch_held_by="it did not get that far")
         size = self._start_batch.get("batch_size") or script.batch_size or 1
         count = self._start_batch.get("accumulation") or script.accumulation or 1
-        self._own, self._start_size, self._sizes = (size, count), size, (size,)
-        self._world, self._own_settings = max(self._world, script.world_size), script.own
-        self._totals = self._totals or (size * count * self._world,) * 2
+        batches = self._batches
+        self._own, self._start_size, batches.sizes = (size, count), size, (size,)
+        batches.ranks, self._own_settings = max(batches.ranks, script.world_size), script.own
+        batches.totals = batches.totals or (size * count * batches.ranks,) * 2
         by_trainer = script.batch_held_by is None
         if not (by_trainer or "batch_size" in self._takes):
             self._hold(f"The batch size is not searched: {script.batch_held_by}. {_ADD_FLAGS}")
             return
         if self._is_freed and script.examples:
-            self._most_samples = max(script.examples, self._totals[0], size * count * self._world)
+            batches.most_samples = max(
+                script.examples, batches.totals[0], size * count * batches.ranks
+            )
         self._can_accumulate = by_trainer or "accumulation" in self._start_batch
         has_batch_norm = facts and any("BatchNorm" in kind for kind in facts.module_kinds)
         if not self._can_accumulate or (has_batch_norm and not self._listed):
-            self._accumulation = self._accumulation or count
+            batches.held = batches.held or count
             if has_batch_norm and self._can_accumulate and not self._is_freed:
                 self.notes.append(
                     "The model has BatchNorm, so splitting its batch would change the training. "
                     "batch_size is held. To search it all the same, list sizes: batch_size=16,32."
                 )
-        self._sizes = (
-            self._without_misfits(self._listed) if self._listed else self._possible_sizes()
-        )
-        if not self._listed and self.accumulation(size):
-            self._sizes = tuple(sorted({*self._sizes, size}))
-        self._start_size = min(self._sizes, key=lambda each: abs(math.log(each / size)))
+        if self._listed:
+            self.notes += batches.allow_only(self._listed)
+        else:
+            batches.allow_every_size()
+            if batches.accumulation(size):
+                batches.add(size)
+        self._start_size = min(batches.sizes, key=lambda each: abs(math.log(each / size)))
 
     def _hold(self, note: str) -> None:
-        assert self._own is not None and self._totals is not None
-        (size, count), (low, high) = self._own, self._totals
-        is_met = self._listed in ([], [size]) and self._accumulation in (None, count)
-        if not (is_met and low <= size * count * self._world <= high):
+        batches = self._batches
+        assert self._own is not None and batches.totals is not None
+        (size, count), (low, high) = self._own, batches.totals
+        is_met = self._listed in ([], [size]) and batches.held in (None, count)
+        if not (is_met and low <= size * count * batches.ranks <= high):
             raise BadInput(f"The script has its own batch, of {size} x {count}. {note}")
-        self._holds_batch, self._accumulation = True, count
+        self._holds_batch, batches.held = True, count
         self.notes.append(note)
 
     def _baseline_is_a_point(self) -> bool:
@@ -187,7 +195,7 @@ class ScriptPlan(StudyPlan):
                 for label in [first, *labels]
             }
         return Space(
-            sizes=self._sizes,
+            sizes=self._batches.sizes,
             choices=choices,
             start=self.start_point,
             on_gpu=on_gpu,
@@ -225,8 +233,8 @@ class ScriptPlan(StudyPlan):
         every = [self._setting(key, label) for key, label in point.variant]
         chosen = [each for each in every if each.key in self._lists or each.label != SCRIPT]
         settings = [Setting.of(key, value) for key, value in batch.items()]
-        if len(batch) > 1 and self._world > 1 and not self.gives("parallel"):
-            extra = (Setting.of("parallel.world_size", self._world), *extra)
+        if len(batch) > 1 and self._batches.ranks > 1 and not self.gives("parallel"):
+            extra = (Setting.of("parallel.world_size", self._batches.ranks), *extra)
         # A config file's batch must not mix with this one.
         left = [Setting.of(key, SCRIPT) for key in BATCH_KEYS if self._request.only_file_gives(key)]
         varied = [setting.key for setting in (*settings, *chosen)]
