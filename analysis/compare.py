@@ -112,7 +112,7 @@ def _describe(change: Change | None) -> str:
         return "not comparable"
     ratio = change.ratio
     shifted = Estimate(ratio.value - 1, (ratio.low or 1) - 1, (ratio.high or 1) - 1)
-    return f"{change.word}: {shifted.value:+.1%} ({interval(shifted, '{:+.1%}')})"
+    return f"{change.word}: {shifted.value:+z.1%} ({interval(shifted, '{:+z.1%}')})"
 
 
 def judge(old: Entry, new: Entry, threshold: float, pairs: int) -> tuple[Change, Change | None]:

@@ -37,13 +37,13 @@ def training_headline(run: Run) -> Headline:
         rate = sum(getattr(b, unit) for b in blocks) / sum(b.seconds for b in blocks)
         remark = "in training steps"
         if promised := promise.get(f"{unit}_per_second"):
-            remark = f"{rate / promised - 1:+.1%} against the promised {number(promised)}"
+            remark = f"{rate / promised - 1:+z.1%} against the promised {number(promised)}"
         figures.append(("Throughput", f"{number(rate)} {unit}/s", remark))
     if peaks := [(each.peak_bytes, each.memory) for each in run.records if each.peak_bytes]:
         peak, memory = max(peaks, key=lambda pair: pair[0])
         remark = f"of a {format_size(memory.cap_bytes)} cap" if memory else ""
         if promised := promise.get("peak_memory_gib"):
-            remark += f", {peak / GIB / promised - 1:+.1%} against the promise"
+            remark += f", {peak / GIB / promised - 1:+z.1%} against the promise"
         figures.append(("Peak memory", format_size(peak), remark))
     if record.last_loss is not None:
         held_out = record.evaluation.get("loss")
