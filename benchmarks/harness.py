@@ -26,11 +26,21 @@ from sweep.records.verdict import Entry
 from sweep.runs.coordinator import Attempt, Coordinator
 
 _LORA = "model.lora.r=16 model.lora.target_modules=all-linear global_batch_size=8 memory_cap=12GiB"
+_NEOX = (  # the shape of Pythia 410M
+    "model_type:gpt_neox,num_hidden_layers:24,hidden_size:1024,intermediate_size:4096,"
+    "num_attention_heads:16,vocab_size:50304"
+)
+_GEMMA = (  # the shape of Gemma 3 270M
+    "model_type:gemma3_text,num_hidden_layers:18,hidden_size:640,intermediate_size:2048,"
+    "num_attention_heads:4,num_key_value_heads:1,vocab_size:262144,sliding_window:512"
+)
 JOBS = {
     "A": "model=gpt2-124m global_batch_size=512 memory_cap=16GiB",
     "B": "model=llama-50m global_batch_size=128",
     "C": "model=llama-1b global_batch_size=16 memory_cap=40GiB",
     "D": "model=gpt2-124m global_batch_size=512",
+    "H": f"model=hf model.config={{{_NEOX}}} seq_len=2048 global_batch_size=32 memory_cap=24GiB",
+    "I": f"model=hf model.config={{{_GEMMA}}} seq_len=1024 global_batch_size=64 memory_cap=16GiB",
 }
 LORA_JOBS = {
     "F": f"model=llama-1b {_LORA}",

@@ -3,13 +3,12 @@
 python benchmarks/studies.py A B C
 
 The winner trains for 200 steps. Then it is measured in turn with the fastest points of the job's
-recorded wide grid, and with a plain loop that has hand-picked settings.
+recorded wide grid, and with a plain loop where the job has hand-picked settings.
 """
 
 import functools
 import math
 import shutil
-import statistics
 from collections.abc import Callable
 
 import plain_loop
@@ -34,7 +33,7 @@ from sweep.analysis.load import load_runs
 from sweep.records.verdict import Entry
 
 _STEPS = 200
-_RIVALS, _ROUNDS, _SECONDS = 2, 1, 2
+_RIVALS, _SECONDS = 2, 2
 
 
 def hold(bench: Bench, job: str, winner: Entry) -> None:
@@ -52,15 +51,12 @@ def compare(bench: Bench, job: str, winner: Entry) -> None:
     points = list(dict.fromkeys([words_of(own), *best_recorded(job, _RIVALS)]))
     trials = {point: f"{JOBS[job]} {point} measure.seconds={_SECONDS}" for point in points}
     bench.compile(trials.values())
-    rates: dict[str, list[float]] = {name: [] for name in [*points, "hand-picked"]}
-    for _ in range(_ROUNDS):
-        for point, trial in trials.items():
-            rates[point].append(bench.trial(trial).rate or math.nan)
+    rates = {point: bench.trial(trial).rate or math.nan for point, trial in trials.items()}
+    if job in HAND_PICKED:
         plain = in_process(plain_loop.measure, *HAND_PICKED[job], seconds=_SECONDS)
-        rates["hand-picked"].append(plain["tokens_per_second"] if plain else math.nan)
-    means = {name: statistics.fmean(each) for name, each in rates.items()}
-    for name, mean in means.items():
-        print_row(job, name, f"{mean / 1000:.1f}", f"winner: {means[points[0]] / mean:.3f} times")
+        rates["hand-picked"] = plain["tokens_per_second"] if plain else math.nan
+    for name, each in rates.items():
+        print_row(job, name, f"{each / 1000:.1f}", f"winner: {rates[points[0]] / each:.3f} times")
 
 
 def run(bench: Bench, empty_cache: Callable[[], None], job: str) -> None:

@@ -69,6 +69,28 @@ GRIDS = {
         ],
         8,
     ),
+    "H": Grid(
+        [4, 8, 16],
+        "compile=false,blocks,blocks-lean fused_loss=false,true allocator=default,expandable",
+        [
+            "batch_size=8 compile=true",
+            "batch_size=8 attention=flash",
+            "batch_size=8 compile=blocks-reduce-overhead",
+            "batch_size=32 activation_checkpointing=true",
+        ],
+        16,
+    ),
+    "I": Grid(
+        [4, 8, 16, 32],
+        "compile=false,blocks,blocks-lean fused_loss=false,true allocator=default,expandable",
+        [
+            "batch_size=16 compile=true",
+            "batch_size=16 attention=cudnn",
+            "batch_size=16 compile=blocks-reduce-overhead",
+            "batch_size=64 activation_checkpointing=true",
+        ],
+        32,
+    ),
 }
 
 
