@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from sweep.base.sizes import format_size
 from sweep.base.stats import Estimate
+from sweep.base.text import number
 from sweep.catalog.declaration import label_of
 from sweep.catalog.script import BATCH_KEYS
 from sweep.catalog.spec import spec_of
@@ -90,10 +91,6 @@ class Page:
     def plots(self) -> list[Plot]:
         parts = [self.plot, *(part for section in self.sections for part in section.parts)]
         return [part for part in parts if isinstance(part, Plot)] + self.unshown
-
-
-def number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def figure(value: float | None, template: str = "") -> Cell:

@@ -3,10 +3,11 @@
 import itertools
 from typing import Any
 
+from sweep.base.text import number
 from sweep.records.record import Record
 from sweep.records.verdict import Entry
 
-from .blocks import Plot, number, settings_of
+from .blocks import Plot, settings_of
 from .canvas import COLOURS, DARK_GREY, GREY, finish, label, memory_unit, new_axes, thousands
 from .contributions import way_to_the_winner
 from .load import Run

@@ -4,11 +4,12 @@ import statistics
 from collections import Counter
 
 from sweep.base.sizes import format_size
+from sweep.base.text import number
 from sweep.catalog.spec import spec_of
 from sweep.records.record import WayOut
 from sweep.records.verdict import SMALL_BATCH_TOLERANCE, Entry
 
-from .blocks import Headline, counted, interval, number, settings_of
+from .blocks import Headline, counted, interval, settings_of
 from .contributions import contributions
 from .insight import epoch_figure, main_limit
 from .load import Run

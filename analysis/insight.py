@@ -5,13 +5,14 @@ from datetime import timedelta
 from typing import NamedTuple
 
 from sweep.base.checking import build, spell
+from sweep.base.text import number
 from sweep.base.tree import flatten
 from sweep.catalog.settings import SETTINGS
 from sweep.catalog.spec import Report, situation_of, spec_of
 from sweep.records.record import DATA_BOUND, HOST_BOUND, Record
 from sweep.records.verdict import Entry
 
-from .blocks import Cell, Part, Table, counted, figure, number, settings_of
+from .blocks import Cell, Part, Table, counted, figure, settings_of
 from .load import Run
 from .ranking import screened_rate
 from .table import padding_share, setting_of, world_size_of

@@ -3,6 +3,7 @@
 import itertools
 from pathlib import Path
 
+from sweep.base.text import number
 from sweep.catalog.declaration import label_of
 from sweep.catalog.settings import SCRIPT_SETTINGS, SETTINGS, unsearched
 from sweep.catalog.spec import situation_of, spec_of
@@ -24,7 +25,6 @@ from .blocks import (
     counted,
     figure,
     interval,
-    number,
     settings_of,
     size_cell,
 )

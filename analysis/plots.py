@@ -6,12 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 from sweep.base.sizes import format_size
+from sweep.base.text import number
 from sweep.catalog.settings import SETTINGS
 from sweep.catalog.spec import spec_of
 from sweep.records.defaults import SCRIPT
 from sweep.records.verdict import Entry
 
-from .blocks import Plot, number
+from .blocks import Plot
 from .canvas import (
     COLOURS,
     DARK_GREY,

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from decimal import ROUND_UP, Context
 
 from sweep.base.sizes import format_size
+from sweep.base.text import number
 from sweep.catalog.script import BATCH_KEYS
 from sweep.catalog.spec import spec_of
 from sweep.records.verdict import TIE, Entry, preferred
 
-from .blocks import Cell, Table, figure, interval, number, settings_of, size_cell
+from .blocks import Cell, Table, figure, interval, settings_of, size_cell
 from .load import Run
 
 

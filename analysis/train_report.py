@@ -6,9 +6,10 @@ from collections import Counter
 from typing import Any
 
 from sweep.base.sizes import GIB, format_size
+from sweep.base.text import number
 from sweep.catalog.spec import spec_of
 
-from .blocks import Cell, Code, Headline, Page, Part, Plot, Section, Table, figure, number
+from .blocks import Cell, Code, Headline, Page, Part, Plot, Section, Table, figure
 from .canvas import COLOURS, DARK_GREY, finish, memory_unit, new_axes
 from .load import Run
 

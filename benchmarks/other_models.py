@@ -60,7 +60,9 @@ _CLASSES, _IMAGES_EACH = 10, 400
 
 def beside_plain_loops(bench: Bench, name: str) -> None:
     overrides, build, size, count = _MODELS[name]
-    print_study(name, *bench.tune(name, f"{overrides} global_batch_size={size * count} {_CAP}"))
+    job = f"{overrides} global_batch_size={size * count} {_CAP}"
+    winner = print_study(name, *bench.tune(name, job))
+    print_row(name, "the winner", f"{winner.rate_in('samples'):,.0f}")
     for mode, switches in itertools.product([None, "default"], [False, True]):
         rate = in_process(plain_models.measure, build, size, count, mode, switches)
         print_row(name, f"plain, compiled={bool(mode)}, switches={switches}", f"{rate or 0:,.0f}")

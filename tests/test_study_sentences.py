@@ -6,11 +6,12 @@ import pytest
 
 from sweep.analysis.contributions import contributions
 from sweep.analysis.headline import headline_of
+from sweep.launch.progress import describe_attempt
 from sweep.search.cost_model import CostModel
 from sweep.search.larger_cap import larger_cap
 from sweep.search.space import Point, Seen, Space
 from tests.landscapes import recorded, typed
-from tests.runs import loaded, studied
+from tests.runs import attempt, loaded, studied
 
 FAST = "compile=blocks fused_loss=true"
 LEAK, CREEP = {"held_bytes": (100, 200, 300)}, {"held_bytes": (2**30, 2**30 + 9, 2**30 + 2**20)}
@@ -171,3 +172,7 @@ def test_a_slow_first_attempt_of_the_start_inflates_no_contribution(tmp_path):
     assert "without it the gain is 2.00x" in said
     assert "batch_size=16: 2.00x" in said
     assert "about 1.5 MiB would fit batch_size=32, for +0% to +20%" in said
+
+
+def test_a_slow_trial_is_not_shown_as_zero():
+    assert describe_attempt(attempt(rate=0.0542)) == "ok, 0.0542 tokens/s, 4.00 GiB"

@@ -45,6 +45,10 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
 def wrapped(line: str, width: int = WIDTH) -> str:
     """Later lines are indented. No word is broken, so that paths and settings can be copied."""
     indent = " " * (len(line) - len(line.lstrip()) + 4)

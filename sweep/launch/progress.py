@@ -8,7 +8,7 @@ from rich.live import Live
 from rich.text import Text
 
 from sweep.base.sizes import format_size
-from sweep.base.text import printable, wrapped
+from sweep.base.text import number, printable, wrapped
 from sweep.records.record import Record
 
 _REDRAW_SECONDS = 0.5  # the least time between redraws of the live display
@@ -22,7 +22,7 @@ def describe_attempt(record: Record) -> str:
         return "ok"
     memory = f", {format_size(record.peak_bytes)}" if record.peak_bytes else ""
     rate = (record.study and record.study.projected_rate) or record.rate
-    return f"ok, {rate:,.0f} {record.unit}/s{memory}"
+    return f"ok, {number(rate)} {record.unit}/s{memory}"
 
 
 class _Console(Console):
