@@ -11,7 +11,11 @@ import torch.nn.functional as F
 
 import sweep as package
 from sweep.base.errors import Unsupported
+from sweep.launch.progress import Progress
+from sweep.runs.coordinator import Coordinator
+from sweep.search.same_maths import differences, tolerance
 from tests.commands import QUICK, ROOT, SENTENCES, start, sweep, workload
+from tests.conftest import trial_of
 from tests.test_maths import assert_same, gradients
 
 SHAPE = "num_hidden_layers:2,hidden_size:32,num_attention_heads:2,num_key_value_heads:2"
@@ -48,12 +52,24 @@ def test_a_model_that_does_not_shift_its_labels_still_predicts_the_next_token(bu
     assert gradients(training)[0] == pytest.approx(expected.item(), rel=1e-5)
 
 
-def test_a_model_that_loses_its_causal_mask_gets_eager_attention(build, monkeypatch):
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_check_of_the_maths_measures_what_rounding_alone_does(launcher, tmp_path, device):
+    run, trial = (
+        Coordinator(tmp_path, launcher, {}, Progress(quiet=True)),
+        trial_of(f"device={device}"),
+    )
+    plain, again, noisy = (run.ask(trial, "", kind=k) for k in ("gradients", "gradients", "noise"))
+    moved = differences(noisy, plain)["gradients"]
+    assert 10 * differences(again, plain)["gradients"] < moved < tolerance(plain)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_model_that_loses_its_causal_mask_gets_eager_attention(build, monkeypatch, device):
     attend = F.scaled_dot_product_attention
     monkeypatch.setattr(F, "scaled_dot_product_attention", lambda *qkv, **_: attend(*qkv))
-    training = build(*MIXTRAL, "seq_len=8")
+    training = build(*MIXTRAL, "seq_len=8", f"device={device}")
     assert "so it uses eager attention" in training.built.warnings["sees_ahead"]
-    first, other = training.caller.model(torch.tensor([[5, 6], [5, 7]])).logits[:, 0]
+    first, other = training.caller.model(torch.tensor([[5, 6], [5, 7]], device=device)).logits[:, 0]
     torch.testing.assert_close(first, other)
 
 
