@@ -54,10 +54,8 @@ def test_a_model_that_does_not_shift_its_labels_still_predicts_the_next_token(bu
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_check_of_the_maths_measures_what_rounding_alone_does(launcher, tmp_path, device):
-    run, trial = (
-        Coordinator(tmp_path, launcher, {}, Progress(quiet=True)),
-        trial_of(f"device={device}"),
-    )
+    run = Coordinator(tmp_path, launcher, {}, Progress(quiet=True))
+    trial = trial_of(f"device={device}")
     plain, again, noisy = (run.ask(trial, "", kind=k) for k in ("gradients", "gradients", "noise"))
     moved = differences(noisy, plain)["gradients"]
     assert 10 * differences(again, plain)["gradients"] < moved < tolerance(plain)
