@@ -2,10 +2,12 @@
 
 import dataclasses
 
+import numpy as np
 import optuna
 import pytest
 
-from sweep.search.space import Point
+from sweep.search.cost_model import CostModel
+from sweep.search.space import Point, Seen
 from tests.landscapes import recorded, search, synthetic, tpe
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -89,3 +91,17 @@ def test_a_hopeless_search_ends_soon_and_recommends_nothing(status):
     winner, screened = search(landscape, 0)
     assert winner is None
     assert len(screened) <= 12
+
+
+def test_a_size_that_ran_out_of_memory_is_not_tried_again_with_another_kernel():
+    space, cap = synthetic(0).space, 16.0
+    lean = space.start.but(32, compile="blocks-lean", fused_loss="true", allocator="expandable")
+    space = dataclasses.replace(space, sizes=(8, 16, 32, 64))
+    history = {
+        lean: Seen(status="ok", rate=1, peak_bytes=9.0, fixed_bytes=2.6, cap_bytes=cap),
+        lean.but(64): Seen(status="oom", cap_bytes=cap),
+    }
+    others = [lean.but(64, attention="cudnn"), lean.but(64, activation_checkpointing="true")]
+    model = CostModel(space, history, [point.variant for point in others])
+    chances = np.isfinite(model.draw(256)[model.points.rows(others)]).mean(axis=1)
+    assert chances[0] < 0.2 < 0.9 < chances[1]

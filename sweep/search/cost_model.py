@@ -87,7 +87,7 @@ class CostModel:
         small = self._space.start.size / self.points.sizes
         smooth: Columns = [
             (np.log1p(small / 16), (0.4, 0.3)),
-            (np.log1p(small / 2), (0.1, 0.3)),
+            (np.log1p(small / 2), (0.1, 0.15 if on_gpu else 0.3)),
             (np.log1p(small * 4), (0.01, 0.02 if on_gpu else 0.3)),
             (self._octaves, (0, 0.01)),
         ]
@@ -202,14 +202,18 @@ class CostModel:
 
         # One draw decides for all points that share a doubt, since they share its cause.
         runs = generator.random(count) < chance_of_running(self.points, self._history)[:, None]
-        works = runs & (self._peaks(values) <= self.cap_bytes)
+        peaks = self._peaks(values)
+        too_large = [point for point, trial in self._history.items() if trial.status == "oom"]
+        # What needs about as much as a trial that ran out of memory will run out too.
+        rows = self.points.rows(too_large)
+        enough = peaks[rows] - _MEMORY_NOISE * (peaks[rows] - self._fixed_bytes[rows, None])
+        works = runs & (peaks <= enough.min(axis=0, initial=self.cap_bytes))
         if self._space.listed:  # only a listed key can leave a size that does not fit its variant
             works[[not self._space.allows(self.points[row]) for row in range(len(works))]] = False
-        for point, trial in self._history.items():
-            works[self.points.row(point)] = False
-            if trial.status == "oom":
-                larger = [point.but(size) for size in self._space.sizes if size > point.size]
-                works[self.points.rows(larger)] = False
+        for point in too_large:
+            larger = [point.but(size) for size in self._space.sizes if size > point.size]
+            works[self.points.rows(larger)] = False
+        works[self.points.rows(self._history)] = False
         works[self.points.rows(self._good)] = True
         return np.where(works, self._log_rates(values), -np.inf)
 
