@@ -104,6 +104,7 @@ def test_a_trainer_s_candidates_time_the_same_examples_and_see_the_longest(measu
     assert own.peak_bytes > 2 * 600 * 500 * 4  # the logits of a batch with the longest example
     assert own.facts.script.own["activation_checkpointing"] == "true"
     assert own.facts.script.unseen == ()
+    assert own.facts.attention_kernels == ("flash",)
 
 
 @pytest.mark.slow

@@ -5,6 +5,8 @@ import json
 import pytest
 
 from sweep.analysis.table import row_of
+from sweep.catalog.declaration import Situation
+from sweep.catalog.settings import ATTENTION
 from tests.commands import LLAMA, ROOT, SENTENCES, workload, write_jsonl
 
 MIB = 2**20
@@ -273,3 +275,14 @@ def test_a_compile_that_no_cache_can_hold_is_cold(measure):
 
 def test_a_batch_function_that_ignores_its_size_is_warned_of(measure):
     assert "batch_size_ignored" in measure(*workload("fixed_batch")).warnings
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_attention_kernel_that_torch_chose_is_not_searched(measure, device):
+    model = (*LLAMA, f"device={device}", "precision=bf16")
+    facts = measure(*model).facts
+    (chosen,) = facts.attention_kernels
+    on_gpu = Situation(facts=facts, on_gpu=True, packs=False, distributed=False, sharded=False)
+    assert {*ATTENTION.candidates(on_gpu)} == {"cudnn", "flash"} - {chosen}
+    assert measure(*model, "attention=flash").facts.attention_kernels == ("flash",)
+    assert measure(*model, "attention=math").facts.attention_kernels == ()

@@ -116,7 +116,8 @@ FUSED_LOSS = SpeedSetting(
 
 def _attention_candidates(situation: Situation) -> list[str]:
     applies = situation.on_gpu and situation.facts.has_attention and not situation.packs
-    return ["cudnn", "flash"] if applies else []
+    others = [name for name in ("cudnn", "flash") if situation.facts.attention_kernels != (name,)]
+    return others if applies else []
 
 
 ATTENTION = SpeedSetting(

@@ -108,6 +108,7 @@ class Facts:
     has_head: bool = False
     small_head: bool = False  # its logits are a negligible part of the work and the memory
     has_attention: bool = False
+    attention_kernels: tuple[str, ...] = ()  # those that the first eager micro-batch ran
     has_param_groups: bool = False
     own_optimizer: str | None = None  # the class that `Workload.optimizer` made
     worker_counts: tuple[int, ...] = ()  # the loader workers that the machine has room for

@@ -1,14 +1,19 @@
 """The kernel behind `scaled_dot_product_attention`. The choice holds for the whole process."""
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.compiler.config
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from sweep.base.errors import Unsupported
 from sweep.speed.target import Target
+
+_BACKWARD = re.compile("ScaledDotProduct(Cudnn|Flash|Efficient)Attention")
 
 
 def uses_attention(model: nn.Module, files: Iterable[str]) -> bool:
@@ -21,6 +26,18 @@ def uses_attention(model: nn.Module, files: Iterable[str]) -> bool:
     return any("attention" in name or "attn" in name for name in names) or any(
         b"scaled_dot_product_attention" in source for source in sources
     )
+
+
+def kernels_behind(losses: Any) -> tuple[str, ...]:
+    """The attention kernels in the losses' autograd graph. Compiled code hides its own."""
+    waiting = [each.grad_fn for each in tree_leaves(losses) if isinstance(each, Tensor)]
+    nodes = set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    found = filter(None, (_BACKWARD.match(node.name()) for node in nodes))
+    return tuple(sorted({match[1].lower() for match in found}))
 
 
 def apply(name: str, target: Target) -> None:

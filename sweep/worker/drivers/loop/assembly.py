@@ -21,7 +21,7 @@ from sweep.speed.precision import Numerics, apply_precision, resolve_precision
 from sweep.speed.setup import Setup
 from sweep.speed.target import Target
 from sweep.worker.channel import Channel
-from sweep.worker.drivers.loop.facts import about, target_of, warn_about
+from sweep.worker.drivers.loop.facts import WatchedLoss, about, target_of, warn_about
 from sweep.worker.drivers.loop.feed import Loaded, Place, seed_everything
 from sweep.worker.drivers.loop.feeds import Feed, make_feed
 from sweep.worker.drivers.loop.parallel import Caller, distribute
@@ -41,6 +41,7 @@ class Assembly:
     built: Built
     target: Target
     caller: Caller
+    loss: WatchedLoss
     step: Step | ReplayedStep
     feed: Feed
     place: Place
@@ -161,13 +162,15 @@ def assemble(order: WorkOrder, channel: Channel) -> Assembly:
         facts = dataclasses.replace(facts, own_optimizer=type(optimizer).__name__)
     channel.send(facts=facts, about=about(built, optimizer, numerics))
     setup = Setup(caller, spec, numerics, device=device, optimizer=optimizer)
-    step = Step(root, workload.loss, setup, gradient_sync)
+    loss = WatchedLoss(workload.loss)
+    step = Step(root, loss, setup, gradient_sync)
     seed_everything(spec.seed, ranks.rank, 1, 1)  # dropout differs between ranks
     return Assembly(
         spec=spec,
         built=built,
         target=target,
         caller=caller,
+        loss=loss,
         step=ReplayedStep(step) if spec.speed["cuda_graph"] else step,
         feed=feed,
         place=place,

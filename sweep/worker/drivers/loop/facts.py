@@ -1,6 +1,8 @@
 """Look at a workload once it is built: what it is made of, and what to warn of."""
 
 import dataclasses
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,7 +12,7 @@ from sweep.catalog.spec import TrialSpec
 from sweep.models.built import Built
 from sweep.records.defaults import default_of
 from sweep.speed.allocator import environment_asks_for_expandable
-from sweep.speed.attention import uses_attention
+from sweep.speed.attention import kernels_behind, uses_attention
 from sweep.speed.precision import Numerics
 from sweep.speed.structure import facts_of, find_head, find_layers, parts_beside
 from sweep.speed.target import Target
@@ -56,6 +58,20 @@ def target_of(built: Built, spec: TrialSpec, feed: Feed, device: torch.device) -
         static=feed.static,
         facts=facts,
     )
+
+
+class WatchedLoss:
+    """A workload's loss, which notes the attention kernels of its first call."""
+
+    def __init__(self, loss: Callable[[Any, Any], Any]) -> None:
+        self._loss = loss
+        self.attention_kernels: tuple[str, ...] | None = None
+
+    def __call__(self, model: nn.Module, batch: Any) -> Any:
+        result = self._loss(model, batch)
+        if self.attention_kernels is None:
+            self.attention_kernels = kernels_behind(result)
+        return result
 
 
 def room_for_workers(

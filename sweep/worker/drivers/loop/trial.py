@@ -44,7 +44,9 @@ def run_trial(order: WorkOrder, channel: Channel) -> None:
         raise
     finally:
         counts = room_for_workers(assembly.built, spec, assembly.feed, order.local_ranks)
-        channel.send(facts=dataclasses.replace(assembly.facts, worker_counts=counts))
+        kernels = assembly.loss.attention_kernels or ()
+        facts = dataclasses.replace(assembly.facts, worker_counts=counts, attention_kernels=kernels)
+        channel.send(facts=facts)
     blocks, sizes["held_bytes"] = observer.blocks, tuple(observer.held_bytes)
     memory = fullest_memory(meter, assembly.ranks, channel, sizes)
     metrics = {name: value for name, value in runner.values.items() if name != "loss"}

@@ -16,7 +16,7 @@ from sweep.base.errors import BadInput, Unsupported
 from sweep.base.fingerprint import fingerprint
 from sweep.records.record import Facts, ScriptFacts
 from sweep.speed.applying import prepare_process, speed_up, verify
-from sweep.speed.attention import uses_attention
+from sweep.speed.attention import kernels_behind, uses_attention
 from sweep.speed.precision import apply_precision, resolve_precision, widen_weights
 from sweep.speed.structure import Forward, facts_of, find_layers, wrap_forward
 from sweep.speed.target import Target
@@ -138,9 +138,10 @@ class Adopted:
         for entry in self.found.entries:
             wrap_forward(entry, _computing_in(numerics.compute, self.device))
 
-    def verify(self) -> None:
+    def verify(self, losses: Any) -> None:
         """After the first forward pass, so that no row names a setting that did nothing."""
         self.channel.enter("the first step")
+        self.facts = dataclasses.replace(self.facts, attention_kernels=kernels_behind(losses))
         self._own.verify()
         verify(self._target)
         if self.spec.compile.enabled and compiled_graphs() == self._graphs:

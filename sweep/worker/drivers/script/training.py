@@ -89,11 +89,11 @@ class _Training:
                 self._observing = _OBSERVERS[link.order().kind](self._adopted)
                 next(self._observing)
 
-    def _backward(self) -> None:
+    def _backward(self, losses: Any) -> None:
         self._adopt(None)
         if self._adopted is not None:
             with _our_own_work():
-                self._adopted.verify()
+                self._adopted.verify(losses)
             self._adopted = None
 
     def _tell(self, step: Step) -> None:

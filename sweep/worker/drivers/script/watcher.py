@@ -55,7 +55,7 @@ class Step:
 
 
 class Watcher:
-    """It calls `on_backward` before each backward pass, and `on_step` after each update.
+    """It calls `on_backward` with each loss before its pass, and `on_step` after each update.
 
     Attributes:
         timeline: If set, it is told of each phase.
@@ -63,7 +63,7 @@ class Watcher:
         optimizer: The first optimizer to step. Others belong to its step, as in a GAN.
     """
 
-    def __init__(self, on_backward: Callable[[], None], on_step: Callable[[Step], None]) -> None:
+    def __init__(self, on_backward: Callable[[Any], None], on_step: Callable[[Step], None]) -> None:
         self._on_backward, self._on_step = on_backward, on_step
         self._device = torch.device("cpu")
         self._step = Step(Moment(self._device))
@@ -153,7 +153,7 @@ class Watcher:
     ) -> Any:
         if self._depth["backward"]:  # reentrant checkpointing runs passes of its own
             return original(tensors, *args, **kwargs)
-        self._on_backward()
+        self._on_backward(tensors)
         if isinstance(tensors, Tensor) and tensors.numel() == 1:
             self._step.losses += self._unscaled or [tensors.detach()]
         self._unscaled, self._awaits_input = [], True
