@@ -26,7 +26,7 @@ from .canvas import (
 )
 from .insight import ScalingPoint
 from .load import Run
-from .ranking import screened_rate
+from .ranking import pareto_front, screened_rate
 from .table import setting_of
 
 _MOST_TICKS = 13  # About this many labels fit side by side under a plot.
@@ -146,17 +146,6 @@ class Plotter:
         if self._cap and self._cap < _FAR_CAP * highest:
             line(self._cap / self._bytes, color=DARK_GREY, linestyle="--", linewidth=1, label="cap")
 
-    def _pareto_front(self) -> list[tuple[float, float]]:
-        """List the memory and rate of each entry that is faster than all that need less memory."""
-        points = [self._place(entry) for entry in self._entries if entry.ok]
-        front: list[tuple[float, float]] = []
-        fastest = -math.inf
-        for memory, rate in sorted(points, key=lambda point: (point[0], -point[1])):
-            if rate > fastest:
-                front.append((memory, rate))
-                fastest = rate
-        return front
-
     def tradeoff(self) -> Plot:
         axes = new_axes(self._memory_label, self._rate_label, height=3.4)
         is_study = self._run.kind == "tune"
@@ -167,7 +156,7 @@ class Plotter:
             axes.scatter(
                 xs, ys, s=16, color="black", zorder=5, label="confirmed (hollow: screened)"
             )
-        front = self._pareto_front()
+        front = list(map(self._place, pareto_front(self._run)))
         if len(front) > 1 and self._run.comparable:
             xs, ys = zip(*front, strict=True)
             axes.step(xs, ys, where="post", color=GREY, linewidth=1, zorder=0, label="Pareto front")

@@ -7,10 +7,12 @@ from sweep.base.sizes import format_size
 from sweep.base.text import number
 from sweep.catalog.script import BATCH_KEYS
 from sweep.catalog.spec import spec_of
-from sweep.records.verdict import TIE, Entry, preferred
+from sweep.records.verdict import SAME_MEMORY, TIE, Entry, preferred
 
 from .blocks import Cell, Table, figure, interval, settings_of, size_cell
 from .load import Run
+
+_BASES = {"confirm": "confirmed", "screen": "screened"}
 
 
 def screened_rate(entry: Entry) -> float:
@@ -23,13 +25,17 @@ def screened_rate(entry: Entry) -> float:
     return entry.rate.value
 
 
+def _leader(entries: list[Entry]) -> Entry:
+    standings = [e.standing._replace(rate=screened_rate(e), samples=0) for e in entries]
+    return entries[preferred(dict(enumerate(standings)))]
+
+
 def unconfirmed_leader(run: Run) -> Entry | None:
     """The best of a study that has no winner yet. A point that has failed since is left out."""
     noted = [(entry, note.point) for entry in run.entries if (note := entry.record.study)]
     failed = [point for entry, point in noted if entry.record.finished and not entry.is_sound]
     sound = [entry for entry, point in noted if entry.is_sound and point and point not in failed]
-    standings = [entry.standing._replace(rate=screened_rate(entry), samples=0) for entry in sound]
-    return sound[preferred(dict(enumerate(standings)))] if sound else None
+    return _leader(sound) if sound else None
 
 
 def is_tie(entry: Entry, leader: Entry) -> bool:
@@ -64,26 +70,30 @@ def ranked(run: Run) -> Iterator[tuple[str, Entry]]:
         yield "", entry
 
 
-def memory_levels(run: Run) -> Table:
-    """Each row is faster than all that need less memory."""
-    sound = [entry for entry in run.entries if entry.is_sound and entry.peak_bytes]
-    confirmed = [
-        e.record.study.point for e in run.entries if e.record.role == "confirm" and e.record.study
-    ]
-    rows, fastest = [], 0.0
-    for entry in sorted(sound, key=lambda entry: (entry.peak_bytes, -screened_rate(entry))):
-        record, rate = entry.record, screened_rate(entry)
-        is_confirmed = record.role == "confirm"
+def pareto_front(run: Run) -> list[Entry]:
+    """The entries that would win under some cap, from the least memory to the most."""
+    notes = [(entry, entry.record.study) for entry in run.entries]
+    confirmed = [note.point for entry, note in notes if note and entry.record.role == "confirm"]
+    left = []
+    for entry, note in notes:
         # A confirmation replaces the screening of its point, which may have been lucky.
-        if record.study and (
-            record.study.way_out or (record.study.point in confirmed) != is_confirmed
-        ):
-            continue
-        if rate > fastest:
-            fastest = rate
-            basis = "confirmed" if is_confirmed else record.role.replace("screen", "screened")
-            cells = [Cell(settings_of(entry)), Cell(basis)]
-            rows.append([size_cell(entry.peak_bytes), figure(rate), *cells])
+        is_replaced = note and note.point in confirmed and entry.record.role != "confirm"
+        if entry.is_sound and entry.peak_bytes and not is_replaced and not (note and note.way_out):
+            left.append(entry)
+    front: list[Entry] = []
+    while left:
+        front.insert(0, _leader(left))
+        cap = (front[0].peak_bytes or 0) / SAME_MEMORY
+        left = [entry for entry in left if (entry.peak_bytes or 0) < cap]
+    return front
+
+
+def memory_levels(run: Run) -> Table:
+    rows = []
+    for entry in pareto_front(run):
+        basis = Cell(_BASES.get(entry.record.role, entry.record.role))
+        rate = figure(screened_rate(entry))
+        rows.append([size_cell(entry.peak_bytes), rate, Cell(settings_of(entry)), basis])
     return Table(["Peak memory", f"{run.unit.capitalize()}/s", "Settings", "Figure"], rows)
 
 

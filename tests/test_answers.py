@@ -6,6 +6,7 @@ import pytest
 
 from sweep.analysis.contributions import way_to_the_winner
 from sweep.analysis.plots import Plotter
+from sweep.analysis.ranking import pareto_front
 from sweep.analysis.terminal import show_folder
 from sweep.base.sizes import GIB
 from tests.commands import QUICK, unwrapped, workload
@@ -71,6 +72,19 @@ def test_a_setting_that_gains_nothing_is_not_in_the_winner(tmp_path, rate, winne
         studied("confirm", "batch_size=8 fused_loss=false", [100_000] * 3, 8),
     ]
     assert loaded(tmp_path, trials).best.record.varied["fused_loss"] == winner
+
+
+@pytest.mark.parametrize(
+    ("trials", "sizes"),
+    [
+        ({2: (100, 4.0), 4: (400, 4.001), 8: (500, 6.0)}, [4, 8]),  # next to no memory is saved
+        ({2: (100, 3.0), 4: (400, 4.0), 8: (401, 6.0)}, [2, 4]),  # next to no speed is gained
+        ({2: (300, 3.0), 4: (200, 4.0), 8: (500, 6.0)}, [2, 8]),
+    ],
+)
+def test_the_front_has_only_settings_that_some_cap_would_choose(tmp_path, trials, sizes):
+    run = loaded(tmp_path, [attempt(f"batch_size={n}", *figures) for n, figures in trials.items()])
+    assert [entry.record.config["batch_size"] for entry in pareto_front(run)] == sizes
 
 
 def test_the_waterfall_has_only_measured_steps(tmp_path):

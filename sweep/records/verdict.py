@@ -12,8 +12,8 @@ from sweep.records.record import Record
 
 TIE = 0.01  # of finalists this close, the simplest wins, and then the one with less memory
 SMALL_BATCH_TOLERANCE = 0.02  # what a smaller global batch may cost, if the user left it open
+SAME_MEMORY = 1.01  # peaks this close count as equal
 _FAR_FASTER = 1.25  # far beyond the drift of a host-bound run
-_SAME_MEMORY = 1.01  # peaks this close do not decide a tie
 _WIDEST_TIE = 0.03  # however noisy the rates are, a change that gains this much is kept
 Key = TypeVar("Key")
 
@@ -41,7 +41,7 @@ def preferred(standings: Mapping[Key, Standing]) -> Key:
     simplest = min((each.samples, each.changes) for each in tied.values())
     tied = {key: each for key, each in tied.items() if (each.samples, each.changes) == simplest}
     least = min(each.peak_bytes for each in tied.values())
-    lean = (key for key, each in tied.items() if each.peak_bytes <= least * _SAME_MEMORY)
+    lean = (key for key, each in tied.items() if each.peak_bytes <= least * SAME_MEMORY)
     return max(lean, key=lambda key: tied[key].rate)
 
 
