@@ -3,7 +3,7 @@
 import statistics
 from collections import Counter
 
-from sweep.base.sizes import format_size
+from sweep.base.sizes import format_estimate, format_size
 from sweep.base.text import number
 from sweep.catalog.spec import spec_of
 from sweep.records.record import WayOut
@@ -211,9 +211,9 @@ def _study_sentences(run: Run, best: Entry) -> list[str]:
     if note and (larger := note.larger_cap):
         key = next(iter(note.point))
         change = f"{larger['gain'] - 1:+z.0%} to {larger['gain_high'] - 1:+z.0%}"
-        cap = format_size(larger["bytes"], round_up=True)
+        cap = format_estimate(larger["bytes"])
         sentences.append(
-            f"A cap of about {cap} would fit {key}={larger['size']:.0f}, "
+            f"A cap of {cap} would fit {key}={larger['size']:.0f}, "
             f"for {change} in throughput (predicted, not measured)."
         )
     return sentences

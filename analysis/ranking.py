@@ -1,9 +1,8 @@
 """Rank a run's entries, and lay them out as a table."""
 
 from collections.abc import Iterator
-from decimal import ROUND_UP, Context
 
-from sweep.base.sizes import format_size
+from sweep.base.sizes import format_estimate, format_size
 from sweep.base.text import number
 from sweep.catalog.script import BATCH_KEYS
 from sweep.catalog.spec import spec_of
@@ -139,9 +138,7 @@ def _memory_cell(run: Run, entry: Entry) -> Cell:
         return Cell(f"over {format_size(memory.cap_bytes)}" if has_cap else "")
     if needed == entry.peak_bytes:
         return size_cell(entry.peak_bytes)
-    amount, unit = format_size(needed).split()
-    rounded = Context(prec=2, rounding=ROUND_UP).create_decimal(amount)
-    return Cell(f"about {rounded:f} {unit}", needed)
+    return Cell(format_estimate(needed), needed)
 
 
 def _remark(entry: Entry) -> str:

@@ -161,7 +161,7 @@ def test_no_gain_is_promised_where_the_host_hides_the_devices_limit():
 
 
 def test_a_slow_first_attempt_of_the_start_inflates_no_contribution(tmp_path):
-    larger = {"size": 32, "bytes": 1.41 * 2**20, "gain": 0.999, "gain_high": 1.2}
+    larger = {"size": 32, "bytes": 54.26 * 2**30, "gain": 0.999, "gain_high": 1.2}
     trials = [
         studied("baseline", "batch_size=8", [100, 1000, 1000]),
         studied("screen", "batch_size=16", [2000]),
@@ -171,7 +171,7 @@ def test_a_slow_first_attempt_of_the_start_inflates_no_contribution(tmp_path):
     said = " ".join([*answer.sentences, *answer.changes])
     assert "without it the gain is 2.00x" in said
     assert "batch_size=16: 2.00x" in said
-    assert "about 1.5 MiB would fit batch_size=32, for +0% to +20%" in said
+    assert "about 55 GiB would fit batch_size=32, for +0% to +20%" in said
 
 
 def test_a_slow_trial_is_not_shown_as_zero():

@@ -1,9 +1,8 @@
 """Amounts of memory, as people write and read them."""
 
-import math
 import re
 from dataclasses import dataclass
-from decimal import Decimal
+from decimal import ROUND_UP, Context, Decimal
 
 from sweep.base.errors import BadInput
 
@@ -52,17 +51,20 @@ def parse_size(text: object, key: str, *, allow_zero: bool = False) -> Size:
     return Size(amount, is_share=unit == "%")
 
 
-def format_size(size_bytes: float, *, round_up: bool = False) -> str:
+def format_size(size_bytes: float) -> str:
     if size_bytes >= GIB:
         unit, name, digits = GIB, "GiB", 2
     elif size_bytes >= MIB:
         unit, name, digits = MIB, "MiB", 1
     else:
         unit, name, digits = KIB, "KiB", 1
-    amount = size_bytes / unit
-    if round_up:
-        amount = math.ceil(amount * 10**digits) / 10**digits
-    return f"{amount:.{digits}f} {name}"
+    return f"{size_bytes / unit:.{digits}f} {name}"
+
+
+def format_estimate(size_bytes: float) -> str:
+    """A predicted size is good to two digits at best. It is rounded up, to be safe as a cap."""
+    amount, unit = format_size(size_bytes).split()
+    return f"about {Context(prec=2, rounding=ROUND_UP).create_decimal(amount):f} {unit}"
 
 
 def describe_need(need_bytes: float, cap_bytes: float) -> str:
