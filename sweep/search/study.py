@@ -62,7 +62,7 @@ def run_study(plan: StudyPlan, run: Coordinator, deadline: float | None) -> None
     if _typical(ledger, first) is first:
         _Study(ledger, first, storage).run()
     if _typical(ledger, first) is not first:
-        run.progress.note("The start's first attempt was far too slow, so the search goes on.")
+        run.progress.note("The start's first attempt was far too slow, so its later ones count.")
         _Study(ledger, first, storage).run()
 
 
