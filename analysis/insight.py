@@ -1,6 +1,8 @@
 """Work out a run's diagnosis, its projections, the payoff of compiling, and its scaling."""
 
 import math
+from collections import Counter
+from collections.abc import Collection
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -47,12 +49,24 @@ def is_data_bound(record: Record) -> bool:
 
 
 def main_limit(entry: Entry) -> str:
-    """A study has tried what a diagnosis suggests, so this leaves the advice out."""
+    """The first finding of the diagnosis, without its advice."""
     found = next(iter(diagnose(entry.record)), "").partition(" Try ")[0]
     return found.replace("Bound by", "The main limit is", 1)
 
 
-def diagnose(record: Record) -> list[str]:
+def tried_keys(run: Run) -> set[str]:
+    """The keys of which a study has tried several values."""
+    pairs = {pair for record in run.records if record.study for pair in record.study.point.items()}
+    return {key for key, count in Counter(key for key, _ in pairs).items() if count > 1}
+
+
+def _advice(remedies: dict[str, str], tried: Collection[str]) -> str:
+    """Each remedy stands under the key that it changes."""
+    left = [remedy for key, remedy in remedies.items() if key not in tried]
+    return f" Try {', or '.join(left)}." if left else ""
+
+
+def diagnose(record: Record, tried: Collection[str] = ()) -> list[str]:
     if not (share := _shares(record)):
         return []
     spec = spec_of(record)
@@ -65,10 +79,10 @@ def diagnose(record: Record) -> list[str]:
             if "other" not in share:  # it has no DataLoader
                 waits = f"{share['data']:.0%} of a step goes to batches and logging"
         unhindered = record.rate / max(1 - share["data"], _LEAST_BUSY)
+        advice = _advice({"data.workers": workers, "data": "preparing examples ahead"}, tried)
         found.append(
             f"Bound by data: {waits}. With no waiting, it would make about "
-            f"{number(float(f'{unhindered:.2g}'))} {record.unit}/s. Try {workers}, or prepare "
-            "examples ahead."
+            f"{number(float(f'{unhindered:.2g}'))} {record.unit}/s.{advice}"
         )
     if (padding := padding_share(record) or 0) > _PADDING_BOUND:
         if spec.script:
@@ -94,12 +108,13 @@ def diagnose(record: Record) -> list[str]:
             "of the step. Try doing it less often."
         )
     if is_host_bound(record):
-        graphs = (
-            "" if spec.replays or spec.script else ", cuda_graph=true or compile=reduce-overhead"
-        )
+        size_key = "token_budget" if spec.token_budget else "batch_size"
+        remedies = {size_key: f"a larger {size_key}"}
+        if not (spec.replays or spec.script):
+            remedies |= {"cuda_graph": "cuda_graph=true", "compile": "compile=reduce-overhead"}
         found.append(
             "Bound by the host: the GPU finishes kernels as fast as Python launches them, or the "
-            f"code waits for it, as `.item()` does. Try a larger batch_size{graphs}."
+            f"code waits for it, as `.item()` does.{_advice(remedies, tried)}"
         )
     if found:
         return found

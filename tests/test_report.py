@@ -17,6 +17,7 @@ from sweep.analysis import insight
 from sweep.analysis.headline import headline_of
 from sweep.analysis.ranking import ranked, ranking_table
 from sweep.analysis.table import best_figures
+from sweep.records.record import StudyNote
 from tests.commands import rows
 from tests.runs import A100, attempt, command, grid, loaded, repeated, studied, study, write_run
 
@@ -197,6 +198,19 @@ def test_the_diagnosis_names_the_limit_and_a_setting_to_try(figures, finding, re
     (diagnosis,) = insight.diagnose(attempt(**figures))
     assert finding in diagnosis
     assert remedy in diagnosis
+
+
+def test_the_diagnosis_does_not_advise_what_the_study_tried(tmp_path):
+    slow = {"shares": {"data": 0.4, "forward": 0.6}, "host_share": 0.98}
+    start, other = ({"batch_size": "8", "data.workers": count} for count in "02")
+    trials = [
+        attempt(role="baseline", study=StudyNote(point=start), **slow),
+        attempt("data.workers=2", 50_000, role="screen", study=StudyNote(point=other), **slow),
+        [attempt(role="confirm", study=StudyNote(point=start), **slow)] * 3,
+    ]
+    report = (reported(tmp_path, trials) / "report.md").read_text()
+    assert "Try preparing examples ahead." in report
+    assert "Try a larger batch" in report
 
 
 def test_hours_energy_and_cost(tmp_path):
