@@ -45,6 +45,8 @@ def _memory_by_kind(entry: Entry, unit_bytes: float) -> dict[str, float]:
         kind: (getattr(entry.record.memory, f"{kind}_bytes", 0) or 0) / unit_bytes
         for kind in MEMORY_KINDS
     }
+    # On a CPU, even a data set that is held in tensors counts among these.
+    sizes["activations and other tensors"] = sizes.pop("activations")
     rest = (entry.peak_bytes or 0) / unit_bytes - sum(sizes.values())
     sizes["context, cache and graphs"] = rest if rest > _ROUNDING else 0
     return sizes
