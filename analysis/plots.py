@@ -282,8 +282,8 @@ def _label_points(axes: Any, points: list[tuple[float, float, str]]) -> None:
         across, up = x / (right - left), y / (top - bottom)
         if all(abs(across - a) > _LABEL_SIZE[0] or abs(up - b) > _LABEL_SIZE[1] for a, b in taken):
             taken.append((across, up))
-            look = {"textcoords": "offset points", "size": 7, "color": DARK_GREY, "va": "center"}
-            axes.annotate(label(text, 16, 1), (x, y), (8, 0), **look)
+            look = {"textcoords": "offset points", "size": 7, "color": DARK_GREY, "ha": "center"}
+            axes.annotate(label(text, 16, 1), (x, y), (0, 8), **look)  # the front runs elsewhere
 
 
 def _spaced(places: dict[str, float], logarithmic: bool) -> list[str]:
