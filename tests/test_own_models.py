@@ -87,6 +87,12 @@ def test_a_starved_loader_is_named_and_gets_workers(command, tmp_path):
     assert "With no waiting" in output
 
 
+def test_the_loader_is_known_even_if_a_setting_cannot_apply(measure):
+    record = measure(*workload("loaded", seconds=0), "cudnn_benchmark=true")
+    assert record.status == "unsupported"
+    assert record.facts.worker_counts[:2] == (0, 1)
+
+
 def test_prefetched_batches_do_not_flatter_a_slow_loader(measure):
     record = measure(*workload("loaded", seconds=0.004), "data.workers=2", "data.prefetch=8")
     assert record.rate < 2 / 0.004 * 1.15

@@ -35,6 +35,19 @@ def test_only_the_wait_for_a_loader_counts_as_data(measure_script, tmp_path, slo
     assert diagnose(record)[0].startswith("Bound by data") == (slow == "data")
 
 
+def test_the_loader_is_known_even_if_the_first_step_runs_out_of_memory(measure_script, tmp_path):
+    (tmp_path / "train.py").write_text(
+        f"{OPTIMIZER}def fail(*_): raise torch.OutOfMemoryError('CUDA out of memory.')\n"
+        "w.register_forward_hook(fail)\n"
+        "for x in torch.utils.data.DataLoader(torch.ones(99, 2), 3):\n"
+        "    w(x)\n"
+    )
+    record = measure_script([sys.executable, str(tmp_path / "train.py")])
+    assert record.status == "oom"
+    assert record.facts.worker_counts[:2] == (0, 1)
+    assert (record.facts.script.own["data.workers"], record.facts.script.examples) == ("0", 99)
+
+
 def test_a_plain_loop_is_counted_at_its_model_s_input(measure_script):
     record = measure_script(script("language"), "profile=true")
     assert per_step(record) == (8, 2, 8 * 16)

@@ -142,7 +142,7 @@ def assemble(order: WorkOrder, channel: Channel) -> Assembly:
         spec = _with_token_target(spec, feed, ranks)
     if order.kind == "train" and spec.train.epochs:
         spec = _with_epochs(spec, built, feed)
-    target = target_of(built, spec, feed, device)
+    target = target_of(built, spec, feed, device, order.local_ranks)
     channel.send(facts=target.facts, environment=describe_environment(device))
     warn_about(built, spec, feed, channel)
     if spec.speed["cuda_graph"]:

@@ -24,7 +24,9 @@ _USUAL_LARGEST_BATCH = 256
 _IDLE_SHARE = 0.05  # of the parameters; a part without gradients is named from this size on
 
 
-def target_of(built: Built, spec: TrialSpec, feed: Feed, device: torch.device) -> Target:
+def target_of(
+    built: Built, spec: TrialSpec, feed: Feed, device: torch.device, local_ranks: int
+) -> Target:
     workload, examples, model = built.workload, built.examples, built.workload.model
     layers, head, entries = list(workload.layers or ()), workload.head, [model]
     if spec.model.runs_user_code:
@@ -45,6 +47,7 @@ def target_of(built: Built, spec: TrialSpec, feed: Feed, device: torch.device) -
         truncated_examples=examples.truncated if examples else 0,
         varied_shapes=feed.varied,
         has_attention=uses_attention(model, built.files),
+        worker_counts=room_for_workers(built, spec, feed, local_ranks),
         has_param_groups=workload.param_groups is not None,
         source_files={path: fingerprint(path) for path in built.files},
     )
@@ -77,7 +80,7 @@ class WatchedLoss:
 def room_for_workers(
     built: Built, spec: TrialSpec, feed: Feed, local_ranks: int
 ) -> tuple[int, ...]:
-    """Call this once a batch has been loaded. A study may put a whole step into one."""
+    """Batches count once one has been loaded. A study may put a whole step into one."""
     if not (isinstance(feed, StreamFeed) and built.examples and not built.examples.synthetic):
         return ()
     samples = min(feed.samples_per_step // spec.parallel.world_size, _USUAL_LARGEST_BATCH)

@@ -75,6 +75,7 @@ class Adopted:
             entries=found.entries,
             facts=self.facts,
         )
+        self._note_loader()  # now, since the first step may run out of memory
         self.report()
         names = " and ".join(dict.fromkeys(type(each).__name__ for each in optimizers))
         classes = " and ".join(dict.fromkeys(type(each).__name__ for each in found.entries))
@@ -197,9 +198,11 @@ class Adopted:
         if not (fullest.batches or totals.stated_samples):
             self._doubt_count(fullest, size)
         self._check_batch(size, count)
-        self._learn_loader()
+        self._check_loader()
+        self._note_loader()
+        self.report()
 
-    def _learn_loader(self) -> None:
+    def _check_loader(self) -> None:
         stream = LOADERS.training
         for key in (key for key in LOADER_KEYS if not self.spec.leaves(key)):
             if stream is None or stream.settings[key] != self.spec.speed[key]:
@@ -207,7 +210,9 @@ class Adopted:
                     "workers" if stream and key == "data.prefetch" else "a DataLoader to train from"
                 )
                 raise Unsupported(f"{key} has no effect, because it needs {needs}.")
-        if stream is None:
+
+    def _note_loader(self) -> None:
+        if (stream := LOADERS.feeding) is None:
             return
         own = {key: spell(value) for key, value in stream.settings.items() if value is not None}
         self._own.values |= {key: value for key, value in own.items() if self.spec.leaves(key)}
@@ -217,7 +222,6 @@ class Adopted:
             self.facts = dataclasses.replace(self.facts, worker_counts=counts)
         if stream.has_plain_batches and isinstance(stream.dataset, Sized):
             self.report(examples=len(stream.dataset))
-        self.report()
 
     def _doubt_count(self, step: Step, size: int) -> None:
         """Without a loader, samples are the rows of the model's first input."""

@@ -48,6 +48,11 @@ class Loaders:
         self.has_indexed_data = False
         self.waited_seconds = 0.0  # by the host, for all batches so far
 
+    @property
+    def feeding(self) -> Stream | None:
+        """The training stream. Until a step has ended, that is the one last drawn from."""
+        return self.training or next(reversed(self._recent), None)
+
     def lengthen(self, dataset: Any, index: int, batches: int = _LONGEST_BATCHES) -> int:
         """Put one example into the next batches of `dataset`. Gives their number."""
         self._longest, self._longest_left = (dataset, index), batches
