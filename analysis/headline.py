@@ -45,7 +45,13 @@ def headline_of(run: Run) -> Headline:
         ],
         changes=contributions(run),
         limit=main_limit(best),
-        warnings=[*run.damage, *best.warnings.values(), *_creep(best), *_disagreement(best)],
+        warnings=[
+            *run.damage,
+            *best.warnings.values(),
+            *_split_warning(best),
+            *_creep(best),
+            *_disagreement(best),
+        ],
         command=best.record.command,
     )
 
@@ -65,22 +71,31 @@ def _script_sentences(best: Entry) -> list[str]:
 
 
 def _maths_sentences(best: Entry) -> list[str]:
-    if (note := best.record.study) is None or note.maths == {}:
+    if (note := best.record.study) is None:
         return []
     if (maths := note.maths) is None:
         return ["Its loss and gradients were not checked against the untouched model."]
-    sentences = [
-        "It keeps the maths. Against the untouched model's first step, the relative difference is "
+    if "loss" not in maths:  # it changes nothing in the model
+        return []
+    claim = "At one batch_size, it keeps the maths." if "split" in maths else "It keeps the maths."
+    sentence = (
+        f"{claim} Against the untouched model's first step, the relative difference is "
         f"{maths['loss']:.2g} in the loss and {maths['gradients']:.2g} in the gradients."
-    ]
+    )
     if "noise" in maths:
-        sentences[0] += f" Rounding alone moves them by {maths['noise']:.2g}."
-    if "split" in maths:
-        sentences.append(
-            f"At the start's batch_size the gradients differ by {maths['split']:.2g}, so the loss "
-            "or the data depends on how a step is split. Give batch_size to hold it."
-        )
-    return sentences
+        sentence += f" Rounding alone moves them by {maths['noise']:.2g}."
+    return [sentence]
+
+
+def _split_warning(best: Entry) -> list[str]:
+    maths = (best.record.study and best.record.study.maths) or {}
+    if "split" not in maths:
+        return []
+    return [
+        f"At the start's batch_size the gradients differ by {maths['split']:.2%}. So the data "
+        "depends on how a step is split, or the loss does, as a contrastive one would. Give "
+        "batch_size to hold it."
+    ]
 
 
 def _disagreement(best: Entry) -> list[str]:

@@ -229,8 +229,8 @@ class StudyPlan:
             allows=self.allows,
         )
 
-    def to_compare(self, point: Point, samples: int | None) -> tuple[Trial, Trial] | None:
-        """The point without and with its changes to the model, or None if it has none.
+    def to_compare(self, point: Point, samples: int | None) -> tuple[Trial, Trial]:
+        """The point without and with its changes to the model.
 
         A step has `samples` on each rank. Loader workers would draw other random numbers.
         """
@@ -242,7 +242,7 @@ class StudyPlan:
             for key, setting in SETTINGS.items()
             if setting.is_checked and not setting.is_default(changed.spec.speed[key])
         ]
-        return (self.trial(point, count, *undone, *extra), changed) if undone else None
+        return self.trial(point, count, *undone, *extra), changed
 
     def learn_lengths(self, longest: int) -> None:
         """With token_budget=auto, the budgets run from the longest example to a whole step."""

@@ -74,13 +74,18 @@ class _Check:
         The start is known to fit and the winner is compiled, so those two sizes are tried first.
         """
         size, start = self._point.size, self._start_size
-        if self._plan.to_compare(self._point, self._samples) is None:
-            return {}, True
+        plain, changed = self._trials(size)
+        has_changes = plain.config != changed.config
+        # The built-in loop tests a user's loss in its trials. A script's is tested only here.
+        is_in_doubt = has_changes or self._plan.start.spec.script is not None
         split: Maths = {}
-        if size != start and self._splits_alike() and (found := self._compare(start, size)):
+        may_split = is_in_doubt and size != start and self._splits_alike()
+        if may_split and (found := self._compare(start, size)):
             if found[1]:
                 return found
             split = {"split": found[0]["gradients"]}
+        if not has_changes:
+            return split, True
         for same in dict.fromkeys([size, min(size, start), self._plan.leanest_size(None).size]):
             if found := self._compare(same, same):
                 return (found[0] | split, True) if found[1] else found
@@ -94,8 +99,9 @@ class _Check:
             return False
         if plan.start.spec.script:
             return counts[0] * point.size == counts[1] * self._start_size
-        is_made_up = not (self._winner.facts and self._winner.facts.epoch_samples)
-        return not (plan.start.spec.model.runs_user_code and is_made_up)  # by `Workload.batch`
+        # `Workload.batch` and streams give each size other samples. Neither has workers to search.
+        has_indices = bool(self._winner.facts and self._winner.facts.worker_counts)
+        return has_indices or not plan.start.spec.model.runs_user_code
 
     def _compare(self, plain_size: int, size: int) -> tuple[Maths, bool] | None:
         """None if the untouched model does not fit."""
@@ -117,9 +123,7 @@ class _Check:
         return dict(found), worst <= allowed
 
     def _trials(self, size: int) -> tuple[Trial, Trial]:
-        pair = self._plan.to_compare(self._point.but(size), math.lcm(size, self._samples))
-        assert pair is not None
-        return pair
+        return self._plan.to_compare(self._point.but(size), math.lcm(size, self._samples))
 
     def _ask(self, trial: Trial, what: str, kind: str = "gradients", **parts: Any) -> Fields:
         key = trial.command, kind, *parts.values()

@@ -216,7 +216,7 @@ class ScriptPlan(StudyPlan):
             batch["accumulation"] = count
         return self._trial(point, batch, *extra)
 
-    def to_compare(self, point: Point, samples: int | None) -> tuple[Trial, Trial] | None:
+    def to_compare(self, point: Point, samples: int | None) -> tuple[Trial, Trial]:
         """A step has the script's own samples, whatever `samples` says."""
         uncapped = Setting.of("memory_cap", None)
         changed = self.trial(point, None, uncapped)
@@ -227,7 +227,7 @@ class ScriptPlan(StudyPlan):
             and not changed.spec.leaves(key)
             and (key in self._own_settings or not setting.is_default(changed.spec.speed[key]))
         ]
-        return (self.trial(point, None, *undone, uncapped), changed) if undone else None
+        return self.trial(point, None, *undone, uncapped), changed
 
     def _trial(self, point: Point, batch: dict[str, int], *extra: Setting) -> Trial:
         every = [self._setting(key, label) for key, label in point.variant]
