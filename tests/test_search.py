@@ -7,8 +7,8 @@ import optuna
 import pytest
 
 from sweep.search.cost_model import CostModel
-from sweep.search.space import Point, Seen
-from tests.landscapes import recorded, search, synthetic, tpe
+from sweep.search.space import Point, Seen, Space
+from tests.landscapes import Landscape, recorded, search, synthetic, tpe
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 
@@ -75,6 +75,18 @@ def test_loader_workers_are_not_tried_while_no_step_waits_for_data():
         for count in workers
     }
     assert {point.variant[-1] for point in search(landscape, 0)[1]} == {("data.workers", "0")}
+
+
+def test_workers_that_came_with_a_larger_batch_do_not_get_its_credit():
+    workers = {"data.workers": {"0": 0, "2": 2}}
+    start = Point(8, (("data.workers", "0"),))
+    space = Space(sizes=(8, 64), choices=workers, start=start, on_gpu=False)
+    rates = {(8, "0"): 5, (8, "2"): 3, (64, "0"): 22, (64, "2"): 11}
+    truth = {
+        Point(size, (("data.workers", count),)): Seen(status="ok", rate=rate, data_share=0.3)
+        for (size, count), rate in rates.items()
+    }
+    assert search(Landscape(space, truth, 0.0), 0)[0] == start.but(64)
 
 
 def test_whole_models_compile_after_blocks_have_been_tried():

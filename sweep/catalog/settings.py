@@ -274,6 +274,7 @@ PREFETCH = SpeedSetting(
     priors={"prefetch": _of_the_loader(0, 0.02)},
     **_PART,
 )
+LOADER_SETTINGS = (LOADER_WORKERS, PINNED_MEMORY, PREFETCH)
 RESHARD = SpeedSetting(
     key="parallel.reshard",
     title="Weights freed between forward and backward",

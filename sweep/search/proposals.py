@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Iterator
 import numpy as np
 
 from sweep.base.checking import spell
+from sweep.catalog.settings import LOADER_SETTINGS
 from sweep.records.verdict import TIE
 from sweep.search.ablation import without_each_change
 from sweep.search.cost_model import CostModel
@@ -141,7 +142,8 @@ def _promising_switches(
 def _simpler(space: Space, history: History, leader: Point) -> Iterator[Point]:
     """The leader without a change that may gain nothing.
 
-    A key without priors may have got the credit for another that changed in the same trial.
+    A key without priors may have got the credit for another that changed in the same trial. So may
+    the loader's workers, whose own cost the model does not know.
     """
     undone = {
         key: leader.but(None, **{key: label})
@@ -154,6 +156,8 @@ def _simpler(space: Space, history: History, leader: Point) -> Iterator[Point]:
         losses = draws[model.points.row(leader)] - draws[model.points.row(point)]
         if (losses < TIE).mean() >= _LIKELY_USELESS or not space.declaration(key).priors:
             yield point
+    loader = {setting.key for setting in LOADER_SETTINGS}
+    yield leader.but(None, **{key: label for key, label in space.start.variant if key in loader})
 
 
 def _listed_and_untried(space: Space, history: History, best: Point) -> Iterator[Point]:
