@@ -7,6 +7,9 @@ import torch
 
 import sweep
 from sweep.analysis.insight import diagnose
+from sweep.commands.tune import plan_for
+from sweep.config.request import Request
+from sweep.records.record import Facts
 from sweep.speed.structure import facts_of, find_layers
 from tests import workloads
 from tests.commands import QUICK, rows, workload, write_jsonl
@@ -61,6 +64,14 @@ def test_no_batch_is_larger_than_the_data_set(command, tmp_path, batch):
     model = workload("towers", coupled=False)
     command(*STUDY, *model, *batch, "data.workers=0", f"out={tmp_path}")
     assert rows(tmp_path).query("role != 'baseline'").global_batch_size.max() <= 20
+
+
+@pytest.mark.parametrize(("workers", "choices"), [("0", 1), ("2", 2), ("0,2", 2)])
+def test_prefetching_is_searched_only_where_there_may_be_workers(workers, choices):
+    request = Request([f"data.workers={workers}"])
+    facts = Facts(parameters=1, trainable_parameters=1, worker_counts=(0, 1, 2))
+    space = plan_for(request, request.first, request.swept).space(facts, on_gpu=False)
+    assert len(space.choices["data.prefetch"]) == choices
 
 
 def test_an_iterable_data_set_and_an_own_optimizer(shared_launcher, undrawn_plots, tmp_path):

@@ -9,8 +9,8 @@ from typing import Any
 from sweep.base.checking import Count, build, check, spell
 from sweep.base.errors import BadInput, nearest
 from sweep.base.tree import flatten, lookup
-from sweep.catalog.declaration import Effect, Situation
-from sweep.catalog.settings import SETTINGS
+from sweep.catalog.declaration import Effect, Situation, SpeedSetting
+from sweep.catalog.settings import PREFETCH, SETTINGS
 from sweep.catalog.spec import Tune, situation_of
 from sweep.config.overrides import Setting, parse_override
 from sweep.config.request import Request, Trial
@@ -213,8 +213,7 @@ class StudyPlan:
         choices = {}
         for key, first in start.variant:
             labels = [each.label for each in self._lists.get(key, ())]
-            if not labels and (candidates := SETTINGS[key].candidates):
-                labels = [spell(value) for value in candidates(situation)]
+            labels = labels or self._candidates(SETTINGS[key], situation)
             choices[key] = {label: self._value(key, label) for label in [first, *labels]}
         return Space(
             sizes=self._batches.sizes,
@@ -228,6 +227,13 @@ class StudyPlan:
             listed=tuple(key for key in choices if key in self._lists),
             allows=self.allows,
         )
+
+    def _candidates(self, setting: SpeedSetting, situation: Situation) -> list[str]:
+        """The labels that are searched unasked."""
+        holds_workers = self.gives("data.workers") and "data.workers" not in self._lists
+        if setting is PREFETCH and holds_workers and not self.start.spec.speed["data.workers"]:
+            return []
+        return [spell(each) for each in setting.candidates(situation)] if setting.candidates else []
 
     def to_compare(self, point: Point, samples: int | None) -> tuple[Trial, Trial]:
         """The point without and with its changes to the model.

@@ -184,7 +184,7 @@ class ScriptPlan(StudyPlan):
                 continue
             setting, own = SCRIPT_SETTINGS[key], script.own.get(key)
             if not labels and setting.candidates and key not in script.fixed:
-                labels = [spell(value) for value in setting.candidates(situation)]
+                labels = self._candidates(setting, situation)
                 if own == spell(setting.leanest) and setting.drivers == "both":
                     labels.append(setting.default_label)  # it may have memory to spare
                 labels = [label for label in labels if label != own or first != SCRIPT]
