@@ -53,9 +53,10 @@ def test_a_loss_that_calls_the_models_children_is_compiled(measure):
     assert record.ok, record.message
 
 
+@pytest.mark.parametrize("noise", [0.0, 0.2])
 @pytest.mark.parametrize("coupled", [True, False])
-def test_a_contrastive_loss_is_warned_of(measure, coupled):
-    warnings = measure(*workload("towers", coupled=coupled)).warnings
+def test_a_contrastive_loss_is_warned_of(measure, coupled, noise):
+    warnings = measure(*workload("towers", coupled=coupled, noise=noise)).warnings
     assert ("split_changes_loss" in warnings) == coupled
 
 

@@ -274,11 +274,12 @@ def flawed(flaw):
     )
 
 
-def towers(coupled=True):
+def towers(coupled=True, noise=0.0):
     """The loss calls the model's children. Coupled, it is contrastive."""
 
     def loss(model, batch):
-        left, right = model["left"](batch), model["right"](batch)
+        other = batch + noise * torch.randn_like(batch) if noise else batch
+        left, right = model["left"](batch), model["right"](other)
         if coupled:
             return F.cross_entropy(left @ right.T, torch.arange(len(batch), device=batch.device))
         return F.mse_loss(left, right)

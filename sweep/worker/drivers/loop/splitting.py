@@ -1,6 +1,8 @@
 """Find out whether a workload's loss couples the samples of a batch, as a contrastive one does."""
 
 import itertools
+import math
+import statistics
 from typing import Any
 
 import torch
@@ -13,6 +15,8 @@ from sweep.worker.drivers.loop.step import named
 _SAMPLES = 6  # few, and seldom the length of another axis
 _HALVES = (slice(_SAMPLES // 2), slice(_SAMPLES // 2, None))
 _FP32_TOLERANCE, _HALF_TOLERANCE = 1e-3, 2e-2  # of the loss; rounding stays well below these
+_DRAWS = 8  # of a random loss
+_STANDARD_ERRORS = 6  # so many that chance seldom warns, even once in a whole study
 
 
 def warn_if_splitting_matters(assembly: Assembly) -> None:
@@ -32,7 +36,7 @@ def warn_if_splitting_matters(assembly: Assembly) -> None:
 
 
 def _change_by_splitting(assembly: Assembly) -> float:
-    """In eval mode, so without dropout. A loss that is random even so cannot be judged."""
+    """In eval mode, so without dropout. A loss that is random even so is judged by its mean."""
     workload, place = assembly.built.workload, assembly.place
     whole, *halves = _batches(assembly)
     weights = [float(workload.weight(half)) if workload.weight else 1.0 for half in halves]
@@ -42,12 +46,24 @@ def _change_by_splitting(assembly: Assembly) -> float:
             data = move(batch, place.device, place.float_type)
             return float(call(lambda model: named(workload.loss(model, data)))["loss"])
 
+        def split_loss() -> float:
+            parts = zip(halves, weights, strict=True)
+            return sum(weight * loss_of(half) for half, weight in parts if weight) / sum(weights)
+
         first, again = loss_of(whole), loss_of(whole)
-        if abs(first - again) > _FP32_TOLERANCE / 100 * abs(first):
-            return 0.0
-        parts = zip(halves, weights, strict=True)
-        split = sum(weight * loss_of(half) for half, weight in parts if weight) / sum(weights)
-    return abs(split - first) / max(abs(first), abs(split))
+        if abs(first - again) <= _FP32_TOLERANCE / 100 * abs(first):
+            return _change([first], [split_loss()])
+        draws = range(_DRAWS)
+        return _change([loss_of(whole) for _ in draws], [split_loss() for _ in draws])
+
+
+def _change(wholes: list[float], splits: list[float]) -> float:
+    """As a share of the larger mean. It is 0 if chance could explain it."""
+    whole, split = statistics.mean(wholes), statistics.mean(splits)
+    error = math.sqrt((statistics.pvariance(wholes) + statistics.pvariance(splits)) / len(wholes))
+    if abs(split - whole) <= _STANDARD_ERRORS * error:
+        return 0.0
+    return abs(split - whole) / max(abs(whole), abs(split))
 
 
 def _batches(assembly: Assembly) -> list[Any]:
