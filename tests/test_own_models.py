@@ -67,6 +67,12 @@ def test_no_batch_is_larger_than_the_data_set(command, tmp_path, batch):
     assert rows(tmp_path).query("role != 'baseline'").global_batch_size.max() <= 20
 
 
+def test_no_batch_is_larger_than_a_stream_that_knows_its_length(command, tmp_path):
+    output = command(*STUDY, *workload("streamed"), f"out={tmp_path}")
+    assert rows(tmp_path).global_batch_size.max() <= 50
+    assert "Traceback" not in output
+
+
 @pytest.mark.parametrize(("workers", "choices"), [("0", 1), ("2", 2), ("0,2", 2)])
 def test_prefetching_is_searched_only_where_there_may_be_workers(workers, choices):
     request = Request([f"data.workers={workers}"])

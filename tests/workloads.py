@@ -293,6 +293,9 @@ def streamed(own_optimizer=False):
         def __iter__(self):
             return ((torch.full((64,), number / 50), number % 10) for number in range(50))
 
+        def __len__(self):
+            return 50
+
     def optimizer(model):
         return torch.optim.RMSprop(model.parameters(), lr=1e-3)
 

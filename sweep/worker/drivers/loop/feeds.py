@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterableDataset, default_collate
 
-from sweep.base.errors import BadInput
+from sweep.base.errors import BadInput, RunError
 from sweep.catalog.spec import TrialSpec
 from sweep.data.examples import Examples
 from sweep.data.nested import map_tensors, move, tensors_in
@@ -175,7 +175,7 @@ class IterableFeed:
         while True:
             batches = iter(loader)
             if (first := next(batches, None)) is None:
-                raise RuntimeError(
+                raise RunError(
                     f"The dataset ran out: a new pass over it gives fewer than {size} examples."
                 )
             yield first
