@@ -99,7 +99,7 @@ FUSED_LOSS = SpeedSetting(
     candidates=lambda situation: (
         [True] if situation.facts.has_head and not situation.facts.small_head else []
     ),
-    needs="a large linear head",
+    needs="a large linear head, named lm_head or head",
     traits=_fused_loss_traits,
     priors={
         # Its buffer has one size, which looks like activations that grow more slowly than a batch.

@@ -233,6 +233,9 @@ def _optimizer(
     if built.workload.optimizer is None:
         return build_optimizer(spec.optimizer, target.model, groups, target.head)
     optimizer = built.workload.optimizer(target.model)
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise BadInput(f"Workload.optimizer must give one torch optimizer, not {type(optimizer)}.")
+    if not isinstance(optimizer, torch.optim.Optimizer) or isinstance(optimizer, torch.optim.LBFGS):
+        raise BadInput(
+            "Workload.optimizer must give one torch optimizer that needs no closure, not "
+            f"{type(optimizer).__name__}. For others, use `sweep tune -- python train.py`."
+        )
     return optimizer
