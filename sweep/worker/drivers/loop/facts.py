@@ -37,14 +37,14 @@ def target_of(
     lengths = examples.lengths if examples else None
     epoch = examples if examples and not examples.synthetic else None
     tokens = epoch.real_tokens() if epoch and not workload.tokens else None
-    stated = operator.length_hint(workload.dataset)  # a stream may know its length
+    streamed = 0 if examples else operator.length_hint(workload.dataset)
     facts = dataclasses.replace(
         facts_of(model, layers, head),
         seq_len=built.seq_len,
         passes=workload.passes,
         samples_per_step=feed.samples_per_step,
         longest_example=None if lengths is None else int(lengths.max()),
-        epoch_samples=len(epoch.dataset) if epoch else stated or None,
+        epoch_samples=len(epoch.dataset) if epoch else streamed or None,
         epoch_tokens=None if tokens is None else int(tokens.sum()),
         truncated_examples=examples.truncated if examples else 0,
         varied_shapes=feed.varied,
