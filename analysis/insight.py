@@ -23,6 +23,8 @@ from .table import padding_share, setting_of, world_size_of
 _PADDING_BOUND = 0.15
 _OTHER_BOUND = 0.2
 _OPTIMIZER_BOUND = 0.2
+_MAINLY_DATA = 0.2  # a shorter wait is mentioned, but is not called the limit
+_ALSO = "Also,"
 _LEAST_BUSY = 1e-6  # of a step; keeps a quotient finite
 _SECONDS_PER_HOUR = 3600
 
@@ -49,9 +51,10 @@ def is_data_bound(record: Record) -> bool:
 
 
 def main_limit(entry: Entry) -> str:
-    """The first finding of the diagnosis, without its advice."""
-    found = next(iter(diagnose(entry.record)), "").partition(" Try ")[0]
-    return found.replace("Bound by", "The main limit is", 1)
+    """The diagnosis's first finding and any lesser wait for data, without their advice."""
+    found = [each.partition(" Try ")[0] for each in diagnose(entry.record)]
+    shown = [*found[:1], *(each for each in found if each.startswith(_ALSO))]
+    return " ".join(shown).replace("Bound by", "The main limit is", 1)
 
 
 def tried_keys(run: Run) -> set[str]:
@@ -69,21 +72,35 @@ def _advice(remedies: dict[str, str], tried: Collection[str]) -> str:
 def diagnose(record: Record, tried: Collection[str] = ()) -> list[str]:
     if not (share := _shares(record)):
         return []
+    limits = _limits(record, share, tried)
+    if not is_data_bound(record):
+        return limits or [_own_work(record, share)]
+    waiting = _waiting(record, share, tried)
+    if share["data"] > _MAINLY_DATA:
+        return [f"Bound by data: {waiting}", *limits]
+    return [*(limits or [_own_work(record, share)]), f"{_ALSO} {waiting}"]
+
+
+def _waiting(record: Record, share: dict[str, float], tried: Collection[str]) -> str:
+    spec = spec_of(record)
+    waits = f"the step waits for batches {share['data']:.0%} of its time"
+    workers = f"data.workers={max(2, 2 * spec.data.workers)}"
+    if spec.script:
+        workers = "more data.workers"
+        if "other" not in share:  # it has no DataLoader
+            waits = f"{share['data']:.0%} of a step goes to batches and logging"
+    unhindered = record.rate / max(1 - share["data"], _LEAST_BUSY)
+    advice = _advice({"data.workers": workers, "data": "preparing examples ahead"}, tried)
+    return (
+        f"{waits}. With no waiting, it would make about "
+        f"{number(float(f'{unhindered:.2g}'))} {record.unit}/s.{advice}"
+    )
+
+
+def _limits(record: Record, share: dict[str, float], tried: Collection[str]) -> list[str]:
+    """Those beside the data and the model's own work."""
     spec = spec_of(record)
     found = []
-    if is_data_bound(record):
-        waits = f"the step waits for batches {share['data']:.0%} of its time"
-        workers = f"data.workers={max(2, 2 * spec.data.workers)}"
-        if spec.script:
-            workers = "more data.workers"
-            if "other" not in share:  # it has no DataLoader
-                waits = f"{share['data']:.0%} of a step goes to batches and logging"
-        unhindered = record.rate / max(1 - share["data"], _LEAST_BUSY)
-        advice = _advice({"data.workers": workers, "data": "preparing examples ahead"}, tried)
-        found.append(
-            f"Bound by data: {waits}. With no waiting, it would make about "
-            f"{number(float(f'{unhindered:.2g}'))} {record.unit}/s.{advice}"
-        )
     if (padding := padding_share(record) or 0) > _PADDING_BOUND:
         if spec.script:
             remedy = "grouping examples by length, or packing them"
@@ -116,12 +133,14 @@ def diagnose(record: Record, tried: Collection[str] = ()) -> list[str]:
             "Bound by the host: the GPU finishes kernels as fast as Python launches them, or the "
             f"code waits for it, as `.item()` does.{_advice(remedies, tried)}"
         )
-    if found:
-        return found
+    return found
+
+
+def _own_work(record: Record, share: dict[str, float]) -> str:
     untried = _advised(record)
     compute = sum(share.get(phase, 0) for phase in ("forward", "loss", "backward"))
     advice = f" Try {' and '.join(untried)}." if untried and record.role != "confirm" else ""
-    return [f"Bound by the model's own work: forward and backward take {compute:.0%}.{advice}"]
+    return f"Bound by the model's own work: forward and backward take {compute:.0%}.{advice}"
 
 
 def _advised(record: Record) -> list[str]:

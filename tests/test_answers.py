@@ -36,6 +36,12 @@ def test_the_output_ends_with_the_answer(shown):
     assert command == "Next: python -m sweep train run/best.yaml"
 
 
+def test_a_short_wait_for_data_is_mentioned_but_is_not_the_main_limit(shown):
+    limit = shown([attempt(shares={"data": 0.06, "forward": 0.94})]).splitlines()[-1]
+    assert "The main limit is the model's own work" in limit
+    assert "waits for batches 6% of its time. With no waiting" in limit
+
+
 def test_long_settings_fit_100_columns(shown):
     trials = [attempt(f"batch_size={n} {LONG} allocator=expandable", n * 1e6) for n in (8, 16)]
     assert "16,000,000" in shown(trials)
