@@ -1,6 +1,7 @@
 """Folders of images. These need torchvision and timm, which `.ci/run` installs apart."""
 
 import json
+import shutil
 
 import pytest
 from PIL import Image
@@ -60,6 +61,14 @@ def test_a_damaged_image_is_named(command, images, tmp_path, workers):
 def test_a_folder_without_classes_is_refused(command, images, tmp_path):
     words = (*QUICK, *TIMM, "data=images", f"data.path={tmp_path}/images/train/red")
     assert "needs a folder for each class" in command(*words, f"out={tmp_path}/run", status=2)
+
+
+def test_splits_with_longer_names_are_not_taken_for_classes(command, images, tmp_path):
+    training = (tmp_path / "images/train").rename(tmp_path / "images/seg_train")
+    shutil.copytree(training, tmp_path / "images/seg_test")
+    output = command(*QUICK, *TIMM, *images, f"out={tmp_path}/run", status=2)
+    assert "look like splits, not classes" in output
+    assert f"such as {training}." in output
 
 
 def test_a_timm_resnet_runs(measure):

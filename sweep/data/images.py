@@ -1,6 +1,7 @@
 """Images for a classifier: made up, or from a folder for each class."""
 
 import os
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -132,12 +133,23 @@ def _is_shown(name: str) -> bool:
     return not name.startswith((".", "__MACOSX"))
 
 
+def _is_named_for(folder: Path, key: str) -> bool:
+    return any(word in SPLITS[key] for word in re.split("[^a-z]+", folder.name.lower()))
+
+
 def _split_in(path: str, key: str) -> Path:
     """The folder of the classes. It may lie inside `path`, named for its split."""
     folder = Path(path).expanduser()
     inside = {each.name.lower(): each for each in _subfolders(folder) if _subfolders(each)}
     folder = next((inside[name] for name in SPLITS[key] if name in inside), folder)
-    if len(_subfolders(folder)) < (2 if key == "path" else 1):
+    classes = _subfolders(folder)
+    split = next((each for each in classes if _is_named_for(each, key)), None)
+    if split and all(map(_subfolders, classes)):
+        raise BadInput(
+            f"data.{key}: the folders in {folder} look like splits, not classes; "
+            f"give the one that holds the classes, such as {split}."
+        )
+    if len(classes) < (2 if key == "path" else 1):
         raise BadInput(
             f"data.{key}: {folder} needs a folder for each class, with its images inside."
         )
