@@ -120,6 +120,11 @@ def _accumulation(best: Record, start: Record) -> list[str]:
     return [f"accumulation={ours}: {best.rate / best.rate_at(theirs):.2f}x, projected"]
 
 
+def _real_accumulation(entry: Entry) -> str:
+    real = entry.record.study.real_settings if entry.record.study else {}
+    return real.get("accumulation", str(entry.record.config["accumulation"]))
+
+
 def way_to_the_winner(run: Run) -> list[tuple[str, float]]:
     """Measured steps from the start, each with what it changes and the rate after that."""
     best, start = run.best, run.baseline
@@ -145,5 +150,10 @@ def way_to_the_winner(run: Run) -> list[tuple[str, float]]:
     steps = [("the start", screened_rate(start))]
     for before, after in itertools.pairwise([*way, best]):
         new = [f"{k}={v}" for k, v in point(after).items() if point(before).get(k, v) != v]
-        steps.append((" ".join(new) or "accumulation", screened_rate(after)))
+        count = _real_accumulation(after)
+        # Under a fixed global batch, the accumulation only follows from the size.
+        is_a_choice = best.record.study.prefer_small_batch or not new
+        if is_a_choice and count != _real_accumulation(before):
+            new.append(f"accumulation={count}")
+        steps.append((" ".join(new) or "measured again", screened_rate(after)))
     return steps

@@ -102,6 +102,15 @@ def test_the_waterfall_has_only_measured_steps(tmp_path):
     ]
 
 
+def test_the_waterfall_names_the_accumulation_where_the_global_batch_was_open(tmp_path):
+    options = {"note": {"prefer_small_batch": True}, "fixed": ""}
+    trials = [
+        studied("baseline", "batch_size=8 accumulation=1", [100_000], **options),
+        studied("confirm", "batch_size=16 accumulation=5", [200_000] * 3, **options),
+    ]
+    assert way_to_the_winner(loaded(tmp_path, trials))[1][0] == "batch_size=16 accumulation=5"
+
+
 def test_a_grid_of_two_keys_gets_a_heat_map(tmp_path):
     trials = grid(batch_size=[4, 32], fused_loss=["false", "true"])
     (plot,) = Plotter(loaded(tmp_path / "two", trials)).heat_map()
