@@ -217,6 +217,8 @@ def _study_sentences(run: Run, best: Entry) -> list[str]:
         sentences.append("A limit ended the search early, so faster settings may be untried.")
     if (gain := gain_over_start(run)) and gain.value < 1:
         sentences.append("It measured no faster than the starting settings.")
+        if start and note and note.prefer_small_batch and (size := _data_set_below_a_step(start)):
+            sentences.append(f"Those cannot win: a step is larger than the data set of {size}.")
     elif note and note.prefer_small_batch:
         sentences.append(
             f"Its global batch is {spec_of(best.record).global_batch_size:,}, the smallest that "
@@ -232,6 +234,11 @@ def _study_sentences(run: Run, best: Entry) -> list[str]:
             f"for {change} in throughput (predicted, not measured)."
         )
     return sentences
+
+
+def _data_set_below_a_step(entry: Entry) -> int | None:
+    size = entry.record.facts.epoch_samples if entry.record.facts else None
+    return size if size and size < (entry.record.per_step("samples") or 0) else None
 
 
 def _without_best(run: Run) -> Headline:

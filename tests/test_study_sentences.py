@@ -7,6 +7,7 @@ import pytest
 from sweep.analysis.contributions import contributions
 from sweep.analysis.headline import headline_of
 from sweep.launch.progress import describe_attempt
+from sweep.records.record import Facts
 from sweep.search.cost_model import CostModel
 from sweep.search.larger_cap import larger_cap
 from sweep.search.space import Point, Seen, Space
@@ -172,6 +173,17 @@ def test_a_slow_first_attempt_of_the_start_inflates_no_contribution(tmp_path):
     assert "without it the gain is 2.00x" in said
     assert "batch_size=16: 2.00x" in said
     assert "about 55 GiB would fit batch_size=32, for +0% to +20%" in said
+
+
+def test_a_start_that_is_larger_than_the_data_set_is_said_to_be_out(tmp_path):
+    facts = Facts(parameters=1, trainable_parameters=1, epoch_samples=5)
+    options = {"note": {"prefer_small_batch": True}, "fixed": "", "facts": facts}
+    trials = [
+        studied("baseline", "batch_size=8 accumulation=1", [2000], **options),
+        studied("confirm", "batch_size=4 accumulation=1", [1000] * 3, **options),
+    ]
+    said = " ".join(headline_of(loaded(tmp_path, trials)).sentences)
+    assert "a step is larger than the data set of 5" in said
 
 
 def test_a_slow_trial_is_not_shown_as_zero():
