@@ -262,7 +262,10 @@ def _equal_configurations(runs: list[Run]) -> Part:
     for key in dict.fromkeys(key for found in by_run for key in found):
         present = [found[key] for found in by_run if key in found]
         if len(present) > 1:
-            row = [Cell(settings_of(present[0]))]
+            name, first = settings_of(present[0]), present[0].record
+            if first.study and first.study.projected_rate:  # these rates are not projected
+                name += f" (as screened, at accumulation={first.config['accumulation']})"
+            row = [Cell(name)]
             for run, found in zip(runs, by_run, strict=True):
                 row += _rate_and_memory(found.get(key), run.unit)
             rows.append(row)
