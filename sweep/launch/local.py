@@ -182,7 +182,7 @@ class LocalLauncher:
                     self._listener.introduce(supervisor.workers[0].fields.get("about"))
                     self._listener.running(launch.label, _phase_of(supervisor))
                     if launch.deadline is not None and time.monotonic() > launch.deadline:
-                        supervisor.stop("interrupted", "The time budget ran out.")
+                        supervisor.stop("interrupted", "Stopped to keep within the time budget.")
                     if supervisor.is_over():
                         del running[supervisor]
                         yield launch, _result(supervisor, launch, launch in shared)
