@@ -77,9 +77,14 @@ def _in_folder(folder: Path, key: str) -> list[Path]:
     return found
 
 
+def words_in(name: str) -> list[str]:
+    """Those by which a file or a folder may be named for a split."""
+    return re.split(r"[^a-z]+", name.lower())
+
+
 def _of_split(files: list[Path], folder: Path, key: str) -> list[Path]:
     """Where files are named for splits, training must not take those that are for testing."""
-    words = {each: re.split(r"[^a-z]+", str(each.relative_to(folder)).lower()) for each in files}
+    words = {each: words_in(str(each.relative_to(folder))) for each in files}
     for split in SPLITS[key]:
         if chosen := [each for each in files if split in words[each]]:
             return chosen

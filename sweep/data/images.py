@@ -1,7 +1,6 @@
 """Images for a classifier: made up, or from a folder for each class."""
 
 import os
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +11,7 @@ from PIL import Image
 from torch.utils.data import default_collate
 
 from sweep.base.errors import BadInput, optional_import
-from sweep.catalog.data_files import SPLITS
+from sweep.catalog.data_files import SPLITS, words_in
 from sweep.catalog.groups import ImageData, SyntheticData
 from sweep.catalog.spec import TrialSpec
 from sweep.data.examples import Examples, made_up, refuse_text_settings, split_off
@@ -133,17 +132,13 @@ def _is_shown(name: str) -> bool:
     return not name.startswith((".", "__MACOSX"))
 
 
-def _is_named_for(folder: Path, key: str) -> bool:
-    return any(word in SPLITS[key] for word in re.split("[^a-z]+", folder.name.lower()))
-
-
 def _split_in(path: str, key: str) -> Path:
     """The folder of the classes. It may lie inside `path`, named for its split."""
     folder = Path(path).expanduser()
     inside = {each.name.lower(): each for each in _subfolders(folder) if _subfolders(each)}
     folder = next((inside[name] for name in SPLITS[key] if name in inside), folder)
     classes = _subfolders(folder)
-    split = next((each for each in classes if _is_named_for(each, key)), None)
+    split = next((each for each in classes if set(words_in(each.name)) & set(SPLITS[key])), None)
     if split and all(map(_subfolders, classes)):
         raise BadInput(
             f"data.{key}: the folders in {folder} look like splits, not classes; "
