@@ -11,7 +11,7 @@ from .blocks import Plot, settings_of
 from .canvas import COLOURS, DARK_GREY, GREY, finish, label, memory_unit, new_axes, thousands
 from .contributions import way_to_the_winner
 from .load import Run
-from .ranking import screened_rate
+from .ranking import real_accumulation, screened_rate
 from .table import MEMORY_KINDS, PHASES
 
 _MOST_BARS = 16  # More bars than this make a plot too tall to take in at once.
@@ -55,7 +55,7 @@ def _memory_by_kind(entry: Entry, unit_bytes: float) -> dict[str, float]:
 def _milliseconds_by_phase(entry: Entry) -> dict[str, float]:
     """A screening trial's micro-batches are scaled up to the real accumulation."""
     record, scale = entry.record, 1.0
-    if record.study and (real := record.study.real_settings.get("accumulation", "")).isdigit():
+    if (real := real_accumulation(entry)).isdigit():
         scale = int(real) / record.config["accumulation"]
     times = {phase: 1000 * record.phase_seconds.get(phase, 0) for phase in PHASES}
     return {phase: time if phase == "optimizer" else time * scale for phase, time in times.items()}

@@ -9,7 +9,7 @@ from sweep.records.record import Record
 from sweep.records.verdict import Entry
 
 from .load import Run
-from .ranking import screened_rate
+from .ranking import real_accumulation, screened_rate
 
 Settings = dict[str, str]
 BySize = dict[int, Entry]
@@ -120,11 +120,6 @@ def _accumulation(best: Record, start: Record) -> list[str]:
     return [f"accumulation={ours}: {best.rate / best.rate_at(theirs):.2f}x, projected"]
 
 
-def _real_accumulation(entry: Entry) -> str:
-    real = entry.record.study.real_settings if entry.record.study else {}
-    return real.get("accumulation", str(entry.record.config["accumulation"]))
-
-
 def way_to_the_winner(run: Run) -> list[tuple[str, float]]:
     """Measured steps from the start, each with what it changes and the rate after that."""
     best, start = run.best, run.baseline
@@ -150,10 +145,10 @@ def way_to_the_winner(run: Run) -> list[tuple[str, float]]:
     steps = [("the start", screened_rate(start))]
     for before, after in itertools.pairwise([*way, best]):
         new = [f"{k}={v}" for k, v in point(after).items() if point(before).get(k, v) != v]
-        count = _real_accumulation(after)
+        count = real_accumulation(after)
         # Under a fixed global batch, the accumulation only follows from the size.
         is_a_choice = best.record.study.prefer_small_batch or not new
-        if is_a_choice and count != _real_accumulation(before):
+        if is_a_choice and count != real_accumulation(before):
             new.append(f"accumulation={count}")
         steps.append((" ".join(new) or "measured again", screened_rate(after)))
     return steps

@@ -24,6 +24,12 @@ def screened_rate(entry: Entry) -> float:
     return entry.rate.value
 
 
+def real_accumulation(entry: Entry) -> str:
+    """The accumulation that `screened_rate` stands for, as a label."""
+    real = entry.record.study.real_settings if entry.record.study else {}
+    return real.get("accumulation", str(entry.record.config["accumulation"]))
+
+
 def _leader(entries: list[Entry]) -> Entry:
     standings = [e.standing._replace(rate=screened_rate(e), samples=0) for e in entries]
     return entries[preferred(dict(enumerate(standings)))]
