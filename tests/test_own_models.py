@@ -68,7 +68,7 @@ def test_no_batch_is_larger_than_the_data_set(command, tmp_path, batch):
 
 
 def test_no_batch_is_larger_than_a_stream_that_knows_its_length(command, tmp_path):
-    output = command(*STUDY, *workload("streamed"), f"out={tmp_path}")
+    output = command(*STUDY, *workload("streamed", sized=True), f"out={tmp_path}")
     assert rows(tmp_path).global_batch_size.max() <= 50
     assert "Traceback" not in output
 

@@ -288,11 +288,12 @@ def towers(coupled=True, noise=0.0):
     return Workload(model=model, dataset=torch.randn(20, 8), loss=loss)
 
 
-def streamed(own_optimizer=False):
+def streamed(own_optimizer=False, sized=False):
     class Stream(torch.utils.data.IterableDataset):
         def __iter__(self):
             return ((torch.full((64,), number / 50), number % 10) for number in range(50))
 
+    class SizedStream(Stream):
         def __len__(self):
             return 50
 
@@ -300,7 +301,8 @@ def streamed(own_optimizer=False):
         return torch.optim.RMSprop(model.parameters(), lr=1e-3)
 
     own = optimizer if own_optimizer else None
-    return dataclasses.replace(linear(), batch=None, dataset=Stream(), optimizer=own)
+    dataset = SizedStream() if sized else Stream()
+    return dataclasses.replace(linear(), batch=None, dataset=dataset, optimizer=own)
 
 
 class _Decoder(nn.Module):
