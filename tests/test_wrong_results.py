@@ -14,6 +14,8 @@ from sweep.base.errors import Unsupported
 from sweep.launch.progress import Progress
 from sweep.runs.coordinator import Coordinator
 from sweep.search.same_maths import differences, tolerance
+from sweep.worker.drivers.loop.flops import utilization
+from sweep.worker.drivers.loop.runner import Runner
 from tests.commands import QUICK, ROOT, SENTENCES, start, sweep, workload
 from tests.conftest import trial_of
 from tests.test_maths import assert_same, gradients
@@ -86,6 +88,19 @@ def test_mfu_counts_the_experts_that_a_token_visits(measure, device, experts):
     weights = 2 * (4 * 32 * 32 + 4 * 32 + experts * 3 * 32 * 64) + 32 * 256
     flops = 6 * weights + 12 * 2 * 32 * 32
     assert record.mfu * 1e12 / record.rate == pytest.approx(flops, rel=0.01)
+
+
+def test_counting_flops_keeps_no_activations(build):
+    shape = (
+        "{model_type:bert,num_hidden_layers:8,hidden_size:96,intermediate_size:96,vocab_size:64}"
+    )
+    assembly = build("model=hf", f"model.config={shape}", "seq_len=128", "peak_tflops=1")
+    meter, runner = assembly.meter, Runner(assembly)
+    blocks, found = [runner.block(assembly.feed.steps(), 1).block], []
+    step = meter.watch(lambda: runner.block(assembly.feed.steps(), 1))
+    counting = meter.watch(lambda: found.append(utilization(assembly, blocks)))
+    assert found[0] > 0
+    assert counting < step / 2
 
 
 def test_an_operation_of_unknown_work_gives_no_mfu(measure):

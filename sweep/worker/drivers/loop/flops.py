@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from sweep.records.record import Block
 from sweep.worker.drivers.loop.assembly import Assembly
+from sweep.worker.drivers.loop.forgetting import forgetting
 from sweep.worker.drivers.loop.step import named
 
 Shape = Sequence[int]
@@ -105,14 +106,17 @@ def utilization(assembly: Assembly, blocks: list[Block]) -> float | None:
 
 
 def _counted(assembly: Assembly, samples: int, tokens: int) -> float | None:
-    """Count one eager micro-batch, and scale it to the timed ones. Padding is not credited."""
+    """Count one eager micro-batch, and scale it to the timed ones. Padding is not credited.
+
+    Its activations are not kept, since they can be twice the size of a compiled trial's.
+    """
     if assembly.spec.speed["activation_checkpointing"] or assembly.ranks.size > 1:
         return None  # the count would include recomputation, or leave ranks out of step
     workload = assembly.built.workload
     ((batch, _, _),) = itertools.islice(assembly.feed.typical(), 1)
     counter, seen = FlopCounterMode(display=False, custom_mapping=_FORMULAS), _Products()
     try:
-        with torch.compiler.set_stance("force_eager"), counter, seen:
+        with torch.compiler.set_stance("force_eager"), forgetting(), counter, seen:
             with assembly.step.setup.forward():
                 loss = named(workload.loss(workload.model, batch.data))["loss"]
             loss.backward()

@@ -2,21 +2,17 @@
 
 import contextlib
 import os
-from typing import Any
-
-import torch
-from torch import Tensor
 
 from sweep.base.host import host_cores
 from sweep.worker.channel import Channel
 from sweep.worker.drivers.loop.assembly import assemble
 from sweep.worker.drivers.loop.feed import shortened
+from sweep.worker.drivers.loop.forgetting import forgetting
 from sweep.worker.drivers.loop.runner import Runner
 from sweep.worker.measure.stopwatch import cache_was_cold
 from sweep.worker.order import WorkOrder
 
 _KERNEL_COMPILERS = 8  # more seldom have a kernel to work on
-_SMALL_ELEMENTS = 2**16  # forgetting a smaller tensor saves next to nothing
 
 
 def fill_compile_cache(order: WorkOrder, channel: Channel) -> None:
@@ -27,8 +23,7 @@ def fill_compile_cache(order: WorkOrder, channel: Channel) -> None:
     # Without an update the optimizer has no state, and the gradients need not be right.
     assembly.step.setup.update = lambda: None  # type: ignore[method-assign]
     forgetful = setting.scope == "blocks" and not setting.wants_cuda_graphs
-    hooks = torch.autograd.graph.saved_tensors_hooks(_forget, _make_up)
-    with hooks if forgetful else contextlib.nullcontext():
+    with forgetting() if forgetful else contextlib.nullcontext():
         seconds = runner.first_step(shortened(feed.steps(), 1)).block.seconds
         if feed.varied:  # a second shape compiles once more, for all shapes
             seconds += runner.block(feed.typical(), feed.period).block.seconds
@@ -45,22 +40,3 @@ def _fork_kernel_compilers() -> None:
     if "TORCHINDUCTOR_COMPILE_THREADS" not in os.environ:
         config.compile_threads = min(host_cores(), _KERNEL_COMPILERS)
     AsyncCompile.wait_pool_ready()
-
-
-def _forget(saved: Tensor) -> Any:
-    """Keep only the layout of a large activation. Indices must stay valid, so they are kept."""
-    if (
-        type(saved) is not Tensor
-        or not saved.is_floating_point()
-        or saved.numel() < _SMALL_ELEMENTS
-    ):
-        return saved.detach()
-    return saved.shape, saved.stride(), saved.dtype, saved.device
-
-
-def _make_up(kept: Any) -> Tensor:
-    if isinstance(kept, Tensor):
-        return kept
-    shape, strides, dtype, device = kept
-    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    return torch.zeros(span, dtype=dtype, device=device).as_strided(shape, strides)
