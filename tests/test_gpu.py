@@ -175,9 +175,10 @@ def test_a_step_that_waits_for_the_gpu_cannot_be_replayed(measure):
     assert (record.status, ".item()" in record.message) == ("unsupported", True), record.message
 
 
-def test_a_study_replays_a_small_model_and_checks_its_maths(tmp_path):
+@pytest.mark.parametrize("compiled", ["compile=false", "compile=true"])
+def test_a_study_replays_a_small_model_and_checks_its_maths(tmp_path, compiled):
     vision = ("model=custom", f"model.factory={ROOT}/examples/vision.py:build")
-    fixed = ("compile=false", "batch_size=8", "accumulation=1", "tune.repeats=1", "data.workers=0")
+    fixed = (compiled, "batch_size=8", "accumulation=1", "tune.repeats=1", "data.workers=0")
     output = sweep("tune", *QUICK, *GPU, *vision, *fixed, "cuda_graph=true", f"out={tmp_path}")
     assert "It keeps the maths" in output
 

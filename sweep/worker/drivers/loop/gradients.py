@@ -15,10 +15,11 @@ def sketch_gradients(order: WorkOrder, channel: Channel) -> None:
     assembly = assemble(order, channel)
     model, device, runner = assembly.caller.model, assembly.place.device, Runner(assembly)
     rounding = prepare(model, order, device, [assembly.numerics.compute])
-    if assembly.spec.speed["cuda_graph"]:  # its first step is not replayed yet
+    replays = assembly.spec.speed["cuda_graph"]
+    if replays:  # its first step is not replayed yet
         state = {name: value.clone() for name, value in model.state_dict().items()}
         with torch.random.fork_rng([device]):
-            Runner(assembly).block(assembly.feed.steps(), 1)
+            Runner(assembly).first_step(assembly.feed.steps())
         model.load_state_dict(state)
     before, found = random_state(device), dict[str, Any]()
 
@@ -28,8 +29,9 @@ def sketch_gradients(order: WorkOrder, channel: Channel) -> None:
             found.update(sketches(model))
             found["gradients"] = [each / scale for each in found["gradients"]]
 
-    runner.first_step(assembly.feed.steps(), mark)
-    while runner.steps_run == runner.skipped_updates:  # fp16 is still finding its scale
+    if not replays:
+        runner.first_step(assembly.feed.steps(), mark)
+    while runner.steps_run == runner.skipped_updates:  # fp16 may skip its first updates
         runner.block(assembly.feed.steps(), 1, mark)
     channel.send(
         loss=[runner.values.get("loss")],

@@ -52,7 +52,7 @@ class ReplayedStep:
         mark("data")
         for micro in micros:
             if not self._graphs:
-                self._record(micro.batch.data)
+                self._record(micro.batch.data, mark)
             if _layout(micro.batch.data) == self._layout:
                 tally.add(micro.batch, self._replay(micro, mark), micro.share)
             else:
@@ -84,13 +84,15 @@ class ReplayedStep:
         if self.setup.scheduler is not None:
             self.setup.scheduler.step()
 
-    def _record(self, data: Any) -> None:
+    def _record(self, data: Any, mark: Mark) -> None:
         setup, before = self.setup, _host_random_state()
         inputs = map_tensors(data, _copied)
         self._inputs, self._layout = tensors_in(inputs), _layout(data)
         self._share = torch.zeros((), device=setup.device)
+        mark("forward")
         with self._recording("forward"), setup.forward():
             self._values = self._step.caller(lambda model: named(self._step.loss(model, inputs)))
+        mark("backward")
         with self._recording("backward"):
             setup.backward(self._values["loss"] * self._share)
         if _host_random_state() != before:
