@@ -55,8 +55,10 @@ def test_a_loss_that_calls_the_models_children_is_compiled(measure):
 
 @pytest.mark.parametrize("noise", [0.0, 0.2])
 @pytest.mark.parametrize("coupled", [True, False])
-def test_a_contrastive_loss_is_warned_of(measure, coupled, noise):
-    warnings = measure(*workload("towers", coupled=coupled, noise=noise)).warnings
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_contrastive_loss_is_warned_of(measure, coupled, noise, device):
+    model = workload("towers", coupled=coupled, noise=noise)
+    warnings = measure(*model, f"device={device}").warnings
     assert ("split_changes_loss" in warnings) == coupled
 
 
