@@ -1,13 +1,17 @@
 """The search, replayed against landscapes whose best point is known."""
 
 import dataclasses
+import itertools
 
 import numpy as np
 import optuna
 import pytest
 
+from sweep.commands.tune import plan_for
+from sweep.config.request import Request
+from sweep.records.record import Facts
 from sweep.search.cost_model import CostModel
-from sweep.search.space import Point, Seen, Space
+from sweep.search.space import Point, Seen, Space, leader_of
 from tests.landscapes import Landscape, recorded, search, synthetic, tpe
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -117,3 +121,49 @@ def test_a_size_that_ran_out_of_memory_is_not_tried_again_with_another_kernel():
     model = CostModel(space, history, [point.variant for point in others])
     chances = np.isfinite(model.draw(256)[model.points.rows(others)]).mean(axis=1)
     assert chances[0] < 0.2 < 0.9 < chances[1]
+
+
+def image_model(seen, **facts):
+    """The space of a network of convolutions on a GPU. `seen` gives a point's result."""
+    request = Request(["global_batch_size=1024"], searches=True)
+    facts = Facts(parameters=1, trainable_parameters=1, module_kinds=("Conv2d",), **facts)
+    space = plan_for(request, request.first, []).space(facts, on_gpu=True)
+    points = itertools.product(space.sizes, *space.choices.values())
+    points = [Point(size, tuple(zip(space.choices, rest, strict=True))) for size, *rest in points]
+    return Landscape(space, {point: seen(point) for point in points}, 0.002)
+
+
+def like_resnet(point):
+    """Milliseconds and GiB, after ResNet-50 on an H100. cudnn_benchmark gains it nothing."""
+    values = dict(point.variant)
+    each = 0.17 if values["compile"] != "false" else 0.24
+    each = 0.44 if values["compile"] == values["channels_last"] == "false" else each
+    replays = values["cuda_graph"] == "true"
+    device, host = each * point.size + (2.1 if replays else 3.3), 0.6 if replays else 20
+    if (peak := 1.2 + 0.05 * point.size) > 24:
+        return Seen(status="oom", cap_bytes=24)
+    figures = {"peak_bytes": peak, "fixed_bytes": 1.2, "host_share": min(1, host / device)}
+    return Seen(status="ok", rate=point.size / max(device, host), cap_bytes=24, **figures)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_an_image_model_is_compiled_at_one_size_and_keeps_no_useless_switch(seed):
+    landscape = image_model(like_resnet)
+    screened = search(landscape, seed)[1]
+    leader = leader_of(landscape.space, {point: landscape.truth[point] for point in screened})
+    assert landscape.truth[leader].rate == landscape.best
+    assert dict(leader.variant)["cudnn_benchmark"] == "false"
+    fitting = [point for point in screened[1:] if landscape.truth[point].ok]
+    assert {point.size for point in fitting if landscape.space.compile_scope(point.variant)} == {
+        256
+    }
+    assert min(point.size for point in fitting) > landscape.space.start.size
+
+
+@pytest.mark.parametrize(("kernels", "is_tried"), [((), True), (("cudnn",), False)])
+def test_an_attention_kernel_is_not_tried_once_it_proves_to_be_torchs_own(kernels, is_tried):
+    landscape = image_model(like_resnet, has_attention=True)
+    later = image_model(like_resnet, has_attention=True, attention_kernels=kernels)
+    landscape.space = dataclasses.replace(landscape.space, priors=later.space.priors)
+    tried = {dict(point.variant)["attention"] for point in search(landscape, 0)[1]}
+    assert ("cudnn" in tried) == is_tried

@@ -43,6 +43,11 @@ class Situation:
     distributed: bool  # under DDP or FSDP
     sharded: bool  # under FSDP
 
+    @property
+    def has_large_head(self) -> bool:
+        """As language models have."""
+        return self.facts.has_head and not self.facts.small_head
+
 
 @dataclass(frozen=True, kw_only=True)
 class SpeedSetting:

@@ -52,7 +52,7 @@ def _compile_traits(value: Compile, others: Mapping[str, Any]) -> dict[str, floa
 
 def _compile_priors(situation: Situation) -> dict[str, Effect]:
     """A language model works in its layers and its head. Others do much between their layers."""
-    if situation.facts.has_head and not situation.facts.small_head:
+    if situation.has_large_head:
         return {}
     return {"whole": Effect((-0.04, 0.06), (-0.15, 0.25), (0, 0.15))}
 
@@ -96,9 +96,7 @@ FUSED_LOSS = SpeedSetting(
     key="fused_loss",
     title="Fused output projection and loss",
     values=Flag,
-    candidates=lambda situation: (
-        [True] if situation.facts.has_head and not situation.facts.small_head else []
-    ),
+    candidates=lambda situation: [True] if situation.has_large_head else [],
     needs="a large linear head, named lm_head or head",
     traits=_fused_loss_traits,
     priors={
@@ -120,6 +118,12 @@ def _attention_candidates(situation: Situation) -> list[str]:
     return others if applies else []
 
 
+def _attention_priors(situation: Situation) -> dict[str, Effect]:
+    """Asking for the kernel that torch chose by itself changes nothing."""
+    kernels, nothing = situation.facts.attention_kernels, (0.0, 0.0)
+    return {f"attention={kernels[0]}": Effect(*[nothing] * 3)} if len(kernels) == 1 else {}
+
+
 ATTENTION = SpeedSetting(
     key="attention",
     title="Attention kernel",
@@ -130,6 +134,7 @@ ATTENTION = SpeedSetting(
         "attention=cudnn": Effect((0, 0.03), (0, 0.03), (0, 0.02)),
         "attention=flash": Effect((0.025, 0.04), (0, 0.03), (0, 0.02)),
     },
+    priors_for=_attention_priors,
 )
 
 
@@ -199,7 +204,7 @@ CUDNN_BENCHMARK = SpeedSetting(
     candidates=_cudnn_benchmark_candidates,
     needs="convolutions of one shape on a GPU",
     is_free=True,
-    priors={"cudnn_benchmark=true": Effect((-0.02, 0.05), (0, 0.02), (0.05, 0.15))},
+    priors={"cudnn_benchmark=true": Effect((-0.01, 0.025), (0, 0.02), (0.05, 0.15))},
     changes_graph=False,
     export=lambda value, trainer: Export({"benchmark": True}) if trainer == "lightning" else None,
 )
@@ -208,6 +213,13 @@ CUDNN_BENCHMARK = SpeedSetting(
 def _cuda_graph_traits(value: bool, others: Mapping[str, Any]) -> dict[str, float]:
     has_graphs = "compile" in others and others["compile"].wants_cuda_graphs
     return {"replayed": value and not has_graphs}
+
+
+def _cuda_graph_priors(situation: Situation) -> dict[str, Effect]:
+    """A graph also closes the gaps between kernels, which add up where the kernels are short."""
+    if situation.has_large_head:
+        return {}
+    return {"replayed": Effect((-0.01, 0.015), (-3, 0.5), (0.1, 0.15))}
 
 
 CUDA_GRAPH = SpeedSetting(
@@ -221,6 +233,7 @@ CUDA_GRAPH = SpeedSetting(
     needs="batches of one shape on one GPU",
     traits=_cuda_graph_traits,
     priors={"replayed": Effect((0.003, 0.006), (-3, 0.5), (0.1, 0.15))},
+    priors_for=_cuda_graph_priors,
     changes_graph=False,
     drivers="loop",
 )

@@ -224,6 +224,7 @@ class StudyPlan:
             compiles_side_by_side=on_gpu and spec.parallel.world_size == 1,
             explains=self.tune.explain,
             priors=priors_in(situation),
+            light_samples=not situation.has_large_head,
             listed=tuple(key for key in choices if key in self._lists),
             allows=self.allows,
         )

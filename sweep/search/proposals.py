@@ -19,6 +19,7 @@ _DRAWS = 256
 _GAIN_FOR_A_SECOND = 0.0003
 _LOST_IN_NOISE = 0.005  # a smaller gain could not be confirmed
 _FURTHEST_JUMP = 8  # a far larger size could take minutes for one step
+_FURTHEST_FALL = 4  # below the fastest size; far below it, the model's hopes are only its doubt
 _FALLBACK_JUMP = 4  # from a start that failed, far enough to make a difference
 _TRIAL_SECONDS = 4.0  # assumed, until one has been measured
 _COMPILE_SECONDS = {None: 0.0, "blocks": 15.0, "model": 60.0}  # the same, by the scope
@@ -26,7 +27,9 @@ _LEAST_CHANCE = {None: 0.0, "blocks": 0.25, "model": 0.5}  # of fitting, to be w
 _SHARE_BESIDE = 0.2  # of a compilation's time, what it adds to one that is running anyway
 _COST_OF_A_CHANGE = 1.1  # of two equal hopes, the one with fewer changes is simpler to take home
 _COMPILED_TOGETHER = {"blocks": 4, "model": 2}
-_LIKELY_USELESS = 0.3  # from this chance that a change gains nothing, it is tried without
+# From this chance that a change gains nothing, it is tried without. The second is for a trial that
+# needs a compilation of its own.
+_MAYBE_USELESS, _LIKELY_USELESS = 0.05, 0.3
 # The candidates are found by climbing from the best variants, one change at a time.
 _CLIMBERS, _CLIMBS = 4, 3
 
@@ -51,6 +54,10 @@ def propose(space: Space, history: History, compiled: Collection[Point] = ()) ->
         or allowed(_simpler(space, history, leader))
         or allowed(without_each_change(space, history, model) if space.explains else ())
     )
+
+
+def _fastest(history: History) -> Point:
+    return max(history, key=lambda point: history[point].rate)
 
 
 def _expected_gains(draws: np.ndarray, bar: np.ndarray) -> np.ndarray:
@@ -90,6 +97,7 @@ def _by_expected_gain(
     points = model.points
     largest = max(point.size for point, seen in history.items() if seen.ok)
     near = points.sizes <= max(largest * _FURTHEST_JUMP, next_above(largest, space.sizes) or 0)
+    near &= points.sizes * _FURTHEST_FALL >= _fastest(history).size
     ready = {space.graph(p) for p in (*compiled, *(p for p in history if history[p].ok))}
     scopes = points.by_variant(space.compile_scope).astype(object)  # what is left to compile
     scopes[[row for row in np.flatnonzero(scopes) if space.graph(points[row]) in ready]] = None
@@ -131,7 +139,7 @@ def _promising_switches(
     space: Space, history: History, model: CostModel, draws: np.ndarray
 ) -> Iterator[tuple[str, str]]:
     """The untried free settings that promise a gain by themselves."""
-    fastest = max(history, key=lambda point: history[point].rate)
+    fastest = _fastest(history)
     tried = {pair for point in history for pair in point.variant}
     for variant in space.neighbours(fastest.variant):
         rows = model.points.rows([Point(fastest.size, variant)])
@@ -154,7 +162,9 @@ def _simpler(space: Space, history: History, leader: Point) -> Iterator[Point]:
     draws = model.draw(_DRAWS)
     for key, point in undone.items():
         losses = draws[model.points.row(leader)] - draws[model.points.row(point)]
-        if (losses < TIE).mean() >= _LIKELY_USELESS or not space.declaration(key).priors:
+        compiles = space.compile_scope(point.variant) and space.declaration(key).changes_graph
+        chance = _LIKELY_USELESS if compiles else _MAYBE_USELESS
+        if (losses < TIE).mean() >= chance or not space.declaration(key).priors:
             yield point
     loader = {setting.key for setting in LOADER_SETTINGS}
     yield leader.but(None, **{key: label for key, label in space.start.variant if key in loader})
@@ -172,12 +182,15 @@ def _listed_and_untried(space: Space, history: History, best: Point) -> Iterator
 
 
 def _just_below(space: Space, history: History, best: Point) -> list[Point]:
-    """The model does not expect a cliff until it has seen one, so look below the best size."""
+    """The model does not expect a cliff until it has seen one, so look below the best size.
+
+    Cliffs are too rare to compile a whole model for.
+    """
     measured = {point.size for point, seen in history.items() if seen.ok}
     smaller = [size for size in space.sizes if size < best.size]
     below = max((size for size in measured if size < best.size), default=0)
     gap = [size for size in smaller if size > below]
-    if not gap or below * 2 >= best.size:
+    if not gap or below * 2 >= best.size or space.compile_scope(best.variant) == "model":
         return []
     goal = (below * best.size) ** 0.5 if below else best.size / 2
     point = best.but(min(gap, key=lambda size: abs(np.log(size / goal))))

@@ -202,6 +202,7 @@ class ScriptPlan(StudyPlan):
             always_compiles=None if "compile" in choices else self.start.spec.compile.scope,
             explains=self.tune.explain,
             priors=priors_in(situation),
+            light_samples=not situation.has_large_head,
             listed=tuple(key for key in choices if key in self._lists),
             placeholders=frozenset(self._takes),
         )

@@ -51,6 +51,7 @@ class Space:
     compiles_side_by_side: bool = False
     explains: bool = False  # measure what each change gave
     priors: dict[str, Effect] = field(default_factory=dict)  # those that differ for this model
+    light_samples: bool = False  # as an image is, beside a sequence of tokens
     placeholders: frozenset[str] = frozenset()  # keys that mean whatever a script makes of them
     listed: tuple[str, ...] = ()  # the keys whose values the user has listed
     allows: Callable[[Point], bool] = lambda point: True  # whether its batch can be split so

@@ -141,6 +141,9 @@ class _Study:
         return self._plan.point_of(record) if self._plan.stands_for_its_point(record) else None
 
     def _tell(self, point: Point, record: Record) -> None:
+        if record.ok and point.variant == self._space.start.variant:  # the baseline may have failed
+            priors = self._plan.space(record.facts, record.on_gpu).priors
+            self._space = dataclasses.replace(self._space, priors=priors)
         self._screened[point] = record
         accumulation = self._plan.accumulation(point.size, point.variant)
         self._history[point] = seen_in(record, accumulation)
