@@ -31,6 +31,11 @@ _TRANSFORMERS = [
     "transformers.models.auto.modeling_auto",
     "transformers.models.llama.modeling_llama",
 ]
+_SLOW_TO_IMPORT = {
+    "transformers": _TRANSFORMERS,
+    "timm": ["timm"],
+    "diffusers": ["diffusers.models.modeling_utils", "diffusers.loaders.peft"],
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -196,8 +201,7 @@ class CustomModel(ModelSource):
         if "torchao" in code.lower():  # the fork server would hide it from transformers
             return []
         imported = re.findall(r"^\s*(?:import|from) (\w+)", code, re.MULTILINE)
-        known = {"transformers": _TRANSFORMERS, "timm": ["timm"]}
-        return [module for name in imported for module in known.get(name, [])]
+        return [module for name in imported for module in _SLOW_TO_IMPORT.get(name, [])]
 
 
 def _loaded_or_random(name: str | None, pretrained: bool) -> str:
