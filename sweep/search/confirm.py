@@ -62,12 +62,21 @@ class Confirmation:
         attempts = []
         for each in due:
             if each is None:
-                start = self._plan.start_point, self._start
+                start = self._plan.start_point, self._start_again()
                 attempts.append(self._ledger.attempt("baseline", *start))
                 continue
             larger = self._larger_cap(each.point)
             attempts.append(self._ledger.attempt("confirm", each.point, self._trial(each), larger))
         return self._ledger.measure(attempts)
+
+    def _start_again(self) -> Trial:
+        """It decides only the gain. A long first step of the built-in loop is warm-up enough."""
+        start = self._entry(None)
+        is_long = start and (start.record.seconds_per_step or 0) >= _LONG_STEP_SECONDS
+        if not is_long or self._plan.gives("measure") or self._start.spec.script:
+            return self._start
+        briefly = Setting.of("measure.warmup_steps", 0), Setting.of("measure.blocks", 2)
+        return self._plan.trial(self._plan.start_point, None, *briefly)
 
     def _entry(self, candidate: _Candidate | None) -> Entry | None:
         """Its confirmations so far. None stands for the baseline."""
