@@ -175,7 +175,7 @@ def _rivals(run: Run, best: Entry) -> list[str]:
         if leader.doubts:
             return [f"{lead}, but {' and '.join(leader.doubts)}."]
         if leader.standing.changes > best.standing.changes:
-            return [f"{lead}, which is too little for a setting more."]
+            return [f"{lead}, but so small a gain is not worth more settings."]
         if (leader.peak_bytes or 0) > (best.peak_bytes or 0):
             return [f"{lead}, but needs {format_size(leader.peak_bytes or 0)}."]
     elif leader and leader.rate.value and is_tie(leader, best):

@@ -10,6 +10,8 @@ import pytest
 from sweep.commands.tune import plan_for
 from sweep.config.request import Request
 from sweep.records.record import Facts
+from sweep.records.verdict import Standing
+from sweep.search.confirm import may_beat
 from sweep.search.cost_model import CostModel
 from sweep.search.space import Point, Seen, Space, leader_of
 from tests.landscapes import Landscape, recorded, search, synthetic, tpe
@@ -167,3 +169,22 @@ def test_an_attention_kernel_is_not_tried_once_it_proves_to_be_torchs_own(kernel
     landscape.space = dataclasses.replace(landscape.space, priors=later.space.priors)
     tried = {dict(point.variant)["attention"] for point in search(landscape, 0)[1]}
     assert ("cudnn" in tried) == is_tried
+
+
+@pytest.mark.parametrize(
+    ("rate", "changes", "confirmations", "is_steady", "expected"),
+    [
+        (100.8, 4, 0, True, True),
+        (100.9, 4, 1, True, False),
+        (100.9, 4, 1, False, True),
+        (101.2, 4, 1, True, True),
+        (100.3, 4, 0, True, False),
+        (99.3, 2, 1, True, True),
+        (98.0, 2, 0, True, False),
+    ],
+)
+def test_a_rival_is_repeated_only_while_it_may_win(
+    rate, changes, confirmations, is_steady, expected
+):
+    leader, rival = Standing(100, changes=3, peak_bytes=1), Standing(rate, changes, peak_bytes=1)
+    assert may_beat(rival, leader, confirmations=confirmations, is_steady=is_steady) == expected

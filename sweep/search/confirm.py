@@ -20,8 +20,9 @@ CONFIRM_SECONDS = 2.0  # twice a screening trial's, since this figure is the pro
 # Shorter ones reach that count anyway, and longer ones would cost too much.
 _CHEAP_STEP_SECONDS = (0.05, 0.2)
 _LONG_STEP_SECONDS = 1.0  # two such steps fill a confirmation
-# How far one process's rate may be too low, where the device is the limit and where the host is.
-_DEVICE_DOUBT, _HOST_DOUBT = 0.008, 0.04
+# How far a rate may be too low. Where a GPU is the limit, that holds only for a screening trial:
+# confirmations agree within about 0.1%.
+_DEVICE_DOUBT, _HOST_DOUBT = 0.004, 0.04
 _START_DISAGREES = 1.05  # the start gets more than two attempts if those differ by this factor
 _MOST_WAVES = 3  # if three sets of finalists fail, the cause is not in the settings
 
@@ -30,6 +31,16 @@ class _Candidate(NamedTuple):
     rate: float  # as screened
     point: Point
     accumulation: int | None
+
+
+def may_beat(rival: Standing, leader: Standing, *, confirmations: int, is_steady: bool) -> bool:
+    """Whether the rival may prove more than 1% faster, or as fast and simpler."""
+    doubt = _HOST_DOUBT / math.sqrt(confirmations + 1)
+    if is_steady:
+        doubt = 0 if confirmations else _DEVICE_DOUBT
+    hoped = rival._replace(rate=rival.rate * (1 + max(doubt, rival.error)))
+    matters = hoped.rate > leader.rate * (1 + TIE) or hoped.changes < leader.changes
+    return matters and preferred({"leader": leader, "rival": hoped}) == "rival"
 
 
 class Confirmation:
@@ -131,13 +142,9 @@ class Confirmation:
         )
 
     def _may_beat(self, rival: _Candidate, leader: _Candidate) -> bool:
-        """Whether it may prove more than 1% faster, or as fast and simpler."""
-        theirs, ours = self._standing(rival), self._standing(leader)
         is_steady = self._space.on_gpu and (self._history[rival.point].host_share or 0) < HOST_BOUND
-        doubt = (_DEVICE_DOUBT if is_steady else _HOST_DOUBT) / math.sqrt(self._count(rival) + 1)
-        hoped = theirs._replace(rate=theirs.rate * (1 + max(doubt, theirs.error)))
-        matters = hoped.rate > ours.rate * (1 + TIE) or hoped.changes < ours.changes
-        return matters and preferred({leader: ours, rival: hoped}) == rival
+        theirs, ours = self._standing(rival), self._standing(leader)
+        return may_beat(theirs, ours, confirmations=self._count(rival), is_steady=is_steady)
 
     def _trial_of(self, candidate: _Candidate) -> Trial:
         _, point, accumulation = candidate
