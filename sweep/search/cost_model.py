@@ -31,7 +31,7 @@ _LOOSE_STEP = 0.15  # lets a first fit put a cliff between any two sizes
 
 _CLIFF = 0.06  # a rise in the time for a sample that is too large to be noise
 _LEAST_ACTIVATIONS = 1e-3  # of the peak; keeps the logarithm finite
-_LIGHT_SAMPLES = 6  # how many times more of them a GPU's overheads are worth
+_LIGHT_SAMPLES = 48  # a GPU's overheads are judged by the work of at least so many images
 _GAIN_DRAWS = 256
 Columns = list[tuple[np.ndarray, Normal]]
 
@@ -85,9 +85,8 @@ class CostModel:
                 seconds, doubt = seconds * (1 - trial.data_share), _LOADER_NOISE
             seen.append(Evidence(self.points.row(point), math.log(seconds), doubt, side))
         # Three overheads, as large as the work of 1/16, of 1/2 and of 4 times the start's size.
-        small = self._space.start.size / self.points.sizes
-        if on_gpu and self._space.light_samples:
-            small *= _LIGHT_SAMPLES
+        least = _LIGHT_SAMPLES if on_gpu and self._space.light_samples else 1
+        small = max(self._space.start.size, least) / self.points.sizes
         smooth: Columns = [
             (np.log1p(small / 16), (0.4, 0.3)),
             (np.log1p(small / 2), (0.1, 0.15 if on_gpu else 0.3)),
