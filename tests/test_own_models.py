@@ -119,6 +119,12 @@ def test_prefetched_batches_do_not_flatter_a_slow_loader(measure):
     assert "waits for batches" in diagnose(record)[0]
 
 
+def test_like_layers_at_several_resolutions_do_not_share_a_graph():
+    stages = [torch.nn.ModuleList(workloads._Block(False) for _ in range(2)) for _ in range(4)]
+    model = torch.nn.ModuleList(stages)
+    assert facts_of(model, find_layers(model), None).layers_differ
+
+
 def test_blocks_are_compiled_apart_only_where_they_share_graphs():
     def differ(widths):
         layers = [workloads._Block(False) for _ in widths]

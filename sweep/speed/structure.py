@@ -32,7 +32,7 @@ def find_layers(model: nn.Module) -> list[nn.Module]:
 def facts_of(model: nn.Module, layers: Sequence[nn.Module], head: nn.Module | None) -> Facts:
     """What the model is made of."""
     parameters = count_parameters(model)
-    graphs = len({(type(each), *(p.shape for p in each.parameters())) for each in layers})
+    graphs = _count_graphs(model, layers)
     return Facts(
         parameters=parameters,
         trainable_parameters=sum(p.numel() for p in model.parameters() if p.requires_grad),
@@ -44,6 +44,13 @@ def facts_of(model: nn.Module, layers: Sequence[nn.Module], head: nn.Module | No
         and head.weight.numel() < _LARGE_HEAD * parameters,
         module_kinds=_module_kinds(model),
     )
+
+
+def _count_graphs(model: nn.Module, layers: Sequence[nn.Module]) -> int:
+    """Like layers of two lists seldom get inputs of one shape: in a UNet, each has a resolution."""
+    lists = {module: name.rpartition(".")[0] for name, module in model.named_modules()}
+    shapes = {each: tuple(p.shape for p in each.parameters()) for each in layers}
+    return len({(lists.get(each), type(each), shapes[each]) for each in layers})
 
 
 def _module_kinds(model: nn.Module) -> tuple[str, ...]:
