@@ -15,6 +15,7 @@ from sweep.analysis.terminal import exit_status
 from sweep.commands.tune import run_studies
 from sweep.config.request import Request
 from sweep.launch.progress import Progress
+from sweep.runs.coordinator import Coordinator
 from tests.commands import QUICK, SENTENCES, records, rows, workload
 
 EAGER = ("compile=false", "tune.repeats=2")
@@ -221,3 +222,19 @@ def test_a_start_with_long_steps_is_repeated_more_briefly(command, tmp_path):
     assert [len(each["blocks"]) for each in starts] == [3, 2]
     assert len({each["trial"] for each in starts}) == 1
     assert best_of(tmp_path)["batch_size"] == 32
+
+
+def test_the_maths_is_checked_at_a_size_that_ran_where_the_start_did_not_fit(tune, monkeypatch):
+    asked, ask = [], Coordinator.ask
+
+    def noting(self, trial, label, **parts):
+        asked.append(trial.spec.batch_size)
+        return ask(self, trial, label, **parts)
+
+    monkeypatch.setattr(Coordinator, "ask", noting)
+    model = ("model.vocab_size=4096", "model.width=16", "model.layers=1", "seq_len=32")
+    limits = ("global_batch_size=16", "memory_cap=8MiB", "activation_checkpointing=false")
+    folder = tune(*model, *limits, "fused_loss=false", "attention=math", "tune.repeats=1")
+    baseline, fallback, *_ = records(folder)
+    assert (baseline["status"], fallback["status"]) == ("oom", "ok")
+    assert asked[0] == fallback["config"]["batch_size"]

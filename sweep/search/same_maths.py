@@ -63,7 +63,7 @@ class _Check:
     def __init__(self, ledger: Ledger, winner: Record) -> None:
         self._plan, self._run, self._winner = ledger.plan, ledger.run, winner
         self._point = self._plan.point_of(winner)
-        self._start_size = self._plan.start_point.size
+        self._start_size = _size_that_runs_untouched(ledger)
         # Both sizes divide this, and both accumulate.
         self._samples = 2 * math.lcm(self._point.size, self._start_size)
         self._answers: dict[tuple[object, ...], Fields] = {}
@@ -71,7 +71,7 @@ class _Check:
     def run(self) -> tuple[Maths, bool]:
         """The differences, and whether they are rounding. There are none if nothing was changed.
 
-        The start is known to fit and the winner is compiled, so those two sizes are tried first.
+        One size is known to fit and the winner's is compiled, so those two are tried first.
         """
         size, start = self._point.size, self._start_size
         plain, changed = self._trials(size)
@@ -131,6 +131,14 @@ class _Check:
             label = f"Checking the maths, {what}"
             self._answers[key] = self._run.ask(trial, label, kind=kind, **parts)
         return self._answers[key]
+
+
+def _size_that_runs_untouched(ledger: Ledger) -> int:
+    """The start's, or if that failed, one at which the start's other settings ran."""
+    plan, start = ledger.plan, ledger.plan.start_point
+    good = (each for each in ledger.records if each.ok and each.study and not each.study.way_out)
+    points = map(plan.point_of, good)
+    return next((point.size for point in points if point.variant == start.variant), start.size)
 
 
 def tolerance(untouched: Fields, noise: float = 0.0) -> float:
