@@ -119,9 +119,15 @@ def _attention_candidates(situation: Situation) -> list[str]:
 
 
 def _attention_priors(situation: Situation) -> dict[str, Effect]:
-    """Asking for the kernel that torch chose by itself changes nothing."""
-    kernels, nothing = situation.facts.attention_kernels, (0.0, 0.0)
-    return {f"attention={kernels[0]}": Effect(*[nothing] * 3)} if len(kernels) == 1 else {}
+    """Asking for torch's own choice changes nothing. It chooses cuDNN only where that is fast."""
+    same = Effect((0, 0), (0, 0), (0, 0))
+    match situation.facts.attention_kernels:
+        case ("flash",):
+            return {"attention=flash": same}
+        case ("cudnn",):
+            flash = Effect((0.03, 0.035), (0, 0.03), (0, 0.02))
+            return {"attention=cudnn": same, "attention=flash": flash}
+    return {}
 
 
 ATTENTION = SpeedSetting(
