@@ -54,7 +54,7 @@ _MODELS = {
     ),
 }
 _SMALL = "model=timm model.name=resnet18 model.image_size=32 batch_size=128 accumulation=1"
-_FIXED = "batch_size=64 accumulation=1 compile=false channels_last=true cudnn_benchmark=true"
+_FIXED = "batch_size=64 accumulation=1 compile=false channels_last=true cudnn_benchmark=false"
 _CLASSES, _IMAGES_EACH = 10, 400
 
 

@@ -125,9 +125,9 @@ def test_a_size_that_ran_out_of_memory_is_not_tried_again_with_another_kernel():
     assert chances[0] < 0.2 < 0.9 < chances[1]
 
 
-def image_model(seen, **facts):
+def image_model(seen, *overrides, **facts):
     """The space of a network of convolutions on a GPU. `seen` gives a point's result."""
-    request = Request(["global_batch_size=1024"], searches=True)
+    request = Request(["global_batch_size=1024", *overrides], searches=True)
     facts = Facts(parameters=1, trainable_parameters=1, module_kinds=("Conv2d",), **facts)
     space = plan_for(request, request.first, []).space(facts, on_gpu=True)
     points = itertools.product(space.sizes, *space.choices.values())
@@ -188,3 +188,17 @@ def test_a_rival_is_repeated_only_while_it_may_win(
 ):
     leader, rival = Standing(100, changes=3, peak_bytes=1), Standing(rate, changes, peak_bytes=1)
     assert may_beat(rival, leader, confirmations=confirmations, is_steady=is_steady) == expected
+
+
+def test_while_steps_wait_for_data_the_models_settings_are_left_alone():
+    def starved(point):
+        workers = int(dict(point.variant)["data.workers"])
+        load = 3 * point.size / max(workers, 0.9)
+        figures = {"data_share": 1 - 0.1 * point.size / load, "host_share": 0.5}
+        return Seen(status="ok", rate=point.size / load, **figures)
+
+    fixed = ("batch_size=64", "compile=false", "channels_last=true", "cudnn_benchmark=false")
+    landscape = image_model(starved, *fixed, has_layers=True, worker_counts=(0, 2, 8, 16))
+    winner, screened = search(landscape, 0)
+    assert dict(winner.variant)["data.workers"] == "16"
+    assert {dict(point.variant)["activation_checkpointing"] for point in screened} == {"false"}

@@ -23,7 +23,7 @@ class Effect(NamedTuple):
     memory: Normal = (0, 0.3)  # on the activations
     cpu: Normal | None = None  # stands in for `device` on a CPU
     memory_bend: Normal | None = None  # on the activations of a sample, each time the size doubles
-    loader: Normal = (0, 0.02)  # on the time that loading a sample takes
+    loader: Normal = (0, 0.001)  # on the time that loading a sample takes
 
 
 class Export(NamedTuple):

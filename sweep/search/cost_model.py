@@ -32,6 +32,7 @@ _LOOSE_STEP = 0.15  # lets a first fit put a cliff between any two sizes
 _CLIFF = 0.06  # a rise in the time for a sample that is too large to be noise
 _LEAST_ACTIVATIONS = 1e-3  # of the peak; keeps the logarithm finite
 _LIGHT_SAMPLES = 48  # a GPU's overheads are judged by the work of at least so many images
+_UNKNOWN = Effect(loader=(0, 0.02))  # a key of the user's may be one of the loader's
 _GAIN_DRAWS = 256
 Columns = list[tuple[np.ndarray, Normal]]
 
@@ -57,7 +58,7 @@ class CostModel:
 
     def _prior(self, trait: str) -> Effect:
         known = (each.priors[trait] for each in EVERY_SETTING.values() if trait in each.priors)
-        effect = self._space.priors.get(trait) or next(known, Effect())
+        effect = self._space.priors.get(trait) or next(known, _UNKNOWN)
         if effect.cpu and not self._space.on_gpu:
             return effect._replace(device=effect.cpu)
         return effect
