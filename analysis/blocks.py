@@ -64,6 +64,7 @@ class Headline:
     changes: list[str] = field(default_factory=list)  # what each of a winner's gave
     limit: str = ""
     warnings: list[str] = field(default_factory=list)
+    about_command: str = ""
     command: str = ""
 
     @property

@@ -21,6 +21,10 @@ _UNCONFIRMED = (
     "The study ended before a setting was confirmed. "
     "The same command with the same `out` goes on; raise time_budget if it ran out."
 )
+# It names no path, so that a report is the same wherever its folder is.
+_TRAIN_OR_MEASURE = (
+    "To train with these settings, give this run's best.yaml to sweep train. To measure them again:"
+)
 _FEW_STEPS = 50  # scripts often log, or collect garbage, every 10 to 50 steps
 
 
@@ -52,6 +56,7 @@ def headline_of(run: Run) -> Headline:
             *_creep(best),
             *_disagreement(best),
         ],
+        about_command=_TRAIN_OR_MEASURE if run.kind == "tune" else "",
         command=best.record.command,
     )
 
@@ -336,11 +341,16 @@ def _nothing_fits(too_large: list[Entry]) -> str:
     )
 
 
-def best_study(runs: list[Run]) -> list[str]:
-    """Name the fastest of several studies, if their rates can be compared."""
+def fastest_study(runs: list[Run]) -> Run | None:
+    """Of several, if their rates can be compared."""
     won = [(run, run.best) for run in runs if run.kind == "tune" and run.best]
     if len(won) < 2 or len({(best.card, best.record.unit) for _, best in won}) > 1:
+        return None
+    return max(won, key=lambda pair: pair[1].rate.value)[0]
+
+
+def best_study(runs: list[Run]) -> list[str]:
+    if not ((run := fastest_study(runs)) and (best := run.best)):
         return []
-    run, best = max(won, key=lambda pair: pair[1].rate.value)
     rate = f"{number(best.rate.value)} {best.record.unit}/s"
     return [f"The fastest study is {run.title}: {rate} with {settings_of(best)}."]

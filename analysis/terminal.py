@@ -15,7 +15,7 @@ from sweep.base.text import WIDTH, printable, wrapped
 from sweep.records.folder import attempt_path
 
 from .blocks import Cell, Headline, Table, figure, settings_of
-from .headline import best_study, headline_of
+from .headline import best_study, fastest_study, headline_of
 from .load import Run, load_runs
 from .ranking import ranking_table
 from .train_report import time_table, training_headline
@@ -118,6 +118,10 @@ def _print_answer(headline: Headline, next_command: str) -> None:
         _print_command("Next", next_command)
 
 
+def _train_command(run: Run) -> str:
+    return shlex.join(["python", "-m", "sweep", "train", str(run.folder / "best.yaml")])
+
+
 def _show_run(run: Run, report: Path) -> None:
     next_command = ""
     if run.kind == "train":
@@ -130,8 +134,7 @@ def _show_run(run: Run, report: Path) -> None:
         _print_profile(run)
         headline = headline_of(run)
         if run.kind == "tune":
-            train = ["python", "-m", "sweep", "train", str(run.folder / "best.yaml")]
-            next_command = shlex.join(train) if run.best else headline.command
+            next_command = _train_command(run) if run.best else headline.command
     say(f"Report: {report}")
     _print_answer(headline, next_command)
 
@@ -151,6 +154,8 @@ def show_runs(runs: list[Run], folder: Path) -> None:
     say(f"\nSide by side: {folder / 'report.html'}")
     for sentence in best_study(runs):
         say(sentence, "bold")
+    if fastest := fastest_study(runs):
+        _print_command("Next", _train_command(fastest))
     return None
 
 

@@ -133,6 +133,9 @@ def test_several_studies_are_named_by_their_settings(command, tmp_path):
     fixed = ("compile=false", "batch_size=2", "accumulation=1", "tune.repeats=1")
     output = command("tune", "-m", *QUICK, *paced, *fixed, f"out={tmp_path}")
     assert "The fastest study is model.args.overhead=0.01:" in output
+    train = f"python -m sweep train {tmp_path}/1-0.01/best.yaml"
+    assert output.endswith(f"Next: {train}\n")
+    assert "best.yaml to sweep train" in (tmp_path / "1-0.01/report.md").read_text()
 
 
 @pytest.mark.slow
