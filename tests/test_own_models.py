@@ -158,6 +158,13 @@ def test_token_classification_counts_only_tagged_tokens(measure, tmp_path):
     )
 
 
+def test_tagged_words_must_be_tokenized_first(command, tmp_path):
+    config = SMALL | {"model_type": "bert", "architectures": ["BertForTokenClassification"]}
+    words = write_jsonl(tmp_path / "tags.jsonl", [{"tokens": ["a", "b"], "ner_tags": [0, 1]}] * 8)
+    output = command(*hf(tmp_path, config), *words, f"out={tmp_path}/run", status=2)
+    assert "tokenize the words first" in output
+
+
 def test_a_vision_tower_without_images_is_warned_of(measure, tmp_path):
     text = SMALL | {"model_type": "llama", "vocab_size": 99}
     vision = SMALL | {"model_type": "clip_vision_model", "image_size": 8, "patch_size": 4}

@@ -105,6 +105,8 @@ class Reading:
     def _without_form(self, row: Values) -> str:
         if self.field:
             return _missing(row, self.field, "data.field")
+        if self.task == "token-classification":
+            return "token classification needs input_ids and labels, so tokenize the words first."
         for source, *target in _FORMS:
             if source in row and row[source] is None:
                 return f"{source} is null."
