@@ -190,6 +190,13 @@ def test_a_rival_is_repeated_only_while_it_may_win(
     assert may_beat(rival, leader, confirmations=confirmations, is_steady=is_steady) == expected
 
 
+def test_a_simpler_rival_whose_screening_was_uneven_gets_its_turn():
+    leader, rival = Standing(2990, changes=3, peak_bytes=1), Standing(2720, changes=1, peak_bytes=1)
+    asked = {"confirmations": 0, "is_steady": False}
+    assert not may_beat(rival, leader, **asked)
+    assert may_beat(rival._replace(error=0.1), leader, **asked)
+
+
 def test_while_steps_wait_for_data_the_models_settings_are_left_alone():
     def starved(point):
         workers = int(dict(point.variant)["data.workers"])

@@ -134,8 +134,10 @@ class Confirmation:
             entry = self._entry(None)
         if entry and entry.ok:
             return entry.standing
+        screening = self._screened[candidate.point]
         return Standing(
             rate=candidate.rate,
+            error=(screening.spread or 0) / math.sqrt(len(screening.blocks)),
             changes=self._space.changes(candidate.point.variant),
             peak_bytes=self._history[candidate.point].peak_bytes or 0,
             samples=(trial.spec.global_batch_size or 0) if self._plan.open_batch else 0,
