@@ -42,7 +42,7 @@ def choose_launcher(
         return ClusterLauncher(cluster, listener)
     if request.script and kind == "train":
         return ForegroundLauncher()
-    preload = modules_to_preload(specs, may_compile=kind == "tune")
+    preload = modules_to_preload(specs, may_compile=kind == "tune" and not request.gives("compile"))
     if member := membership():
         return TorchrunLauncher(preload, listener, member, folder / _ADDRESS_FILE)
     return LocalLauncher(preload, listener)
