@@ -215,11 +215,12 @@ def test_each_value_of_a_multirun_gets_its_own_study(tune):
 
 @pytest.mark.slow
 def test_a_start_with_long_steps_is_repeated_more_briefly(command, tmp_path):
-    paced = workload("paced", overhead=0.25)
+    paced = workload("paced", overhead=0.38)
     sizes = ("batch_size=8,32", "global_batch_size=32", "tune.repeats=2", "device=cpu")
     command("tune", *paced, *sizes, "compile=false", f"out={tmp_path}")
     starts = [each for each in records(tmp_path) if each["role"] == "baseline"]
     assert [len(each["blocks"]) for each in starts] == [3, 2]
+    assert [each["config"]["measure"]["warmup_steps"] for each in starts] == [None, 0]
     assert len({each["trial"] for each in starts}) == 1
     assert best_of(tmp_path)["batch_size"] == 32
 

@@ -20,6 +20,8 @@ CONFIRM_SECONDS = 2.0  # twice a screening trial's, since this figure is the pro
 # Shorter ones reach that count anyway, and longer ones would cost too much.
 _CHEAP_STEP_SECONDS = (0.05, 0.2)
 _LONG_STEP_SECONDS = 1.0  # two such steps fill a confirmation
+# The second step still reserves some memory, and CUDA graphs take three micro-batches to record.
+_WARMING_SECONDS, _WARMING_MICRO_BATCHES = 1.5, 4
 # How far a rate may be too low. Where a GPU is the limit, that holds only for a screening trial:
 # confirmations agree within about 0.1%.
 _DEVICE_DOUBT, _HOST_DOUBT = 0.004, 0.04
@@ -41,6 +43,14 @@ def may_beat(rival: Standing, leader: Standing, *, confirmations: int, is_steady
     hoped = rival._replace(rate=rival.rate * (1 + max(doubt, rival.error)))
     matters = hoped.rate > leader.rate * (1 + TIE) or hoped.changes < leader.changes
     return matters and preferred({"leader": leader, "rival": hoped}) == "rival"
+
+
+def _for_long_steps(seconds: float, accumulation: int | None) -> list[Setting]:
+    """Fewer steps. A long first step of many micro-batches is a warm-up by itself."""
+    settings = [Setting.of("measure.blocks", 2)] if seconds >= _LONG_STEP_SECONDS else []
+    if seconds >= _WARMING_SECONDS and (accumulation or 1) >= _WARMING_MICRO_BATCHES:
+        settings.append(Setting.of("measure.warmup_steps", 0))
+    return settings
 
 
 class Confirmation:
@@ -81,12 +91,10 @@ class Confirmation:
         return self._ledger.measure(attempts)
 
     def _start_again(self) -> Trial:
-        """It decides only the gain. A long first step of the built-in loop is warm-up enough."""
         start = self._entry(None)
-        is_long = start and (start.record.seconds_per_step or 0) >= _LONG_STEP_SECONDS
-        if not is_long or self._plan.gives("measure") or self._start.spec.script:
+        if start is None or self._plan.gives("measure") or self._start.spec.script:
             return self._start
-        briefly = Setting.of("measure.warmup_steps", 0), Setting.of("measure.blocks", 2)
+        briefly = _for_long_steps(start.record.seconds_per_step or 0, self._start.spec.accumulation)
         return self._plan.trial(self._plan.start_point, None, *briefly)
 
     def _entry(self, candidate: _Candidate | None) -> Entry | None:
@@ -158,8 +166,7 @@ class Confirmation:
             step *= accumulation / record.config["accumulation"]
         is_cheap = _CHEAP_STEP_SECONDS[0] < step <= _CHEAP_STEP_SECONDS[1]
         longer = [Setting.of("measure.seconds", CONFIRM_SECONDS * (2 if is_cheap else 1))]
-        if step >= _LONG_STEP_SECONDS:
-            longer.append(Setting.of("measure.blocks", 2))
+        longer += _for_long_steps(step, None if self._start.spec.script else accumulation)
         return self._plan.trial(point, accumulation, *longer)
 
     def _candidates(self) -> list[_Candidate]:
