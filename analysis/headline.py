@@ -1,26 +1,19 @@
 """Word the answer that stands at the top of a report and at the end of the terminal's output."""
 
-import statistics
-from collections import Counter
-
 from sweep.base.sizes import format_estimate, format_size
 from sweep.base.text import number
 from sweep.catalog.spec import spec_of
-from sweep.records.record import WayOut
 from sweep.records.verdict import SMALL_BATCH_TOLERANCE, Entry
 
 from .blocks import Headline, counted, interval, settings_of
 from .contributions import contributions
-from .insight import epoch_figure, main_limit
+from .insight import epoch_figure, main_limit, memory_figure
 from .load import Run
-from .ranking import is_tie, screened_rate, unconfirmed_leader
+from .no_winner import headline_without_best
+from .ranking import fastest_study, is_tie
 from .table import gain_over_start
 
 _DISAGREE = 1.1  # the fastest process over the slowest, beyond what a busy host explains
-_UNCONFIRMED = (
-    "The study ended before a setting was confirmed. "
-    "The same command with the same `out` goes on; raise time_budget if it ran out."
-)
 # It names no path, so that a report is the same wherever its folder is.
 _TRAIN_OR_MEASURE = (
     "To train with these settings, give this run's best.yaml to sweep train. To measure them again:"
@@ -31,7 +24,7 @@ _FEW_STEPS = 50  # scripts often log, or collect garbage, every 10 to 50 steps
 def headline_of(run: Run) -> Headline:
     best = run.best
     if best is None:
-        return _without_best(run)
+        return headline_without_best(run)
     if run.kind == "tune":
         title, sentences = "Recommended", _study_sentences(run, best)
     else:
@@ -127,18 +120,10 @@ def _certainty(entry: Entry) -> str:
     return f"one process, blocks ±{entry.record.spread:.1%}"
 
 
-def _memory_figure(entry: Entry) -> list[tuple[str, str, str]]:
-    if not ((memory := entry.record.memory) and entry.peak_bytes):
-        return []
-    cap = f"of a {format_size(memory.cap_bytes)} cap"
-    kind = "" if memory.kind == "process" else ", tensors only"
-    return [("Peak memory", format_size(entry.peak_bytes), cap + kind)]
-
-
 def _figures(run: Run, best: Entry) -> list[tuple[str, str, str]]:
     record = best.record
     figures = [("Throughput", f"{number(best.rate.value)} {record.unit}/s", _certainty(best))]
-    figures += _memory_figure(best)
+    figures += memory_figure(best)
     if mfu := best.mean("mfu"):
         figures.append(("MFU", f"{mfu:.1%}", "of the dense peak"))
     if (gain := gain_over_start(run)) and not run.start_won:
@@ -244,109 +229,6 @@ def _study_sentences(run: Run, best: Entry) -> list[str]:
 def _data_set_below_a_step(entry: Entry) -> int | None:
     size = entry.record.facts.epoch_samples if entry.record.facts else None
     return size if size and size < (entry.record.per_step("samples") or 0) else None
-
-
-def _without_best(run: Run) -> Headline:
-    if run.kind == "grid" and not run.comparable:
-        sentences = []
-        for card, unit in dict.fromkeys((e.card, e.record.unit) for e in run.entries if e.ok):
-            group = [e for e in run.entries if e.ok and (e.card, e.record.unit) == (card, unit)]
-            top = max(group, key=lambda entry: (entry.is_sound, entry.rate.value))
-            sentences.append(f"On {card}: {settings_of(top)}, {number(top.rate.value)} {unit}/s.")
-        return Headline(title="Fastest of each kind", sentences=sentences, warnings=run.damage)
-    if why_no_best(run) == _UNCONFIRMED and (leader := unconfirmed_leader(run)):
-        return _unconfirmed(run, leader)
-    title = "No recommendation" if any(entry.ok for entry in run.entries) else "No trial succeeded"
-    sentences = [why_no_best(run)]
-    tried = [(entry, way) for entry in run.entries if (way := _way_out(entry))]
-    fitting = [(entry, way) for entry, way in tried if entry.is_sound]
-    if fitting:
-        entry, way = fitting[-1]
-        need, verb = format_size(entry.peak_bytes or 0), "keeps" if way.keeps_maths else "changes"
-        sentences += [
-            f"The mildest way out that fits is {way.changes}. It needs {need}, and {verb} "
-            "the maths."
-        ]
-        return Headline(title=title, sentences=sentences, warnings=run.damage, command=way.command)
-    if tried:
-        sentences.append(f"No way out fits either; the last was {tried[-1][1].changes}.")
-    return Headline(title=title, sentences=sentences, warnings=run.damage)
-
-
-def _unconfirmed(run: Run, leader: Entry) -> Headline:
-    record, start, rate = leader.record, run.baseline, screened_rate(leader)
-    figures = [("Throughput", f"{number(rate)} {record.unit}/s", "unconfirmed")]
-    figures += _memory_figure(leader)
-    if start and start.ok and start is not leader:
-        remark = f"from {number(start.rate.value)} {record.unit}/s"
-        figures.append(("Gain over the start", f"{rate / start.rate.value:.2f}x", remark))
-    return Headline(
-        title="Best so far, unconfirmed",
-        settings=settings_of(leader),
-        figures=figures,
-        sentences=[_UNCONFIRMED],
-        limit=main_limit(leader),
-        warnings=[*run.damage, *leader.warnings.values()],
-        command=(record.study and record.study.real_command) or record.command,
-    )
-
-
-def _way_out(entry: Entry) -> WayOut | None:
-    return entry.record.study.way_out if entry.record.study else None
-
-
-def why_no_best(run: Run) -> str:
-    if run.damage and run.kind == "tune":
-        return "A damaged record leaves the study without a winner. An earlier best.yaml is kept."
-    entries = [entry for entry in run.entries if not _way_out(entry)]
-    judged = [e for e in entries if e.ok and e.record.role in ("confirm", "grid")]
-    if any(entry.creeps for entry in judged):
-        judged += [entry for entry in entries if entry.record.role == "baseline" and entry.leaks]
-    if doubted := [entry for entry in judged if entry.doubts]:
-        doubtful = max(doubted, key=lambda entry: entry.rate.value)
-        reason = f"{settings_of(doubtful)} ran, but {' and '.join(doubtful.doubts)}."
-        return " ".join([reason, *doubtful.warnings.values()])
-    failed = [e.record for e in entries if e.record.role == "confirm" and not e.ok]
-    if failed and all(record.finished for record in failed):
-        return f"No finalist passed its confirmation. {failed[0].message}"
-    cut_off = run.kind == "tune" and not all(entry.record.finished for entry in entries)
-    if cut_off or any(entry.is_sound for entry in entries):
-        return _UNCONFIRMED
-    too_large = [e for e in entries if e.record.status == "oom" or e.ok]
-    if too_large and (run.kind == "tune" or len(too_large) == len(entries)):
-        return _nothing_fits(too_large)
-    counts = Counter(entry.record.status for entry in entries)
-    tally = ", ".join(f"{count} {status}" for status, count in counts.most_common())
-    message = statistics.mode(entry.record.message for entry in entries)
-    if len(entries) > 1:
-        return f"{tally}. Most often: {message}"
-    return f"{tally}. {message}"
-
-
-def _nothing_fits(too_large: list[Entry]) -> str:
-    known = [entry for entry in too_large if entry.peak_bytes]
-    if not known:
-        return f"Nothing fits. {settings_of(too_large[-1])}: {too_large[-1].record.message}"
-    least = min(known, key=lambda entry: entry.peak_bytes or 0)
-    record, memory = least.record, least.record.memory
-    assert memory is not None
-    bound = "needs" if memory.optimizer_bytes is not None else "needs at least"
-    name = settings_of(least)
-    if record.role == "screen":
-        # A screening trial's accumulation is shorter than the user's, so it is not named.
-        name = " ".join(f"{k}={v}" for k, v in record.varied.items() if k != "accumulation")
-    return (
-        f"Nothing fits under the cap of {format_size(memory.cap_bytes)}. The smallest setting, "
-        f"{name}, {bound} {format_size(least.peak_bytes or 0)}."
-    )
-
-
-def fastest_study(runs: list[Run]) -> Run | None:
-    """Of several, if their rates can be compared."""
-    won = [(run, run.best) for run in runs if run.kind == "tune" and run.best]
-    if len(won) < 2 or len({(best.card, best.record.unit) for _, best in won}) > 1:
-        return None
-    return max(won, key=lambda pair: pair[1].rate.value)[0]
 
 
 def best_study(runs: list[Run]) -> list[str]:

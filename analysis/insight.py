@@ -7,6 +7,7 @@ from datetime import timedelta
 from typing import NamedTuple
 
 from sweep.base.checking import build, spell
+from sweep.base.sizes import format_size
 from sweep.base.text import number
 from sweep.base.tree import flatten
 from sweep.catalog.settings import SETTINGS
@@ -174,6 +175,14 @@ def _wanted(run: Run, best: Entry) -> Report:
 def _epoch_size(best: Entry) -> int | None:
     """In the unit of its rate."""
     return getattr(best.record.facts, f"epoch_{best.record.unit}", None)
+
+
+def memory_figure(entry: Entry) -> list[tuple[str, str, str]]:
+    if not ((memory := entry.record.memory) and entry.peak_bytes):
+        return []
+    cap = f"of a {format_size(memory.cap_bytes)} cap"
+    kind = "" if memory.kind == "process" else ", tensors only"
+    return [("Peak memory", format_size(entry.peak_bytes), cap + kind)]
 
 
 def epoch_figure(run: Run, best: Entry) -> list[tuple[str, str, str]]:

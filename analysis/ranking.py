@@ -30,6 +30,14 @@ def real_accumulation(entry: Entry) -> str:
     return real.get("accumulation", str(entry.record.config["accumulation"]))
 
 
+def fastest_study(runs: list[Run]) -> Run | None:
+    """Of several, if their rates can be compared."""
+    won = [(run, run.best) for run in runs if run.kind == "tune" and run.best]
+    if len(won) < 2 or len({(best.card, best.record.unit) for _, best in won}) > 1:
+        return None
+    return max(won, key=lambda pair: pair[1].rate.value)[0]
+
+
 def _leader(entries: list[Entry]) -> Entry:
     standings = [e.standing._replace(rate=screened_rate(e), samples=0) for e in entries]
     return entries[preferred(dict(enumerate(standings)))]

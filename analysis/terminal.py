@@ -15,9 +15,9 @@ from sweep.base.text import WIDTH, printable, wrapped
 from sweep.records.folder import attempt_path
 
 from .blocks import Cell, Headline, Table, figure, settings_of
-from .headline import best_study, fastest_study, headline_of
+from .headline import best_study, headline_of
 from .load import Run, load_runs
-from .ranking import ranking_table
+from .ranking import fastest_study, ranking_table
 from .train_report import time_table, training_headline
 
 _MOST_ROWS = 40  # A longer table would not fit on a screen, and the report has every row.
