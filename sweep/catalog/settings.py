@@ -125,7 +125,7 @@ def _attention_priors(situation: Situation) -> dict[str, Effect]:
         case ("flash",):
             return {"attention=flash": same}
         case ("cudnn",):
-            flash = Effect((0.03, 0.035), (0, 0.03), (0, 0.02))
+            flash = ATTENTION.priors["attention=flash"]._replace(device=(0.03, 0.035))
             return {"attention=cudnn": same, "attention=flash": flash}
     return {}
 

@@ -63,9 +63,9 @@ class _Check:
     def __init__(self, ledger: Ledger, winner: Record) -> None:
         self._plan, self._run, self._winner = ledger.plan, ledger.run, winner
         self._point = self._plan.point_of(winner)
-        self._start_size = _size_that_runs_untouched(ledger)
+        self._fitting_size = _size_that_runs_untouched(ledger)
         # Both sizes divide this, and both accumulate.
-        self._samples = 2 * math.lcm(self._point.size, self._start_size)
+        self._samples = 2 * math.lcm(self._point.size, self._fitting_size)
         self._answers: dict[tuple[object, ...], Fields] = {}
 
     def run(self) -> tuple[Maths, bool]:
@@ -73,20 +73,20 @@ class _Check:
 
         One size is known to fit and the winner's is compiled, so those two are tried first.
         """
-        size, start = self._point.size, self._start_size
+        size, fitting = self._point.size, self._fitting_size
         plain, changed = self._trials(size)
         has_changes = plain.config != changed.config
         # The built-in loop tests a user's loss in its trials. A script's is tested only here.
         is_in_doubt = has_changes or self._plan.start.spec.script is not None
         split: Maths = {}
-        may_split = is_in_doubt and size != start and self._splits_alike()
-        if may_split and (found := self._compare(start, size)):
+        may_split = is_in_doubt and size != fitting and self._splits_alike()
+        if may_split and (found := self._compare(fitting, size)):
             if found[1]:
                 return found
             split = {"split": found[0]["gradients"]}
         if not has_changes:
             return split, True
-        for same in dict.fromkeys([size, min(size, start), self._plan.leanest_size(None).size]):
+        for same in dict.fromkeys([size, min(size, fitting), self._plan.leanest_size(None).size]):
             if found := self._compare(same, same):
                 return (found[0] | split, True) if found[1] else found
         raise _Unchecked("The untouched model does not fit, even at the smallest batch.")
@@ -94,11 +94,12 @@ class _Check:
     def _splits_alike(self) -> bool:
         """Whether both sizes make a step of the same samples."""
         plan, point = self._plan, self._point
-        counts = [plan.accumulation(size, point.variant) for size in (point.size, self._start_size)]
+        sizes = point.size, self._fitting_size
+        counts = [plan.accumulation(size, point.variant) for size in sizes]
         if self._winner.warnings.keys() & _SPLIT_MATTERS or not (counts[0] and counts[1]):
             return False
         if plan.start.spec.script:
-            return counts[0] * point.size == counts[1] * self._start_size
+            return counts[0] * point.size == counts[1] * self._fitting_size
         # `Workload.batch` and streams give each size other samples. Neither has workers to search.
         has_indices = bool(self._winner.facts and self._winner.facts.worker_counts)
         return has_indices or not plan.start.spec.model.runs_user_code

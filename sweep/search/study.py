@@ -20,7 +20,7 @@ from sweep.search.cost_model import CostModel
 from sweep.search.importance import importances
 from sweep.search.journal import Journal, open_storage
 from sweep.search.ledger import Ledger
-from sweep.search.plan import StudyPlan
+from sweep.search.plan import StudyPlan, priors_in
 from sweep.search.sampler import upcoming
 from sweep.search.script_plan import ScriptPlan
 from sweep.search.seen import seen_in
@@ -142,7 +142,7 @@ class _Study:
 
     def _tell(self, point: Point, record: Record) -> None:
         if record.ok and point.variant == self._space.start.variant:  # the baseline may have failed
-            priors = self._plan.space(record.facts, record.on_gpu).priors
+            priors = priors_in(situation_of(self._plan.start.spec, record.facts, record.on_gpu))
             self._space = dataclasses.replace(self._space, priors=priors)
         self._screened[point] = record
         accumulation = self._plan.accumulation(point.size, point.variant)
