@@ -10,7 +10,7 @@ from sweep.analysis.insight import diagnose
 from sweep.commands.tune import plan_for
 from sweep.config.request import Request
 from sweep.records.record import Facts
-from sweep.speed.structure import facts_of, find_layers
+from sweep.speed.structure import facts_of, find_head, find_layers
 from tests import workloads
 from tests.commands import QUICK, rows, workload, write_jsonl
 
@@ -38,6 +38,24 @@ def test_layers_are_found_so_that_checkpointing_makes_it_fit(command, tmp_path):
     assert "Training _Decoder, with AdamW in fp32." in output
     assert "channels_last (needs 2D or 3D convolutions" in output
     assert "gave no gradient to unused" in output
+
+
+def test_a_head_of_any_name_gets_the_fused_loss(measure):
+    plain, fused = (measure(*workload("unnamed_parts"), f"fused_loss={on}") for on in (False, True))
+    assert fused.first_loss == pytest.approx(plain.first_loss, rel=1e-5), fused.message
+
+
+def test_a_head_is_found_inside_a_wrapper_and_not_guessed_among_several():
+    nn = torch.nn
+    inner = nn.ModuleDict({"lm_head": nn.Linear(4, 9)})
+    assert find_head(nn.ModuleDict({"gpt": inner})) is inner.lm_head
+    assert find_head(nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 9), nn.Linear(4, 9))) is None
+
+
+def test_muon_keeps_the_released_groups_where_the_head_has_another_name(build):
+    training = build(*workload("unnamed_parts"), "optimizer=muon")
+    weight, groups = training.caller.model.output.weight, training.step.setup.optimizer.param_groups
+    assert [g["hidden"] for g in groups if any(p is weight for p in g["params"])] == [True]
 
 
 def test_a_setting_that_changes_this_models_gradients_cannot_win(command, tmp_path):

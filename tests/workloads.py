@@ -308,7 +308,7 @@ def streamed(own_optimizer=False, sized=False):
 class _Decoder(nn.Module):
     def __init__(self, stateful):
         super().__init__()
-        self.embedding, self.lm_head = nn.Embedding(256, 16), nn.Linear(16, 256)
+        self.embedding, self.output = nn.Embedding(256, 16), nn.Linear(16, 256)
         self.blocks = nn.ModuleList(_Block(stateful) for _ in range(4))
         self.unused = nn.Linear(64, 64)
 
@@ -316,7 +316,7 @@ class _Decoder(nn.Module):
         hidden = self.embedding(ids)
         for block in self.blocks:
             hidden = block(hidden)
-        return self.lm_head(hidden)
+        return self.output(hidden)
 
 
 class _Block(nn.Module):

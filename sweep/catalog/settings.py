@@ -97,7 +97,7 @@ FUSED_LOSS = SpeedSetting(
     title="Fused output projection and loss",
     values=Flag,
     candidates=lambda situation: [True] if situation.has_large_head else [],
-    needs="a large linear head, named lm_head or head",
+    needs="a large linear head",
     traits=_fused_loss_traits,
     priors={
         # Its buffer has one size, which looks like activations that grow more slowly than a batch.

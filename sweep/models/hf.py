@@ -30,7 +30,7 @@ from sweep.models.in_parts import is_sharded
 from sweep.models.speech import speech_examples
 from sweep.models.workload import Workload
 from sweep.speed.precision import resolve_precision
-from sweep.speed.structure import count_parameters, find_head, find_layers
+from sweep.speed.structure import count_parameters, find_layers, named_head
 
 _WITHOUT_TEXT = ("image-classification", "speech-recognition", "audio-classification")
 _TOWERS = ("vision_config", "audio_config")
@@ -83,7 +83,7 @@ def build(spec: TrialSpec, given: HfModel, device: torch.device, hold_out: bool)
             loss=_loss_of_next_tokens if must_shift else lambda model, batch: model(**batch).loss,
             weight=_WEIGHTS.get(task),
             layers=find_layers(model),
-            head=find_head(base),
+            head=named_head(base),
         ),
         task=task,
         class_name=type(base).__name__,

@@ -37,7 +37,8 @@ class Workload:
         layers: The repeated layers, for `compile=blocks` and checkpointing. Default: they are
             found. FSDP shards only those that you name.
         head: The linear layer whose output goes into `cross_entropy`, for `fused_loss`.
-            Default: the model's `get_output_embeddings()`, `lm_head` or `head`.
+            Default: the model's `get_output_embeddings()`, `lm_head` or `head`, or else the only
+            linear layer with an output for each row of the largest embedding.
         evaluate: `evaluate(model, batch)` gives a mean or a dict of means. It runs without
             gradients, and its memory counts against the cap.
         eval_dataset: Held-out examples. Default: a trial evaluates on training batches.

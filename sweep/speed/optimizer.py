@@ -12,7 +12,7 @@ from torch import nn
 
 from sweep.base.errors import BadInput, Unsupported, install_hint, nearest
 from sweep.catalog.groups import Scheduler
-from sweep.speed.structure import find_head
+from sweep.speed.structure import named_head
 
 ParamGroups = Iterable[dict[str, Any]] | Callable[[nn.Module], Iterable[dict[str, Any]]]
 
@@ -51,7 +51,8 @@ def build_optimizer(
     """Norms and biases get no weight decay, unless their group states one."""
     cls, arguments = optimizer_class(node)
     by_role = getattr(cls, "wants_hidden_groups", False)
-    edges = [m for m in model.modules() if isinstance(m, nn.Embedding)] + [head or find_head(model)]
+    head = head or named_head(model)  # a guessed one would regroup the state in saved checkpoints
+    edges = [m for m in model.modules() if isinstance(m, nn.Embedding)] + [head]
     outer = {id(p) for module in edges if module is not None for p in module.parameters()}
     split: list[dict[str, Any]] = []
     for group in [{"params": model.parameters()}] if groups is None else groups:

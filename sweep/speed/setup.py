@@ -129,9 +129,9 @@ def set_up(
         widen_weights(model, numerics)
         if has_adapters(model):
             narrow_frozen_weights(model, numerics)
-    head = find_head(model) if head is None else head
     layers = find_layers(model) if layers is None else list(layers)
-    target = Target(model=model, spec=spec, device=place, layers=layers, head=head)
+    found = find_head(model) if head is None else head
+    target = Target(model=model, spec=spec, device=place, layers=layers, head=found)
     apply_precision(numerics, target)
     speed_up(target)
     groups = param_groups(model) if callable(param_groups) else param_groups

@@ -70,6 +70,18 @@ def count_parameters(model: nn.Module) -> int:
 
 
 def find_head(model: nn.Module) -> nn.Module | None:
+    """The outermost named head, or else the only linear layer with an output for each token."""
+    for module in model.modules():
+        if (head := named_head(module)) is not None:
+            return head
+    sizes = [each.num_embeddings for each in model.modules() if isinstance(each, nn.Embedding)]
+    vocabulary = max(sizes, default=None)
+    linears = (each for each in model.modules() if isinstance(each, nn.Linear))
+    fitting = [each for each in linears if each.out_features == vocabulary]
+    return fitting[0] if len(fitting) == 1 else None
+
+
+def named_head(model: nn.Module) -> nn.Module | None:
     if callable(getter := getattr(model, "get_output_embeddings", None)):
         head = getter()
     else:

@@ -231,7 +231,7 @@ def _optimizer(
     spec: TrialSpec, target: Target, built: Built, groups: Iterable[dict[str, Any]] | None
 ) -> torch.optim.Optimizer:
     if built.workload.optimizer is None:
-        return build_optimizer(spec.optimizer, target.model, groups, target.head)
+        return build_optimizer(spec.optimizer, target.model, groups, built.workload.head)
     optimizer = built.workload.optimizer(target.model)
     if not isinstance(optimizer, torch.optim.Optimizer) or isinstance(optimizer, torch.optim.LBFGS):
         raise BadInput(

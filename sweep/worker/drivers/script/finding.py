@@ -31,7 +31,7 @@ class Found:
 
     @property
     def head(self) -> nn.Module | None:
-        return next((h for h in map(find_head, self.model.modules()) if h is not None), None)
+        return find_head(self.model)
 
     def source_files(self) -> list[str]:
         """The user's own files that define its classes."""
