@@ -90,7 +90,7 @@ def _split_warning(best: Entry) -> list[str]:
     if "split" not in maths:
         return []
     return [
-        f"At the start's batch_size the gradients differ by {maths['split']:.2%}. So the data "
+        f"At another batch_size, a step's gradients differ by {maths['split']:.2%}. So the data "
         "depends on how a step is split, or the loss does, as a contrastive one would. Give "
         "batch_size to hold it."
     ]
