@@ -162,6 +162,7 @@ def test_whisper_is_built_with_its_encoder_and_all_of_it_trains(build, tmp_path)
     training = build(*hf(tmp_path, WHISPER))
     model, batch = training.caller.model, next(training.feed.steps()).batch.data
     assert type(model).__name__ == "WhisperForConditionalGeneration"
+    assert training.facts.layer_stacks == 2
     assert (batch["input_features"].shape, batch["labels"].shape) == ((8, 80, 40), (8, 9))
     training.built.workload.loss(model, batch).backward()
     assert all(each.grad is not None for each in model.parameters() if each.requires_grad)

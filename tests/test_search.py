@@ -162,6 +162,21 @@ def test_an_image_model_is_compiled_at_one_size_and_keeps_no_useless_switch(seed
     assert min(point.size for point in fitting) > landscape.space.start.size
 
 
+@pytest.mark.parametrize(("stacks", "scope"), [(1, "blocks"), (2, "model")])
+def test_an_encoder_decoder_is_also_compiled_whole(stacks, scope):
+    def seen(point):
+        values = dict(point.variant)
+        each = {"false": 7.4, "true": 4.6, "reduce-overhead": 4.6}.get(values["compile"], 4.8)
+        if (peak := 4.6 + 0.7 * point.size) > 24:
+            return Seen(status="oom", cap_bytes=24)
+        figures = {"peak_bytes": peak, "fixed_bytes": 4.6, "host_share": 0.5, "cap_bytes": 24}
+        return Seen(status="ok", rate=point.size / (each * point.size + 4), **figures)
+
+    fixed = ("channels_last=false", "cudnn_benchmark=false", "activation_checkpointing=false")
+    landscape = image_model(seen, *fixed, has_layers=True, has_head=True, layer_stacks=stacks)
+    assert landscape.space.compile_scope(search(landscape, 0)[0].variant) == scope
+
+
 @pytest.mark.parametrize(("kernels", "is_tried"), [((), True), (("cudnn",), False)])
 def test_an_attention_kernel_is_not_tried_once_it_proves_to_be_torchs_own(kernels, is_tried):
     landscape = image_model(like_resnet, has_attention=True)

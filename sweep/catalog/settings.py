@@ -51,8 +51,11 @@ def _compile_traits(value: Compile, others: Mapping[str, Any]) -> dict[str, floa
 
 
 def _compile_priors(situation: Situation) -> dict[str, Effect]:
-    """A language model works in its layers and its head. Others do much between their layers."""
-    if situation.has_large_head:
+    """One stack of layers and a large head leave little work between the layers.
+
+    Other models have more there. In an encoder-decoder, many layers read the encoder's output.
+    """
+    if situation.has_large_head and situation.facts.layer_stacks <= 1:
         return {}
     return {"whole": Effect((-0.04, 0.06), (-0.15, 0.25), (0, 0.15))}
 

@@ -105,6 +105,7 @@ class Facts:
     varied_shapes: bool = False
     has_layers: bool = False
     layers_differ: bool = False  # too few of them are alike to share compiled graphs
+    layer_stacks: int = 0  # the lists that hold them: two in an encoder-decoder
     has_head: bool = False
     small_head: bool = False  # its logits are a negligible part of the work and the memory
     has_attention: bool = False

@@ -32,12 +32,15 @@ def find_layers(model: nn.Module) -> list[nn.Module]:
 def facts_of(model: nn.Module, layers: Sequence[nn.Module], head: nn.Module | None) -> Facts:
     """What the model is made of."""
     parameters = count_parameters(model)
-    graphs = _count_graphs(model, layers)
+    lists = {module: name.rpartition(".")[0] for name, module in model.named_modules()}
+    # Like layers of two lists seldom get inputs of one shape: in a UNet, each has a resolution.
+    graphs = len({(lists.get(each), type(each), _shapes(each)) for each in layers})
     return Facts(
         parameters=parameters,
         trainable_parameters=sum(p.numel() for p in model.parameters() if p.requires_grad),
         has_layers=bool(layers),
         layers_differ=graphs > 1 and len(layers) <= _LAYERS_FOR_A_GRAPH * graphs,
+        layer_stacks=len({lists.get(each) for each in layers}),
         has_head=type(head) is nn.Linear,
         small_head=isinstance(head, nn.Linear)
         and head.out_features < _MANY_CLASSES
@@ -46,11 +49,8 @@ def facts_of(model: nn.Module, layers: Sequence[nn.Module], head: nn.Module | No
     )
 
 
-def _count_graphs(model: nn.Module, layers: Sequence[nn.Module]) -> int:
-    """Like layers of two lists seldom get inputs of one shape: in a UNet, each has a resolution."""
-    lists = {module: name.rpartition(".")[0] for name, module in model.named_modules()}
-    shapes = {each: tuple(p.shape for p in each.parameters()) for each in layers}
-    return len({(lists.get(each), type(each), shapes[each]) for each in layers})
+def _shapes(layer: nn.Module) -> tuple[tuple[int, ...], ...]:
+    return tuple(parameter.shape for parameter in layer.parameters())
 
 
 def _module_kinds(model: nn.Module) -> tuple[str, ...]:
