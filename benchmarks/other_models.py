@@ -19,6 +19,7 @@ from harness import (
     empty_compile_cache,
     for_each,
     in_process,
+    in_processes,
     open_bench,
     parse_options,
     print_row,
@@ -56,16 +57,24 @@ _MODELS = {
 _SMALL = "model=timm model.name=resnet18 model.image_size=32 batch_size=128 accumulation=1"
 _FIXED = "batch_size=64 accumulation=1 compile=false channels_last=true cudnn_benchmark=false"
 _CLASSES, _IMAGES_EACH = 10, 400
+_COMPILED_TOGETHER = 4  # so many of the plain loops share one card
 
 
-def beside_plain_loops(bench: Bench, name: str) -> None:
-    overrides, build, size, count = _MODELS[name]
+def plain_loops(names: list[str]) -> None:
+    """They first run side by side, only to fill the compile cache. Then each is timed alone."""
+    compiled = itertools.product(names, [False, True])
+    calls = [(plain_models.measure, (*_MODELS[n][1:], "default", on), {}) for n, on in compiled]
+    in_processes(calls, at_once=_COMPILED_TOGETHER)
+    for name, mode, switches in itertools.product(names, [None, "default"], [False, True]):
+        rate = in_process(plain_models.measure, *_MODELS[name][1:], mode, switches)
+        print_row(name, f"plain, compiled={bool(mode)}, switches={switches}", f"{rate or 0:,.0f}")
+
+
+def study(bench: Bench, name: str) -> None:
+    overrides, _, size, count = _MODELS[name]
     job = f"{overrides} global_batch_size={size * count} {_CAP}"
     winner = print_study(name, *bench.tune(name, job))
     print_row(name, "the winner", f"{winner.rate_in('samples'):,.0f}")
-    for mode, switches in itertools.product([None, "default"], [False, True]):
-        rate = in_process(plain_models.measure, build, size, count, mode, switches)
-        print_row(name, f"plain, compiled={bool(mode)}, switches={switches}", f"{rate or 0:,.0f}")
 
 
 def small(bench: Bench) -> None:
@@ -101,10 +110,11 @@ def main() -> None:
     others = {"small": small, "jpeg": jpeg}
     options = parse_options(__doc__, [*_MODELS, *others])
     with empty_compile_cache() as empty, open_bench(options.out) as bench:
+        plain_loops([name for name in options.names if name in _MODELS])
 
         def run(name: str) -> None:
             empty()
-            others.get(name, partial(beside_plain_loops, name=name))(bench)
+            others.get(name, partial(study, name=name))(bench)
 
         for_each(options.names, run)
 
