@@ -108,3 +108,9 @@ def test_where_a_study_starts(words, overrides, start):
     request = Request(overrides, script_command=words)
     config = plan_for(request, request.first, ()).start.config
     assert (config["batch_size"], config["accumulation"]) == start
+
+
+def test_a_switch_that_the_start_has_on_may_be_left_to_the_script():
+    request = Request(["tune.start.fused_loss=true"], script_command=PLAIN)
+    space = plan_for(request, request.first, ()).space(None, on_gpu=False)
+    assert space.choices["fused_loss"] == {"true": True, "script": False}
