@@ -87,7 +87,8 @@ def _why_no_best(run: Run) -> str:
         return _UNCONFIRMED
     too_large = [e for e in entries if e.record.status == "oom" or e.ok]
     if too_large and (run.kind == "tune" or len(too_large) == len(entries)):
-        return _nothing_fits(too_large)
+        last = run.records[-1].study
+        return _nothing_fits(too_large, cut_short=bool(last and last.cut_short))
     counts = Counter(entry.record.status for entry in entries)
     tally = ", ".join(f"{count} {status}" for status, count in counts.most_common())
     message = statistics.mode(entry.record.message for entry in entries)
@@ -96,10 +97,11 @@ def _why_no_best(run: Run) -> str:
     return f"{tally}. {message}"
 
 
-def _nothing_fits(too_large: list[Entry]) -> str:
+def _nothing_fits(too_large: list[Entry], cut_short: bool) -> str:
+    verdict = "A limit ended the search before anything fitted" if cut_short else "Nothing fits"
     known = [entry for entry in too_large if entry.peak_bytes]
     if not known:
-        return f"Nothing fits. {settings_of(too_large[-1])}: {too_large[-1].record.message}"
+        return f"{verdict}. {settings_of(too_large[-1])}: {too_large[-1].record.message}"
     least = min(known, key=lambda entry: entry.peak_bytes or 0)
     record, memory = least.record, least.record.memory
     assert memory is not None
@@ -109,6 +111,6 @@ def _nothing_fits(too_large: list[Entry]) -> str:
         # A screening trial's accumulation is shorter than the user's, so it is not named.
         name = " ".join(f"{k}={v}" for k, v in record.varied.items() if k != "accumulation")
     return (
-        f"Nothing fits under the cap of {format_size(memory.cap_bytes)}. The smallest setting, "
-        f"{name}, {bound} {format_size(least.peak_bytes or 0)}."
+        f"{verdict} under the cap of {format_size(memory.cap_bytes)}. The smallest setting "
+        f"tried, {name}, {bound} {format_size(least.peak_bytes or 0)}."
     )

@@ -114,6 +114,12 @@ def test_when_nothing_fits_the_smallest_need_is_named(tune):
     assert "batch_size=1, needs 8.0 MiB" in failure(folder)
 
 
+def test_a_search_that_a_limit_ended_does_not_say_that_nothing_fits(tune):
+    study = (*workload("paced", mib_each=8), "global_batch_size=16", "memory_cap=4MiB")
+    said = failure(tune(*study, "tune.max_trials=1"))
+    assert said.startswith("A limit ended the search before anything fitted")
+
+
 def test_a_leak_gets_no_winner(tune):
     assert "Memory grew" in failure(tune(*workload("leaky"), "global_batch_size=8"))
 

@@ -64,7 +64,7 @@ class Ledger:
         )
 
     def revise(self, record: Record, larger_cap: dict[str, float]) -> None:
-        """A resumed search may know better than what an earlier confirmation's note says."""
+        """Note in an earlier record what is known now: after a resume, or once a search ends."""
         assert record.study is not None
         note = dataclasses.replace(record.study, cut_short=self.cut_short, larger_cap=larger_cap)
         if note != record.study:

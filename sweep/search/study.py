@@ -109,9 +109,10 @@ class _Study:
         ended = any(all(before[key] == now[key] for key in limits) for before in confirmed)
         if self._was_misled or not ended:
             self._screen()
-        if not self._leader():
-            return
         self._ledger.cut_short = bool(self._upcoming())
+        if not self._leader():
+            self._ledger.revise(self._ledger.records[-1], {})
+            return
         try:
             Confirmation(self._ledger, self._space, self._history, self._screened).run()
         finally:  # a report after Ctrl-C may have a winner too
