@@ -196,11 +196,8 @@ def _study_sentences(run: Run, best: Entry) -> list[str]:
     if run.manifest and not run.manifest.get("ended"):
         sentences.append("The study has not ended; the same command with the same `out` goes on.")
     if start and start.started_slowly and not run.start_won:
-        fairer = best.over(Entry(start.attempts[1:])).value
-        sentences.append(
-            f"The start's first attempt was far slower than its others; without it the gain is "
-            f"{fairer:.2f}x."
-        )
+        first = f"{number(start.attempts[0].rate)} {start.record.unit}/s"
+        sentences.append(f"The start's first attempt made only {first}, and is not counted.")
     if run.start_won:
         sentences.append("The starting settings are the best that it found.")
     if note and note.cut_short:

@@ -17,8 +17,6 @@ _BASES = {"confirm": "confirmed", "screen": "screened"}
 def screened_rate(entry: Entry) -> float:
     """Return the rate that a study compares by, projected to the trial's real accumulation."""
     note = entry.record.study
-    if entry.record.role == "baseline" and entry.started_slowly:
-        return entry.record.rate
     if entry.ok and note and note.projected_rate:
         return note.projected_rate
     return entry.rate.value

@@ -170,7 +170,9 @@ def test_a_slow_first_attempt_of_the_start_inflates_no_contribution(tmp_path):
     ]
     answer = headline_of(loaded(tmp_path, trials))
     said = " ".join([*answer.sentences, *answer.changes])
-    assert "without it the gain is 2.00x" in said
+    assert "first attempt made only 100 tokens/s, and is not counted" in said
+    assert answer.figure_lines[-1].startswith("Gain over the start: 2.00x")
+    assert answer.figure_lines[-1].endswith("from 1,000 tokens/s)")
     assert "batch_size=16: 2.00x" in said
     assert "about 55 GiB would fit batch_size=32, for +0% to +20%" in said
 

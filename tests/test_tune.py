@@ -80,7 +80,7 @@ def test_a_slow_first_process_does_not_end_the_search(tune, tmp_path):
     slow = workload("slow_at_first", flag=tmp_path / "flag")
     folder = tune(*slow, "global_batch_size=32")
     assert best_of(folder)["batch_size"] == 32
-    assert "without it the gain is" in (folder / "report.md").read_text()
+    assert "and is not counted" in (folder / "report.md").read_text()
     count = len(records(folder))
     assert len(records(tune(*slow, "global_batch_size=32"))) == count
 

@@ -62,9 +62,15 @@ class Entry:
     def ok(self) -> bool:
         return self.record.ok
 
+    @functools.cached_property
+    def counted(self) -> tuple[Record, ...]:
+        """The attempts that its figures come from. A start that is too slow would inflate gains."""
+        is_start = self.attempts[0].role == "baseline"
+        return self.attempts[1:] if is_start and self.started_slowly else self.attempts
+
     @property
     def rates(self) -> list[float]:
-        return [record.rate for record in self.attempts]
+        return [record.rate for record in self.counted]
 
     @functools.cached_property
     def rate(self) -> Estimate:
@@ -72,17 +78,17 @@ class Entry:
 
     def rate_in(self, unit: str) -> float:
         """The mean throughput in tokens or samples, where runs of both kinds share an axis."""
-        return statistics.fmean(record.per_second(unit) or 0.0 for record in self.attempts)
+        return statistics.fmean(record.per_second(unit) or 0.0 for record in self.counted)
 
     def mean(self, figure: str) -> float | None:
         """One of `Record`'s figures, over the same attempts as `rate`."""
-        values = [getattr(record, figure) for record in self.attempts]
+        values = [getattr(record, figure) for record in self.counted]
         return statistics.fmean(values) if self.ok and None not in values else None
 
     @property
     def seconds_per_step(self) -> float | None:
         """At the mean rate, so that the two figures agree."""
-        work = [record.per_step(record.unit) or 0.0 for record in self.attempts]
+        work = [record.per_step(record.unit) or 0.0 for record in self.counted]
         return statistics.fmean(work) / self.rate.value if self.rate.value else None
 
     @property

@@ -133,7 +133,8 @@ class Confirmation:
         start = self._entry(None)
         if start is None or not (start.is_sound or start.leaks):
             return False
-        disagrees = start.leaks or max(start.rates) > min(start.rates) * _START_DISAGREES
+        rates = [record.rate for record in start.attempts]
+        disagrees = start.leaks or max(rates) > min(rates) * _START_DISAGREES
         return len(start.attempts) < (self._repeats if disagrees else min(2, self._repeats))
 
     def _standing(self, candidate: _Candidate) -> Standing:
