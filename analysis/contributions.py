@@ -10,6 +10,7 @@ from sweep.records.verdict import Entry
 
 from .load import Run
 from .ranking import real_accumulation, screened_rate
+from .table import gain_over_start
 
 Settings = dict[str, str]
 BySize = dict[int, Entry]
@@ -54,15 +55,17 @@ def contributions(run: Run) -> list[str]:
     # The evidence comes from the settings that are nearest to the winner's.
     variants = [dict(zip(keys, values, strict=True)) for values in measured]
     variants.sort(key=lambda settings: len(departures(settings)))
+    changed = [key for key in won if won[key] != began[key]]
+    accumulation = _accumulation(best.record, start.record)
+    if len(changed) == 1 and not accumulation and (gain := gain_over_start(run)):
+        return [f"{changed[0]}={won[changed[0]]}: {gain.value:.2f}x"]
     found = []
-    for key in won:
-        if won[key] == began[key]:
-            continue
+    for key in changed:
         for settings in variants:
             if text := effect(key, settings):
                 found.append(f"{key}={won[key]}: {text}")
                 break
-    return found + _accumulation(best.record, start.record)
+    return found + accumulation
 
 
 def _is_too_large(entry: Entry | None) -> bool:

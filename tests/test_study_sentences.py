@@ -75,6 +75,15 @@ def test_accumulation_is_a_change_where_the_global_batch_was_open(tmp_path):
     assert contributions(loaded(tmp_path, trials)) == ["accumulation=5: 1.20x, projected"]
 
 
+def test_a_single_change_gave_the_whole_gain(tmp_path):
+    trials = [
+        studied("baseline", "batch_size=8", [100_000]),
+        studied("screen", "batch_size=16", [180_000]),
+        studied("confirm", "batch_size=16", [200_000] * 3),
+    ]
+    assert contributions(loaded(tmp_path, trials)) == ["batch_size=16: 2.00x"]
+
+
 def headline(folder, start_memory, winner_memory, size=32):
     trials = [
         studied("baseline", "batch_size=8", [100_000] * 3, memory=start_memory),
