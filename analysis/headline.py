@@ -201,7 +201,9 @@ def _study_sentences(run: Run, best: Entry) -> list[str]:
     if run.start_won:
         sentences.append("The starting settings are the best that it found.")
     if note and note.cut_short:
-        sentences.append("A limit ended the search early, so faster settings may be untried.")
+        sentences.append(
+            "A limit ended the search early, so faster or simpler settings may be untried."
+        )
     if (gain := gain_over_start(run)) and gain.value < 1:
         sentences.append("It measured no faster than the starting settings.")
         if start and note and note.prefer_small_batch and (size := _data_set_below_a_step(start)):

@@ -125,6 +125,14 @@ def test_a_starved_loader_is_named_and_gets_workers(command, tmp_path):
     assert "With no waiting" in output
 
 
+def test_the_last_trial_allowed_tries_the_leader_without_its_workers(command, tmp_path):
+    slow = (*workload("loaded_and_paced"), "global_batch_size=64")
+    command(*STUDY, *slow, "tune.max_trials=3", f"out={tmp_path}")
+    first, last = rows(tmp_path).query("role == 'screen'").to_dict("records")
+    assert (first["batch_size"] > 8, first["data.workers"] > 0) == (True, True)
+    assert (last["batch_size"], last["data.workers"]) == (first["batch_size"], 0)
+
+
 def test_the_loader_is_known_even_if_a_setting_cannot_apply(measure):
     record = measure(*workload("loaded", seconds=0), "cudnn_benchmark=true")
     assert record.status == "unsupported"

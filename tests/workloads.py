@@ -176,6 +176,11 @@ def loaded(seconds=0.0):
     return dataclasses.replace(linear(), model=model, batch=None, dataset=_Slow(seconds))
 
 
+def loaded_and_paced():
+    """Both workers and a larger batch make it faster."""
+    return _before_loss(lambda batch: time.sleep(0.03), loaded(0.001))
+
+
 def evaluated(mib):
     def evaluate(model, batch):
         return {"size": torch.zeros(mib * 2**20, dtype=torch.uint8, device=batch[0].device).numel()}

@@ -166,8 +166,12 @@ def _simpler(space: Space, history: History, leader: Point) -> Iterator[Point]:
         chance = _LIKELY_USELESS if compiles else _MAYBE_USELESS
         if (losses < TIE).mean() >= chance or not space.declaration(key).priors:
             yield point
+    yield with_the_starts_loader(space, leader)
+
+
+def with_the_starts_loader(space: Space, point: Point) -> Point:
     loader = {setting.key for setting in LOADER_SETTINGS}
-    yield leader.but(None, **{key: label for key, label in space.start.variant if key in loader})
+    return point.but(None, **{key: label for key, label in space.start.variant if key in loader})
 
 
 def _listed_and_untried(space: Space, history: History, best: Point) -> Iterator[Point]:

@@ -21,6 +21,7 @@ from sweep.search.importance import importances
 from sweep.search.journal import Journal, open_storage
 from sweep.search.ledger import Ledger
 from sweep.search.plan import StudyPlan, priors_in
+from sweep.search.proposals import with_the_starts_loader
 from sweep.search.sampler import upcoming
 from sweep.search.script_plan import ScriptPlan
 from sweep.search.seen import seen_in
@@ -193,6 +194,10 @@ class _Study:
             if room <= 0 or (leader and ends is not None and time.monotonic() > ends):
                 limit = "tune.max_trials" if room <= 0 else "The time budget"
                 return run.progress.note(f"{limit} ends the search here.")
+            if room == 1 and leader and self._plan.tune.sampler == "model":
+                # Workers can halve a rate, so they must not win only because the trials ran out.
+                plain = with_the_starts_loader(self._space, leader)
+                points = points if plain in self._history else [plain]
             trials = {point: self._screening_trial(point) for point in points[:room]}
             ends = ends if leader else self._ledger.deadline
             if self._is_to_compile(points[0]):
