@@ -164,22 +164,34 @@ class IterableFeed:
         return iter(())
 
     def _epochs(self) -> Iterator[Loaded]:
+        """The last examples of each pass are kept, until there are enough for a batch."""
         workload, size = self._workload, self._spec.batch_size
+        assert size is not None
 
-        def collate(items: list[Any]) -> Loaded:
+        def collate(items: list[Any]) -> Any:
+            if len(items) < size:
+                return items
             data = (workload.collate or default_collate)(items)
             return describe(workload, data, len(items), None)
 
-        options = {"batch_size": size, "collate_fn": collate, "drop_last": True}
+        options = {"batch_size": size, "collate_fn": collate}
         loader = make_loader(workload.dataset, self._spec, self._place, **options)
+        left: list[Any] = []
         while True:
-            batches = iter(loader)
-            if (first := next(batches, None)) is None:
+            count = 0
+            for batch in loader:
+                if isinstance(batch, Loaded):
+                    count += size
+                    yield batch
+                    continue
+                count, left = count + len(batch), [*left, *batch]
+                if len(left) >= size:
+                    yield collate(left[:size])
+                    left = left[size:]
+            if count < size:
                 raise RunError(
                     f"The dataset ran out: a new pass over it gives fewer than {size} examples."
                 )
-            yield first
-            yield from batches
 
 
 Feed = PooledFeed | StreamFeed | IterableFeed
