@@ -33,10 +33,14 @@ def find_task(model: HfModel, config: Any, as_format_1: bool) -> tuple[str, Any]
     """The task, and the auto class that builds the model for it."""
     ways = _ways(config, as_format_1)
     possible = list(dict.fromkeys(task for task, _, _ in ways))
-    if not possible or model.task not in ("auto", *possible):
-        advice = f"use {' or '.join(possible)}." if possible else TUNE_THE_SCRIPT
+    if not possible:
         raise BadInput(
-            f"model.task={model.task} does not fit a {config.model_type} model; {advice}"
+            f"The built-in loop has no task for a {config.model_type} model; {TUNE_THE_SCRIPT}"
+        )
+    if model.task not in ("auto", *possible):
+        raise BadInput(
+            f"model.task={model.task} does not fit a {config.model_type} model; "
+            f"use {' or '.join(possible)}."
         )
     architecture = config.architectures[0] if config.architectures else ""
     exact = [way for way in ways if architecture in way[2] and model.task in ("auto", way[0])]
@@ -55,7 +59,10 @@ def _ways(config: Any, as_format_1: bool) -> list[tuple[str, Any, list[str]]]:
     """Each task and auto class that takes this config, with the names of the classes it builds."""
     transformers = optional_import("transformers", "hf")
     remote, ways = getattr(config, "auto_map", None) or {}, []
-    for task, names in _TASKS.items():
+    # transformers lists decoders with an audio tower among its sequence-to-sequence models.
+    is_decoder = hasattr(config, "text_config") and not getattr(config, "is_encoder_decoder", False)
+    for listed, names in _TASKS.items():
+        task = "causal-lm" if listed == "seq2seq-lm" and is_decoder and not as_format_1 else listed
         for name in names:
             if as_format_1 and name.endswith(_ONLY_SINCE_FORMAT_2):
                 continue
