@@ -71,6 +71,24 @@ def test_splits_with_longer_names_are_not_taken_for_classes(command, images, tmp
     assert f"such as {training}." in output
 
 
+def test_flat_splits_are_not_taken_for_classes(command, images, tmp_path):
+    folder = tmp_path / "images/train"
+    (folder / "red").rename(folder / "train")
+    assert command(*QUICK, *TIMM, *images, f"out={tmp_path}/with-a-class-of-trains")
+    (folder / "green").rename(folder / "test1")
+    shutil.rmtree(folder / "blue")
+    output = command(*QUICK, *TIMM, *images, f"out={tmp_path}/run", status=2)
+    assert "look like splits, not classes" in output
+
+
+def test_sixteen_bits_of_grey_keep_their_level(build, images, tmp_path):
+    Image.new("I;16", (40, 40), 2**15).save(tmp_path / "images/train/blue/0.png")
+    Image.new("L", (40, 40), 127).save(tmp_path / "images/train/blue/00.jfif")
+    dataset = build(*VIT, *images).built.examples.dataset
+    deep, plain = (dataset[index]["pixel_values"].mean() for index in (1, 2))
+    assert deep == pytest.approx(plain, abs=0.02)
+
+
 def test_a_timm_resnet_runs(measure):
     record = measure("model=timm", "model.name=resnet18", "model.image_size=32", "batch_size=2")
     assert (record.status, record.unit, record.facts.parameters) == ("ok", "samples", 11_689_512)

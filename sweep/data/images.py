@@ -16,7 +16,8 @@ from sweep.catalog.groups import ImageData, SyntheticData
 from sweep.catalog.spec import TrialSpec
 from sweep.data.examples import Examples, made_up, refuse_text_settings, split_off
 
-_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
+_JPEG = (".jpg", ".jpeg", ".jfif")
+_SUFFIXES = (*_JPEG, ".png", ".bmp", ".webp", ".avif", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # by the number of channels
 _EVALUATION_CROP = 0.875  # ImageNet's: 224 of 256 pixels
 Transform = Callable[[Image.Image], torch.Tensor]
@@ -62,7 +63,9 @@ class _ImageFiles:
         path, label = self.files[index]
         try:
             with Image.open(path) as stored:
-                image = stored.convert(self.mode)
+                is_deep = stored.mode.startswith("I;16")  # Pillow would clip its levels to 255
+                levels = stored.convert("I").point(lambda x: x / 257) if is_deep else stored
+                image = levels.convert(self.mode)
         except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
             raise BadInput(f"{path} is a damaged image ({error}); mend or remove it.") from None
         return {"pixel_values": self.transform(image), "labels": label}
@@ -139,16 +142,22 @@ def _split_in(path: str, key: str) -> Path:
     folder = next((inside[name] for name in SPLITS[key] if name in inside), folder)
     classes = _subfolders(folder)
     split = next((each for each in classes if set(words_in(each.name)) & set(SPLITS[key])), None)
-    if split and all(map(_subfolders, classes)):
+    if split and (all(map(_subfolders, classes)) or _are_splits(classes)):
         raise BadInput(
             f"data.{key}: the folders in {folder} look like splits, not classes; "
-            f"give the one that holds the classes, such as {split}."
+            f"give one with a folder for each class inside, such as {split}."
         )
     if len(classes) < (2 if key == "path" else 1):
         raise BadInput(
             f"data.{key}: {folder} needs a folder for each class, with its images inside."
         )
     return folder
+
+
+def _are_splits(folders: list[Path]) -> bool:
+    """One class may well be called "train", but not all."""
+    splits = {name for names in SPLITS.values() for name in names}
+    return all(splits & set(words_in(each.name)) for each in folders)
 
 
 def _files(folder: Path, ids: dict[str, int]) -> list[tuple[str, int]]:
