@@ -85,8 +85,13 @@ def test_sixteen_bits_of_grey_keep_their_level(build, images, tmp_path):
     Image.new("I;16", (40, 40), 2**15).save(tmp_path / "images/train/blue/0.png")
     Image.new("L", (40, 40), 127).save(tmp_path / "images/train/blue/00.jfif")
     dataset = build(*VIT, *images).built.examples.dataset
-    deep, plain = (dataset[index]["pixel_values"].mean() for index in (1, 2))
+    deep, plain = (dataset[index]["pixel_values"].mean().item() for index in (1, 2))
     assert deep == pytest.approx(plain, abs=0.02)
+
+
+def test_a_transformer_is_built_for_the_size_of_its_images(command, tmp_path):
+    model = ("model=timm", "model.name=test_vit", "model.image_size=32")
+    assert "at 32 x 32 pixels" in command(*QUICK, *model, f"out={tmp_path}")
 
 
 def test_a_timm_resnet_runs(measure):

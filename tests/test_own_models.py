@@ -219,6 +219,36 @@ def test_a_decoder_with_an_audio_tower_counts_each_token_once(measure, tmp_path)
     assert "audio part does no work" in record.warnings["idle_part"]
 
 
+@pytest.mark.parametrize(
+    ("processor", "given", "sides"),
+    [
+        ({"size": {"shortest_edge": 48}}, (), (48, 48)),
+        ({"size": 48, "crop_size": {"height": 40, "width": 32}}, (), (40, 32)),
+        ({"size": 48, "crop_size": 40, "do_center_crop": False}, (), (48, 48)),
+        ({"size": 48}, ("model.config.image_size=16",), (16, 16)),
+        ({}, (), (224, 224)),
+    ],
+)
+def test_images_have_the_size_of_the_models_processor(build, tmp_path, processor, given, sides):
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(processor))
+    config = {"model_type": "resnet", "depths": [1], "hidden_sizes": [8], "embedding_size": 8}
+    batch = next(build(*hf(tmp_path, config), *given).feed.steps()).batch.data
+    assert batch["pixel_values"].shape[2:] == sides
+
+
+def test_a_class_without_a_loss_points_to_tuning_the_script(measure, tmp_path):
+    config = {"model_type": "deit", "architectures": ["DeiTForImageClassificationWithTeacher"]}
+    record = measure(*hf(tmp_path, config | SMALL | {"image_size": 16}))
+    assert record.bad_input
+    assert "computes no loss; tune your own training script" in record.message
+
+
+def test_a_transcript_must_fit_the_frames_of_its_audio(command, tmp_path):
+    config = SMALL | {"model_type": "wav2vec2", "architectures": ["Wav2Vec2ForCTC"]}
+    output = command(*hf(tmp_path, config), "seq_len=512", f"out={tmp_path}/run", status=2)
+    assert "seq_len=512 is beyond the model's context; use at most 249." in output
+
+
 def test_a_model_that_cannot_be_built_whole_is_refused(command, tmp_path):
     config = SMALL | {"model_type": "bert", "architectures": ["BertForQuestionAnswering"]}
     output = command(*QUICK, *hf(tmp_path, config), f"out={tmp_path}/run", status=2)

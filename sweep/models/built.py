@@ -21,6 +21,7 @@ class Built:
     examples: Examples | None = None
     held_out: Examples | None = None
     seq_len: int | None = None
+    sides: tuple[int, ...] = ()  # of its images, in pixels
     # This is None where no formula applies. FLOPs are then counted by running the model.
     flops_per_token: float | None = None
     files: tuple[str, ...] = ()  # the paths of the user's code and data

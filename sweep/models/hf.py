@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from sweep.base.errors import BadInput, optional_import
-from sweep.catalog.groups import ImageData
+from sweep.base.errors import BadInput
 from sweep.catalog.models import HfModel
 from sweep.catalog.spec import TrialSpec
 from sweep.data import images
@@ -22,6 +21,7 @@ from sweep.models.generate import sampler
 from sweep.models.hf_causal import hide_later_tokens, shifts_its_labels
 from sweep.models.hf_classes import fit_classes
 from sweep.models.hf_config import ATTENTION_KEYS, config_file, load_config
+from sweep.models.hf_images import image_input
 from sweep.models.hf_packing import allow_packing
 from sweep.models.hf_shards import instantiate_in_parts
 from sweep.models.hf_tasks import TUNE_THE_SCRIPT, find_task
@@ -80,7 +80,7 @@ def build(spec: TrialSpec, given: HfModel, device: torch.device, hold_out: bool)
     built = Built(
         workload=Workload(
             model=model,
-            loss=_loss_of_next_tokens if must_shift else lambda model, batch: model(**batch).loss,
+            loss=_loss_of_next_tokens if must_shift else _own_loss,
             weight=_WEIGHTS.get(task),
             layers=find_layers(model),
             head=named_head(base),
@@ -94,9 +94,9 @@ def build(spec: TrialSpec, given: HfModel, device: torch.device, hold_out: bool)
         warnings=warnings,
     )
     if task == "image-classification":
-        taken = _image_input(named, config, spec)
+        taken = image_input(named, config, spec)
         examples, held_out = images.image_examples(spec, taken, hold_out, class_ids=class_ids)
-        return dataclasses.replace(built, examples=examples, held_out=held_out)
+        return dataclasses.replace(built, examples=examples, held_out=held_out, sides=taken.sides)
     if task in _WITHOUT_TEXT:
         examples, seq_len = speech_examples(spec, base, task)
         return dataclasses.replace(built, examples=examples, seq_len=seq_len)
@@ -158,22 +158,10 @@ def _on_text(built: Built, data: TextData, base: Any) -> Built:
     )
 
 
-def _image_input(named: HfModel, config: Any, spec: TrialSpec) -> images.ImageInput:
-    """As the config and the model's image processor say, and else as in ImageNet."""
-    usual, stored = images.ImageInput(), {}
-    if isinstance(spec.data, ImageData) and named.name:
-        path = config_file(named)
-        reader = optional_import("transformers", "hf").ImageProcessingMixin
-        with contextlib.suppress(OSError):  # it has no image processor
-            stored = reader.get_image_processor_dict(path.parent if path else named.name)[0]
-    size = getattr(config, "image_size", usual.sides)
-    return images.ImageInput(
-        channels=getattr(config, "num_channels", usual.channels),
-        sides=(size, size) if isinstance(size, int) else tuple(size),
-        classes=config.num_labels,
-        mean=stored.get("image_mean", usual.mean),
-        std=stored.get("image_std", usual.std),
-    )
+def _own_loss(model: Any, batch: dict[str, Any]) -> Any:
+    if (loss := getattr(model(**batch), "loss", None)) is None:
+        raise BadInput(f"This class of model computes no loss; {TUNE_THE_SCRIPT}")
+    return loss
 
 
 def _loss_of_next_tokens(model: Any, batch: dict[str, Any]) -> Any:

@@ -74,8 +74,10 @@ def _read(model: HfModel, transformers: Any) -> Any:
 
 def _changed(config: Any, values: dict[str, Any], changes: dict[str, Any]) -> Any:
     """Build the config anew, so that what follows from a changed value is worked out again."""
+    # A network of convolutions takes any size of image, so its config may name none.
+    implied = ["num_labels", "image_size"] if hasattr(config, "num_channels") else ["num_labels"]
     for key, value in changes.items():
-        if not hasattr(config, key) and key != "num_labels":
+        if not hasattr(config, key) and key not in implied:
             advice = nearest(key, [*config.to_dict(), *config.attribute_map])
             raise BadInput(f"model.config.{key} is not in a {config.model_type} config. {advice}")
         name = config.attribute_map.get(key, key)

@@ -30,6 +30,8 @@ def speech_examples(spec: TrialSpec, model: Any, task: str) -> tuple[Examples, i
             f"The audio features of {config.model_type} are not known; {TUNE_THE_SCRIPT}"
         )
     context = getattr(config, "max_target_positions", None) or spec.seq_len or _TRANSCRIPT_TOKENS
+    if transcribes and hasattr(config, "ctc_loss_reduction"):  # a repeated token takes two frames
+        context = int(model._get_feat_extract_output_lengths(_WAVE_SAMPLES)) // 2
     if (spec.seq_len or 0) > context:
         raise BadInput(
             f"seq_len={spec.seq_len} is beyond the model's context; use at most {context}."

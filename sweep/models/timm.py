@@ -23,6 +23,9 @@ def build(spec: TrialSpec, named: TimmModel, device: torch.device, hold_out: boo
     classes = len(class_names(spec))
     if classes and classes > arguments.setdefault("num_classes", classes):
         raise BadInput(f"model.args.num_classes is too small for the data's {classes} classes.")
+    known = timm.get_pretrained_cfg(named.name)
+    if named.image_size and known and known.fixed_input_size:
+        arguments.setdefault("img_size", named.image_size)
     try:
         # Some of timm's constructors compute with tensors, so they run on the CPU.
         pretrained = named.pretrained and device.type != "meta"
@@ -57,4 +60,5 @@ def build(spec: TrialSpec, named: TimmModel, device: torch.device, hold_out: boo
         task="image-classification",
         examples=examples,
         held_out=held_out,
+        sides=taken.sides,
     )

@@ -92,6 +92,8 @@ def room_for_workers(
 def about(built: Built, optimizer: torch.optim.Optimizer, numerics: Numerics) -> str:
     name = built.class_name or type(built.workload.model).__name__
     task = f" for {built.task}" if built.task else ""
+    if built.sides:
+        task += f" at {' x '.join(map(str, built.sides))} pixels"
     return f"Training {name}{task}, with {type(optimizer).__name__} in {numerics.name}."
 
 
