@@ -91,8 +91,8 @@ def _split_warning(best: Entry) -> list[str]:
         return []
     return [
         f"At another batch_size, a step's gradients differ by {maths['split']:.2%}. So the data "
-        "depends on how a step is split, or the loss does, as a contrastive one would. Give "
-        "batch_size to hold it."
+        "depends on how a step is split, or the loss does. A contrastive loss does, and so does a "
+        "mean over tokens that is not weighted by their count. Give batch_size to hold it."
     ]
 
 

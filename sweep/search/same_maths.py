@@ -67,6 +67,7 @@ class _Check:
         # Both sizes divide this, and both accumulate.
         self._samples = 2 * math.lcm(self._point.size, self._fitting_size)
         self._answers: dict[tuple[object, ...], Fields] = {}
+        self._is_random = False  # whether a step draws random numbers, even without dropout
 
     def run(self) -> tuple[Maths, bool]:
         """The differences, and whether they are rounding. There are none if nothing was changed.
@@ -76,14 +77,17 @@ class _Check:
         size, fitting = self._point.size, self._fitting_size
         plain, changed = self._trials(size)
         has_changes = plain.config != changed.config
-        # The built-in loop tests a user's loss in its trials. A script's is tested only here.
-        is_in_doubt = has_changes or self._plan.start.spec.script is not None
+        # A user's loss may be the same for a split batch, and still have other gradients.
+        spec = self._plan.start.spec
+        is_in_doubt = has_changes or spec.script is not None or spec.model.runs_user_code
         split: Maths = {}
         may_split = is_in_doubt and size != fitting and self._splits_alike()
         if may_split and (found := self._compare(fitting, size)):
             if found[1]:
                 return found
-            split = {"split": found[0]["gradients"]}
+            # Each size draws other random numbers. Our own trials judge such a loss by its mean.
+            if spec.script or not self._is_random:
+                split = {"split": found[0]["gradients"]}
         if not has_changes:
             return split, True
         for same in dict.fromkeys([size, min(size, fitting), self._plan.leanest_size(None).size]):
@@ -110,8 +114,8 @@ class _Check:
         untouched = self._ask(plain, "untouched")
         if untouched["status"] == "oom":
             return None
-        random = {"draws_random_numbers": untouched.get("draws_random_numbers", False)}
-        ours = self._ask(changed, "with the changes", **random)
+        self._is_random = untouched.get("draws_random_numbers", False)
+        ours = self._ask(changed, "with the changes", draws_random_numbers=self._is_random)
         if failed := next((each for each in (untouched, ours) if each["status"] != "ok"), None):
             raise _Unchecked(failed["message"])
         found = differences(ours, untouched)
