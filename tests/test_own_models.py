@@ -80,6 +80,18 @@ def test_a_contrastive_loss_is_warned_of(measure, coupled, noise, device):
     assert ("split_changes_loss" in warnings) == coupled
 
 
+@pytest.mark.parametrize(
+    ("options", "is_warned_of"),
+    [({}, True), ({"weighted": True}, False), ({"weighted": True, "noise": 0.5}, False)],
+)
+def test_an_unweighted_mean_over_tokens_is_warned_of(command, tmp_path, options, is_warned_of):
+    batch = ("global_batch_size=16", "batch_size=2,16")
+    words = (*workload("tagged", **options), *batch, "data.workers=0")
+    output = command(*STUDY, *words, f"out={tmp_path}")
+    assert "Recommended: batch_size=16" in output
+    assert ("a step's gradients differ" in output) == is_warned_of
+
+
 @pytest.mark.parametrize("batch", [(), ("global_batch_size=[4,500]",), ("accumulation=2",)])
 def test_no_batch_is_larger_than_the_data_set(command, tmp_path, batch):
     model = workload("towers", coupled=False)
@@ -151,6 +163,19 @@ def test_prefetched_batches_do_not_flatter_a_slow_loader(measure):
     record = measure(*workload("loaded", seconds=0.004), "data.workers=2", "data.prefetch=8")
     assert record.rate < 2 / 0.004 * 1.15
     assert "waits for batches" in diagnose(record)[0]
+
+
+def test_layers_may_stand_in_a_numbered_dict():
+    layers = [workloads._Block(False) for _ in range(2)]
+    model = torch.nn.ModuleDict({"0": layers[0], "1": layers[1]})
+    assert find_layers(model) == layers
+    assert sweep.Workload(model=model, loss=print, layers=model).layers == layers
+    assert find_layers(torch.nn.ModuleDict({"text": layers[0], "image": layers[1]})) == []
+
+
+def test_sparse_gradients_need_clipping_off(measure):
+    assert "add grad_clip=null" in measure(*workload("sparse")).message
+    assert measure(*workload("sparse"), "grad_clip=null").ok
 
 
 def test_like_layers_at_several_resolutions_do_not_share_a_graph():

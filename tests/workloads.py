@@ -293,6 +293,33 @@ def towers(coupled=True, noise=0.0):
     return Workload(model=model, dataset=torch.randn(20, 8), loss=loss)
 
 
+def tagged(weighted=False, noise=0.0):
+    """The loss is a mean over the tagged tokens, and some examples have far more of them."""
+    tags = torch.randint(4, (64, 10))
+    tags[torch.arange(10) >= torch.randint(1, 11, (64, 1))] = -100
+
+    def loss(model, batch):
+        time.sleep(0.01)
+        inputs = batch[0] + noise * torch.randn_like(batch[0]) if noise else batch[0]
+        return F.cross_entropy(model(inputs).transpose(1, 2), batch[1])
+
+    return Workload(
+        model=nn.Linear(16, 4),
+        dataset=torch.utils.data.TensorDataset(torch.randn(64, 10, 16) / 1000, tags),
+        loss=loss,
+        weight=(lambda batch: (batch[1] != -100).sum()) if weighted else None,
+    )
+
+
+def sparse():
+    return Workload(
+        model=nn.EmbeddingBag(9, 4, sparse=True),
+        batch=lambda size: torch.randint(9, (size, 5)),
+        loss=lambda model, ids: model(ids).square().mean(),
+        optimizer=lambda model: torch.optim.SparseAdam(model.parameters()),
+    )
+
+
 def streamed(own_optimizer=False, sized=False):
     class Stream(torch.utils.data.IterableDataset):
         def __iter__(self):

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from sweep.base.errors import BadInput
 from sweep.speed.optimizer import ParamGroups
+from sweep.speed.structure import listed
 
 _FUNCTIONS = ("loss", "batch", "collate", "tokens", "weight", "optimizer", "evaluate", "sample")
 
@@ -92,11 +93,14 @@ class Workload:
                         "Workload.eval_dataset and lengths need a data set with indices."
                     )
             elif data is not None and not (hasattr(data, "__len__") and len(data)):
-                raise BadInput(f"Workload.{name} needs a length above 0, and indexing.")
+                raise BadInput(
+                    f"Workload.{name} needs a length above 0, and indexing. For a stream, give "
+                    "`dataset` a torch IterableDataset."
+                )
         if type(self.passes) is not int or self.passes < 1:
             raise BadInput(f"Workload.passes={self.passes} must be a whole number of at least 1.")
         if self.layers is not None:
-            object.__setattr__(self, "layers", list(self.layers))
+            object.__setattr__(self, "layers", listed(self.layers))
         parts = set(self.model.modules())
         named = list(self.layers or [])
         if self.head is not None:

@@ -18,7 +18,7 @@ from sweep.speed.precision import (
     resolve_precision,
     widen_weights,
 )
-from sweep.speed.structure import find_head, find_layers, is_quantized
+from sweep.speed.structure import find_head, find_layers, is_quantized, listed
 from sweep.speed.target import Target
 
 
@@ -50,6 +50,7 @@ class Setup:
         self.scheduler = build_scheduler(self.optimizer, spec.scheduler, spec.train.steps)
         self.scaler = torch.amp.GradScaler(device.type, enabled=numerics.compute is torch.float16)
         self._compute, self._clip = numerics.compute, spec.grad_clip
+        self._is_sparse = _has_sparse_gradients(model)
         self._updated = [p for group in self.optimizer.param_groups for p in group["params"]]
         self._trainable = [p for p in model.parameters() if p.requires_grad]
         self._graphs = spec.compile.wants_cuda_graphs and device.type == "cuda"
@@ -81,6 +82,8 @@ class Setup:
 
     def _update_weights(self) -> None:
         if self._clip is not None:
+            if self._is_sparse:
+                raise BadInput("torch cannot clip sparse gradients; add grad_clip=null.")
             self.scaler.unscale_(self.optimizer)
             nn.utils.clip_grad_norm_(self._updated, self._clip)
         self.scaler.step(self.optimizer)
@@ -90,6 +93,11 @@ class Setup:
         else:
             for parameter in self._trainable:
                 parameter.grad = None
+
+
+def _has_sparse_gradients(model: nn.Module) -> bool:
+    tables = (each for each in model.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag))
+    return any(each.sparse and each.weight.requires_grad for each in tables)
 
 
 def set_up(
@@ -129,7 +137,7 @@ def set_up(
         widen_weights(model, numerics)
         if has_adapters(model):
             narrow_frozen_weights(model, numerics)
-    layers = find_layers(model) if layers is None else list(layers)
+    layers = find_layers(model) if layers is None else listed(layers)
     found = find_head(model) if head is None else head
     target = Target(model=model, spec=spec, device=place, layers=layers, head=found)
     apply_precision(numerics, target)

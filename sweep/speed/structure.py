@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import MethodType
 from typing import Any
 
@@ -19,14 +19,20 @@ _MANY_CLASSES, _LARGE_HEAD = 8192, 0.1
 def find_layers(model: nn.Module) -> list[nn.Module]:
     """The members of the outermost lists that hold one kind of composite module."""
     children = list(model.children())
+    is_numbered = isinstance(model, nn.ModuleDict) and all(map(str.isdecimal, model))
     if (
-        isinstance(model, nn.ModuleList | nn.Sequential)
+        (is_numbered or isinstance(model, nn.ModuleList | nn.Sequential))
         and len({type(child) for child in children}) == 1
         and not isinstance(children[0], nn.ModuleList)
         and len(list(children[0].modules())) > 2
     ):
         return children
     return [layer for child in children for layer in find_layers(child)]
+
+
+def listed(layers: Iterable[nn.Module]) -> list[nn.Module]:
+    """Iterating over a `ModuleDict` would give its keys."""
+    return list(layers.values() if isinstance(layers, nn.ModuleDict) else layers)
 
 
 def facts_of(model: nn.Module, layers: Sequence[nn.Module], head: nn.Module | None) -> Facts:
