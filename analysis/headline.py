@@ -41,7 +41,7 @@ def headline_of(run: Run) -> Headline:
             *_little_timed(run, best),
         ],
         changes=contributions(run),
-        limit=main_limit(best),
+        limit=main_limit(run, best),
         warnings=[
             *run.damage,
             *best.warnings.values(),

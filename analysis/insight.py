@@ -51,9 +51,16 @@ def is_data_bound(record: Record) -> bool:
     return record.share_of("data") > DATA_BOUND
 
 
-def main_limit(entry: Entry) -> str:
+def with_phases(run: Run, entry: Entry) -> Record:
+    """A short script may end before its phases are timed. Another attempt then speaks for it."""
+    alike = (each for each in run.records if each.ok and each.varied == entry.record.varied)
+    timed = (each for each in (entry.record, *alike) if each.phase_seconds)
+    return next(timed, entry.record)
+
+
+def main_limit(run: Run, entry: Entry) -> str:
     """The diagnosis's first finding and any lesser wait for data, without their advice."""
-    found = [each.partition(" Try ")[0] for each in diagnose(entry.record)]
+    found = [each.partition(" Try ")[0] for each in diagnose(with_phases(run, entry))]
     shown = [*found[:1], *(each for each in found if each.startswith(_ALSO))]
     return " ".join(shown).replace("Bound by", "The main limit is", 1)
 

@@ -58,7 +58,7 @@ def _unconfirmed(run: Run, leader: Entry) -> Headline:
         settings=settings_of(leader),
         figures=figures,
         sentences=[_UNCONFIRMED],
-        limit=main_limit(leader),
+        limit=main_limit(run, leader),
         warnings=[*run.damage, *leader.warnings.values()],
         command=(record.study and record.study.real_command) or record.command,
     )

@@ -105,7 +105,7 @@ def run_page(run: Run) -> Page:
     if best:
         costs = [*insight.compile_payoff(run, best), *insight.projection(run, best)]
         sections.append(Section("What a long run takes", costs))
-        if findings := insight.diagnose(best.record, insight.tried_keys(run)):
+        if findings := insight.diagnose(insight.with_phases(run, best), insight.tried_keys(run)):
             sections.append(Section("Diagnosis", [Bullets(findings)]))
         files: list[Part] = [_speed_settings(best.record)]
         for name, text in exports(best.record).items():

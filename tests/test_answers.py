@@ -42,6 +42,14 @@ def test_a_short_wait_for_data_is_mentioned_but_is_not_the_main_limit(shown):
     assert "waits for batches 6% of its time. With no waiting" in limit
 
 
+def test_a_winner_whose_phases_were_not_timed_has_the_limit_of_its_screening(shown):
+    trials = [
+        studied("screen", "batch_size=8", [100_000], shares={"data": 0.6, "forward": 0.4}),
+        studied("confirm", "batch_size=8", [100_000] * 2, shares={}),
+    ]
+    assert "The main limit is data" in shown(trials)
+
+
 def test_long_settings_fit_100_columns(shown):
     trials = [attempt(f"batch_size={n} {LONG} allocator=expandable", n * 1e6) for n in (8, 16)]
     assert "16,000,000" in shown(trials)
