@@ -203,6 +203,7 @@ def test_a_way_out_that_keeps_the_maths_comes_first(command, tmp_path):
     output = command("tune", *QUICK, *hungry, "accumulation=2", f"out={tmp_path}", status=1)
     assert "way out that fits is batch_size=1. It needs 8.0 MiB, and keeps the maths" in output
     assert "global_batch_size=8" in output
+    assert "batch_size=1 accumulation=8" in output  # the real one, though two were measured
 
 
 @pytest.mark.slow

@@ -29,7 +29,7 @@ def larger_cap(space: Space, history: History, model: CostModel, point: Point) -
         memory = max(memory, _in_proportion(history, point, larger))
     low, high = model.gain(point, larger)
     # A device that waits for the host hides its own limit, which may lie just ahead. So the range
-    # always starts from no gain.
+    # always includes no gain.
     return {
         "size": larger.size,
         "bytes": memory * _ROOM,

@@ -107,9 +107,16 @@ def _measure(ledger: Ledger, changes: Changes) -> Record | None:
         command=plan.command_with(needed),
     )
 
-    def noted(record: Record) -> Record:
-        # What is wrong with a way out is no fault in the user's input.
-        return dataclasses.replace(record, study=StudyNote(point={}, way_out=way), bad_input=False)
+    count = plan.accumulation(point.size) if accumulates else None
+    if "batch_size" in held and spec.global_batch_size:
+        count = spec.global_batch_size // spec.parallel.world_size
+    real = trial.varied | {"accumulation": str(count)} if count else {}
 
-    attempt = dataclasses.replace(ledger.attempt("screen", point, trial), amend=noted, shown=None)
+    def noted(record: Record) -> Record:
+        rate = record.rate_at(count) if count else None
+        note = StudyNote(point={}, way_out=way, real_settings=real, projected_rate=rate)
+        # What is wrong with a way out is no fault in the user's input.
+        return dataclasses.replace(record, study=note, bad_input=False)
+
+    attempt = dataclasses.replace(ledger.attempt("screen", point, trial), amend=noted, shown=real)
     return next(iter(ledger.measure([attempt])), None)
