@@ -93,8 +93,10 @@ class ModuleCosts:
         if not self._passes:
             return []
         seconds, weights = self._timeline.by_phase(self._passes), Counter[str]()
+        counted: set[int] = set()  # a tied weight counts for the first part that has it
         for name, part in self._parts:
-            weights[name] += tensor_bytes(part.parameters())
+            weights[name] += tensor_bytes(p for p in part.parameters() if id(p) not in counted)
+            counted.update(map(id, part.parameters()))
         return [
             ModuleCost(
                 name=name,
