@@ -15,6 +15,7 @@ from .ranking import real_accumulation, screened_rate
 from .table import MEMORY_KINDS, PHASES
 
 _MOST_BARS = 16  # More bars than this make a plot too tall to take in at once.
+_MOST_LINES, _LINE_INCHES = 6, 0.14  # of a bar's name
 _ROUNDING = 1e-6  # Less memory than this, in a plot's unit, is left over from rounding alone.
 # A bar's parts have other colours than the lines, so that they are not taken for settings.
 _BAR_COLOURS = ("#332288", "#88CCEE", "#DDCC77", "#117733", "#AA4499", "#999999")
@@ -63,7 +64,7 @@ def _milliseconds_by_phase(entry: Entry) -> dict[str, float]:
 
 def _stacked_bars(entries: list[Entry], bars: list[dict[str, float]], x_label: str) -> Any:
     """Draw one bar for each entry. Every bar names the same parts."""
-    axes = new_axes(x_label, "", height=1.1 + 0.42 * len(bars))
+    axes = new_axes(x_label, "")
     rows = range(len(bars))
     left = [0.0] * len(bars)
     for name, colour in zip(bars[0], _BAR_COLOURS, strict=False):
@@ -77,7 +78,11 @@ def _stacked_bars(entries: list[Entry], bars: list[dict[str, float]], x_label: s
 
 
 def _name_rows(axes: Any, names: list[str]) -> None:
-    axes.set_yticks(range(len(names)), [label(name, 40, 3) for name in names], size=7.5)
+    """The plot grows with its longest name, since names often differ only at their ends."""
+    labels = [label(name, 46, _MOST_LINES) for name in names]
+    lines = max(3, *(len(each.splitlines()) for each in labels))
+    axes.figure.set_figheight(1.1 + _LINE_INCHES * lines * len(labels))
+    axes.set_yticks(range(len(labels)), labels, size=7.5)
     axes.invert_yaxis()
     axes.grid(axis="y", visible=False)
 
@@ -85,7 +90,7 @@ def _name_rows(axes: Any, names: list[str]) -> None:
 def waterfall(run: Run) -> list[Plot]:
     if not (steps := way_to_the_winner(run)):
         return []
-    axes = new_axes(f"Throughput ({run.unit}/s)", "", height=1.1 + 0.42 * (len(steps) + 1))
+    axes = new_axes(f"Throughput ({run.unit}/s)", "")
     rates = [rate for _, rate in steps]
     spans = [*itertools.pairwise([0.0, *rates]), (0.0, rates[-1])]
     for row, (before, after) in enumerate(spans):

@@ -23,10 +23,14 @@ COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#0
 MARKERS = ("o", "s", "^", "D", "v", "P", "h")
 GREY = "#B0B0B0"
 DARK_GREY = "#555555"
+RING = {"s": 170, "facecolors": "none", "edgecolors": "black", "zorder": 5}  # around a best point
 # A legend gets as many columns as fit a plot's width, and the plot grows by the legend's height.
 _LEGEND_WIDTH_CHARACTERS = 95
 _LEGEND_MARKER_CHARACTERS = 10
 _LEGEND_ROW_INCHES = 0.16
+_CHARACTER_SIZE = (0.013, 0.035)  # in a point's label, as shares of the plot's width and height
+_LABEL_GAP = 0.062  # of the plot's height; it clears the ring
+_MOST_LABELS = 60  # more could not be read
 _DRAWING = threading.RLock()  # Matplotlib's style is global, so one thread draws at a time.
 _STYLE = {
     "text.parse_math": False,  # A model called $x$ must not be typeset as a formula.
@@ -61,6 +65,34 @@ def new_axes(x_label: str, y_label: str, *, height: float = 3.7) -> Any:
 
 def label(text: str, width: int = 80, lines: int = 2) -> str:
     return "\n".join(textwrap.wrap(printable(text), width, max_lines=lines, placeholder="…"))
+
+
+def label_points(axes: Any, points: list[tuple[float, float, str]]) -> None:
+    """Each label goes above its point, or else below. Earlier points come first.
+
+    A label is left out where it would cover a label or a point, or repeat one that is close by.
+    """
+    (left, right), (bottom, top) = axes.get_xlim(), axes.get_ylim()
+    shares = [(x / (right - left), y / (top - bottom), label(text, 16, 1)) for x, y, text in points]
+    width, height = _CHARACTER_SIZE
+    taken = [(x, y, "o") for x, y, _ in shares]  # a point takes about the room of a letter
+    labelled: list[tuple[float, float, str]] = []
+
+    def near(x: float, y: float, text: str, others: list[tuple[float, float, str]]) -> list[str]:
+        return [
+            other
+            for across, up, other in others
+            if abs(x - across) < width * len(text + other) / 2 and abs(y - up) < height
+        ]
+
+    for x, y, text in shares[:_MOST_LABELS]:
+        free = [up for up in (y + _LABEL_GAP, y - _LABEL_GAP) if not near(x, up, text, taken)]
+        if free and text not in near(x, y, text, labelled):
+            taken.append((x, free[0], text))
+            labelled.append((x, y, text))
+            look = {"size": 7, "color": DARK_GREY, "ha": "center", "va": "center"}
+            blank = {"facecolor": "white", "linewidth": 0, "pad": 0.5}  # a line may pass behind it
+            axes.text(x, free[0], text, transform=axes.transAxes, bbox=blank, zorder=2, **look)
 
 
 def thousands(axis: Any) -> None:

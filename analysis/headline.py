@@ -140,7 +140,7 @@ def _little_timed(run: Run, best: Entry) -> list[str]:
         return []
     return [
         f"A process was timed for at most {counted(steps, 'step')}, so a rarer stall is not in "
-        "this figure; measure.steps times more."
+        "this figure. Set measure.steps to time more of them."
     ]
 
 
@@ -194,7 +194,7 @@ def _study_sentences(run: Run, best: Entry) -> list[str]:
     if start and not start.ok:
         sentences.append(f"The starting settings failed. {start.record.message}")
     if run.manifest and not run.manifest.get("ended"):
-        sentences.append("The study has not ended; the same command with the same `out` goes on.")
+        sentences.append("The study has not ended; the same command with the same out= goes on.")
     if start and start.started_slowly and not run.start_won:
         first = f"{number(start.attempts[0].rate)} {start.record.unit}/s"
         sentences.append(f"The start's first attempt made only {first}, and is not counted.")
@@ -219,7 +219,7 @@ def _study_sentences(run: Run, best: Entry) -> list[str]:
         change = f"{larger['gain'] - 1:+z.0%} to {larger['gain_high'] - 1:+z.0%}"
         cap = format_estimate(larger["bytes"])
         sentences.append(
-            f"A cap of {cap} would fit {key}={larger['size']:.0f}, "
+            f"A cap of {cap} would fit the winner at {key}={larger['size']:.0f}, "
             f"for {change} in throughput (predicted, not measured)."
         )
     return sentences

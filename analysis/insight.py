@@ -12,7 +12,7 @@ from sweep.base.text import number
 from sweep.base.tree import flatten
 from sweep.catalog.settings import SETTINGS
 from sweep.catalog.spec import Report, situation_of, spec_of
-from sweep.records.record import DATA_BOUND, HOST_BOUND, Record
+from sweep.records.record import DATA_BOUND, HOST_BOUND, Kernel, Record
 from sweep.records.verdict import Entry
 
 from .blocks import Cell, Part, Table, counted, figure, settings_of
@@ -28,6 +28,8 @@ _MAINLY_DATA = 0.2  # a shorter wait is mentioned, but is not called the limit
 _ALSO = "Also,"
 _LEAST_BUSY = 1e-6  # of a step; keeps a quotient finite
 _SECONDS_PER_HOUR = 3600
+_LEAST_HOURS = 0.001
+_BRIEF = Cell(f"under {_LEAST_HOURS}", 0)
 
 
 class ScalingPoint(NamedTuple):
@@ -63,6 +65,11 @@ def main_limit(run: Run, entry: Entry) -> str:
     found = [each.partition(" Try ")[0] for each in diagnose(with_phases(run, entry))]
     shown = [*found[:1], *(each for each in found if each.startswith(_ALSO))]
     return " ".join(shown).replace("Bound by", "The main limit is", 1)
+
+
+def kernel_shares(record: Record) -> list[tuple[Kernel, float]]:
+    total = record.kernel_seconds or sum(each.seconds for each in record.kernels)
+    return [(each, each.seconds / total) for each in record.kernels]
 
 
 def tried_keys(run: Run) -> set[str]:
@@ -226,7 +233,7 @@ def projection(run: Run, best: Entry) -> list[Part]:
         named = {f"One epoch, {size:,}": size} | named
     for name, target in named.items():
         hours = target / best.rate.value / _SECONDS_PER_HOUR
-        row = [Cell(name, float(target)), figure(hours)]
+        row = [Cell(name, float(target)), figure(hours) if hours >= _LEAST_HOURS else _BRIEF]
         if watts:
             kilowatt_hours = hours * watts / 1000
             row.append(figure(float(f"{kilowatt_hours:.2g}")))  # Only two digits are certain.

@@ -15,7 +15,7 @@ from .ranking import screened_rate, unconfirmed_leader
 
 _UNCONFIRMED = (
     "The study ended before a setting was confirmed. "
-    "The same command with the same `out` goes on; raise time_budget if it ran out."
+    "The same command with the same out= goes on; raise time_budget if it ran out."
 )
 
 

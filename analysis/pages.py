@@ -1,6 +1,5 @@
 """Decide what a report says, and in which order."""
 
-import itertools
 from pathlib import Path
 
 from sweep.base.text import number
@@ -9,30 +8,24 @@ from sweep.catalog.settings import SCRIPT_SETTINGS, SETTINGS, unsearched
 from sweep.catalog.spec import situation_of, spec_of
 from sweep.records.folder import attempt_path
 from sweep.records.record import Record
-from sweep.records.verdict import Entry
 
 from . import breakdowns, insight
 from .blocks import (
     Bullets,
     Cell,
     Code,
-    Headline,
     Page,
     Part,
-    Plot,
     Section,
     Table,
     counted,
     figure,
-    interval,
     settings_of,
     size_cell,
 )
-from .canvas import COLOURS, MARKERS, finish, label, memory_unit, new_axes, thousands
 from .export import exports
-from .headline import best_study, headline_of
+from .headline import headline_of
 from .load import Run
-from .pairing import configurations
 from .plots import Plotter, scaling_plot
 from .ranking import memory_levels, ranked, ranking_table
 
@@ -85,7 +78,8 @@ def run_page(run: Run) -> Page:
     if run.kind == "tune" and best and run.comparable:
         note = (
             "For a smaller card, take the last row that fits it. These are this card's rates, and "
-            "only of the settings that were tried; a study under that cap may find better."
+            "only of the settings that were tried; a study under that cap may find better. Of "
+            "rates within 1%, the simpler setting counts as the best."
         )
         sections.append(Section("The best at each level of memory", [memory_levels(run), note]))
     if curves := insight.scaling(run):
@@ -99,7 +93,7 @@ def run_page(run: Run) -> Page:
         sections.append(Section("Scaling", [scaling_plot(curves), table, note]))
     if bars := breakdowns.bars(run):
         step = breakdowns.memory_over_a_step(best.record) if best else []
-        sections.append(Section("Where time and memory go", [*bars, *step, *_unlike_steps(run)]))
+        sections.append(Section("Where time and memory go", [*bars, *_unlike_steps(run), *step]))
     if best and best.record.kernels:
         sections.append(Section("Profile of the best setting", _profile(best.record)))
     if best:
@@ -132,7 +126,10 @@ def _speed_settings(record: Record) -> Table:
         other = "keeps the maths" if setting.keeps_maths else "may change the maths"
         if key in needs and setting.is_default(spec.speed[key]):
             other = f"needs {needs[key]}"
-        rows.append([Cell(setting.title), Cell(f"{key}={label_of(spec.speed[key])}"), Cell(other)])
+        value = f"{key}={label_of(spec.speed[key])}"
+        if key == "optimizer" and record.facts and record.facts.own_optimizer:
+            value = f"the workload's {record.facts.own_optimizer}"
+        rows.append([Cell(setting.title), Cell(value), Cell(other)])
     return Table(["Setting", "Value", "Another value"], rows)
 
 
@@ -162,15 +159,18 @@ def _modules(record: Record) -> list[Part]:
 
 
 def _kernels(record: Record) -> Table:
-    rows = [[Cell(k.name), figure(k.calls), figure(1000 * k.seconds)] for k in record.kernels]
-    return Table(["Kernel", "Calls", "ms"], rows)
+    rows = [
+        [Cell(each.name), figure(share, "{:.1%}"), figure(each.calls), figure(1000 * each.seconds)]
+        for each, share in insight.kernel_shares(record)
+    ]
+    return Table(["Kernel", "Share", "Calls", "ms"], rows)
 
 
 def _unlike_steps(run: Run) -> list[str]:
     shown = [e.record for e in run.entries if e.ok and e.record.role != "screen"]
     if len({record.per_step(record.unit) for record in shown}) < 2:
         return []
-    return ["The fastest settings, in order. Their steps differ in size, so shorter is not faster."]
+    return ["The fastest come first. Their steps differ in size, so a shorter bar is not faster."]
 
 
 def trial_details(run: Run) -> Section:
@@ -212,90 +212,3 @@ def method_section(run: Run) -> Section:
         parts.append(Code(str(run.manifest["command"])))
     parts.append(insight.environment_table([run], differing_only=False))
     return Section("Method and environment", parts, folded=True)
-
-
-def overview_page(runs: list[Run]) -> Page:
-    """Set several runs side by side. They are not ranked, since their hardware may differ."""
-    summary, sentences = [], []
-    for run in runs:
-        best, headline = run.best, headline_of(run)
-        row = [Cell(run.title), Cell(", ".join(run.cards))]
-        row.append(Cell(headline.settings if best else " ".join(headline.sentences)))
-        if best:
-            rate = f"{number(best.rate.value)} {best.record.unit}/s"
-            row += [
-                Cell(rate, best.rate.value),
-                Cell(interval(best.rate)),
-                size_cell(best.peak_bytes),
-            ]
-            sentences.append(f"{run.title}: {rate} with {headline.settings}.")
-        else:
-            row += [Cell(""), Cell(""), Cell("")]
-            sentences.append(f"{run.title}: {headline.title}.")
-        summary.append(row)
-    header = ["Run", "Device", "Best settings", "Throughput", "95% interval", "Peak memory"]
-    sections = [Section("The best of each run", [Table(header, summary)])]
-    differences = insight.environment_table(runs, differing_only=True)
-    sections += [
-        Section("Equal configurations", [_equal_configurations(runs)]),
-        Section(
-            "How the environments differ", [differences if differences.rows else "They do not."]
-        ),
-        *(Section(f"Ranking: {run.title}", [ranking_table(run)], folded=True) for run in runs),
-    ]
-    return Page(
-        name=f"{len(runs)} runs",
-        subtitle=", ".join(run.name for run in runs),
-        headline=Headline(
-            title="Side by side",
-            sentences=[*best_study(runs), *sentences],
-            warnings=[d for r in runs for d in r.damage],
-        ),
-        plot=_overview_plot(runs),
-        sections=sections,
-    )
-
-
-def _equal_configurations(runs: list[Run]) -> Part:
-    by_run = [configurations(run) for run in runs]
-    rows = []
-    for key in dict.fromkeys(key for found in by_run for key in found):
-        present = [found[key] for found in by_run if key in found]
-        if len(present) > 1:
-            name, first = settings_of(present[0]), present[0].record
-            if first.study and first.study.projected_rate:  # these rates are not projected
-                name += f" (as screened, at accumulation={first.config['accumulation']})"
-            row = [Cell(name)]
-            for run, found in zip(runs, by_run, strict=True):
-                row += _rate_and_memory(found.get(key), run.unit)
-            rows.append(row)
-    if not rows:
-        return "These runs share none."
-    names = [f"{run.name}: {what}" for run in runs for what in (f"{run.unit}/s", "memory")]
-    return Table(["Settings", *names], rows)
-
-
-def _rate_and_memory(entry: Entry | None, unit: str) -> list[Cell]:
-    if entry is None:
-        return [Cell(""), Cell("")]
-    rate = figure(entry.rate_in(unit)) if entry.ok else Cell(entry.record.status)
-    return [rate, size_cell(entry.peak_bytes)]
-
-
-def _overview_plot(runs: list[Run]) -> Plot:
-    unit = "tokens" if all(run.unit == "tokens" for run in runs if run.cards) else "samples"
-    name, size = memory_unit([entry.peak_bytes or 0 for run in runs for entry in run.entries])
-    axes = new_axes(f"Peak memory ({name})", f"Throughput ({unit}/s)", height=3.4)
-    styles = itertools.cycle(zip(COLOURS, MARKERS, strict=True))
-    for run, (colour, marker) in zip(runs, styles, strict=False):
-        entries = [entry for entry in run.entries if entry.ok]
-        xs = [(entry.peak_bytes or 0) / size for entry in entries]
-        ys = [entry.rate_in(unit) for entry in entries]
-        axes.plot(
-            xs, ys, linestyle="none", color=colour, marker=marker, label=label(f"run {run.title}")
-        )
-    axes.update_datalim([(0, 0)])
-    axes.margins(0.08)
-    axes.set(xlim=(0, None), ylim=(0, None))
-    thousands(axes.yaxis)
-    return finish(axes, "tradeoff", "Throughput against memory")

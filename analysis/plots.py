@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from sweep.base.sizes import format_size
@@ -18,15 +18,17 @@ from .canvas import (
     DARK_GREY,
     GREY,
     MARKERS,
+    RING,
     finish,
     label,
+    label_points,
     memory_unit,
     new_axes,
     thousands,
 )
 from .insight import ScalingPoint
 from .load import Run
-from .ranking import pareto_front, screened_rate
+from .ranking import pareto_front, screened_rate, screened_rate_in
 from .table import setting_of
 
 _MOST_TICKS = 13  # About this many labels fit side by side under a plot.
@@ -35,10 +37,10 @@ _LOGARITHMIC_SPAN = 4  # Sizes that span this factor usually double, so their ax
 _UPRIGHT_CHARACTERS = 70  # Labels under a plot are turned once they add up to more than this.
 # Each colour of failed trials has a row beside the scale. This is a share of the scale's height.
 _ROW_HEIGHT = 0.05
-_LABEL_SIZE = (0.06, 0.05)  # of a point's label, as shares of the plot's width and height
 _MOST_COLUMNS, _MOST_HEAT_ROWS = 8, 24  # of a heat map whose cells can still be read
 _DARK_SHADE = 0.6  # from here, a cell needs white text
 _FAILURES = {"oom": "did not fit"}
+_Placing = Callable[[Entry], tuple[float, float]]
 _DEFAULTS = {(key, setting.default_label) for key, setting in SETTINGS.items()}
 
 
@@ -66,6 +68,7 @@ class Plotter:
         self._run = run
         # A study's confirmations repeat screened points, so the lines show the screening.
         self._entries = [entry for entry in run.entries if entry.record.role != "confirm"]
+        self._confirmed = [e for e in run.entries if e.ok and e.record.role == "confirm"]
         values = {k: {_value(e, k) for e in self._entries} for k in run.varied}
         keys = [key for key in run.varied if len(values[key]) > 1]
         if run.kind == "tune":
@@ -109,9 +112,7 @@ class Plotter:
 
     def _rate(self, entry: Entry) -> float:
         """Return the rate in the run's unit, which is samples if any model has no tokens."""
-        record = entry.record
-        scale = (record.per_second(self._run.unit) or 0) / record.rate if record.rate else 0
-        return screened_rate(entry) * scale
+        return screened_rate_in(entry, self._run.unit)
 
     def _memory(self, entry: Entry) -> float:
         return (entry.peak_bytes or 0) / self._bytes
@@ -119,14 +120,8 @@ class Plotter:
     def _place(self, entry: Entry) -> tuple[float, float]:
         return self._memory(entry), self._rate(entry)
 
-    def _draw_lines(
-        self,
-        axes: Any,
-        point: Callable[[Entry], tuple[float, float]],
-        joined: bool,
-        hollow: bool = False,
-    ) -> None:
-        linestyle, fill = "-" if joined else "none", "none" if hollow else "full"
+    def _draw_lines(self, axes: Any, point: _Placing, joined: bool) -> None:
+        linestyle, fill = "-" if joined else "none", "none" if self._run.kind == "tune" else "full"
         others: list[tuple[float, float]] = []
         # The lines that have a style come first, so that the legend begins with the fastest.
         for name in dict.fromkeys([*self._styles, *self._lines]):
@@ -141,6 +136,12 @@ class Plotter:
             line = {"linestyle": linestyle, "linewidth": 0.6, "zorder": 1, "fillstyle": fill}
             axes.plot(xs, ys, marker=".", color=GREY, label="other settings", **line)
 
+    def _draw_confirmed(self, axes: Any, point: _Placing) -> None:
+        if self._confirmed:
+            xs, ys = zip(*map(point, self._confirmed), strict=True)
+            name = "confirmed (hollow: screened)"
+            axes.scatter(xs, ys, s=16, color="black", zorder=5, label=name)
+
     def _draw_cap(self, line: Callable[..., Any]) -> None:
         highest = max(entry.peak_bytes or 0 for entry in self._run.entries)
         if self._cap and self._cap < _FAR_CAP * highest:
@@ -148,36 +149,34 @@ class Plotter:
 
     def tradeoff(self) -> Plot:
         axes = new_axes(self._memory_label, self._rate_label, height=3.4)
-        is_study = self._run.kind == "tune"
-        self._draw_lines(axes, self._place, joined=False, hollow=is_study)
-        confirmed = [e for e in self._run.entries if e.ok and e.record.role == "confirm"]
-        if confirmed:
-            xs, ys = zip(*map(self._place, confirmed), strict=True)
-            axes.scatter(
-                xs, ys, s=16, color="black", zorder=5, label="confirmed (hollow: screened)"
-            )
+        self._draw_lines(axes, self._place, joined=False)
+        self._draw_confirmed(axes, self._place)
         front = list(map(self._place, pareto_front(self._run)))
         if len(front) > 1 and self._run.comparable:
             xs, ys = zip(*front, strict=True)
             axes.step(xs, ys, where="post", color=GREY, linewidth=1, zorder=0, label="Pareto front")
         if (best := self._run.best) and len(self._run.entries) > 1:
-            ring = {"s": 170, "facecolors": "none", "edgecolors": "black", "zorder": 5}
             name = "recommended" if self._run.kind == "tune" else "fastest"
-            axes.scatter(self._memory(best), self._rate(best), label=name, **ring)
+            axes.scatter(self._memory(best), self._rate(best), label=name, **RING)
         self._draw_cap(axes.axvline)
         axes.update_datalim([(0, 0)])
-        axes.margins(0.08)
+        axes.margins(0.08, 0.11)  # with room for the top point's label
         axes.set(xlim=(0, None), ylim=(0, None))
         thousands(axes.yaxis)
         by_speed = sorted((e for e in self._entries if e.ok), key=lambda e: -self._rate(e))
-        _label_points(
-            axes, [(*self._place(entry), _value(entry, self.x_key)) for entry in by_speed]
+        first = [entry for entry in (best, self._run.baseline) if entry and entry.ok]
+        label_points(
+            axes, [(*self._place(e), self._name(e)) for e in (*first, *self._confirmed, *by_speed)]
         )
         return finish(axes, "tradeoff", f"Throughput against memory, labelled by {self.x_key}")
 
+    def _name(self, entry: Entry) -> str:
+        value = _value(entry, self.x_key)
+        return f"start: {value}" if entry.record.role == "baseline" else value
+
     def against_size(self, *, memory: bool) -> Plot:
         axes = new_axes(self.x_key, self._memory_label if memory else self._rate_label)
-        texts = list(dict.fromkeys(_value(entry, self.x_key) for entry in self._entries))
+        texts = dict.fromkeys(_value(e, self.x_key) for e in (*self._entries, *self._confirmed))
         places = {text: float(text) if self._x_is_number else n for n, text in enumerate(texts)}
         height = self._memory if memory else self._rate
 
@@ -185,6 +184,7 @@ class Plotter:
             return places[_value(entry, self.x_key)]
 
         self._draw_lines(axes, lambda entry: (x_of(entry), height(entry)), self._x_is_number)
+        self._draw_confirmed(axes, lambda entry: (x_of(entry), height(entry)))
         if memory:
             self._draw_cap(axes.axhline)
         low, high = min(places.values()), max(places.values())
@@ -207,8 +207,14 @@ class Plotter:
 
     def _mark_failures(self, axes: Any, x_of: Callable[[Entry], float], above: bool) -> None:
         """Mark failed trials in a band outside the scale, so that nobody reads a value off them."""
-        if not (failed := [entry for entry in self._entries if not entry.ok]):
+        failed = [entry for entry in self._entries if entry.record.finished and not entry.ok]
+        if above:  # any other failure there would read as a lack of memory
+            failed = [entry for entry in failed if entry.record.status == "oom"]
+        if not failed:
             return
+        for name in dict.fromkeys(map(self._line_name, failed)):
+            if name and name in self._styles and not any(each.ok for each in self._lines[name]):
+                axes.scatter([], [], marker="_", c=self._styles[name]["color"], label=label(name))
         colours = {
             id(entry): self._styles.get(self._line_name(entry), {"color": GREY})["color"]
             for entry in failed
@@ -228,14 +234,14 @@ class Plotter:
                 axes.scatter([], [], marker=marker, color=DARK_GREY, label=name)
 
     def progress(self) -> Plot:
-        axes = new_axes("Trial", self._rate_label, height=3.2)
-        # These count from 1, as the terminal does. A trial has an entry for each card it ran on.
+        axes = new_axes("Trials so far", self._rate_label, height=3.2)
+        # A trial has an entry for each card that it ran on.
         count = {id(entry): n for n, entry in enumerate(self._entries, start=1)}
         self._draw_lines(axes, lambda e: (count[id(e)], self._rate(e)), joined=False)
         trials = list(count.values())
         so_far = itertools.accumulate((self._rate(entry) for entry in self._entries), max)
         axes.step(trials, list(so_far), where="post", color=GREY, zorder=0, label="best so far")
-        if failed := [count[id(entry)] for entry in self._entries if not entry.ok]:
+        if failed := [count[id(e)] for e in self._entries if e.record.finished and not e.ok]:
             axes.plot(
                 failed, [0] * len(failed), "x", color=DARK_GREY, clip_on=False, label="failed"
             )
@@ -250,7 +256,7 @@ class Plotter:
             return []
         keys = self.x_key, self._line_keys[0]
         cells = {(_value(e, keys[0]), _value(e, keys[1])): e for e in self._entries}
-        columns, rows = (list(dict.fromkeys(each)) for each in zip(*cells, strict=True))
+        columns, rows = (_in_order(each) for each in zip(*cells, strict=True))
         if len(columns) > len(rows) and len(columns) > _MOST_COLUMNS:
             keys, columns, rows = keys[::-1], rows, columns
             cells = {place[::-1]: entry for place, entry in cells.items()}
@@ -274,16 +280,10 @@ class Plotter:
         return [finish(axes, "heat_map", f"{self._rate_label} and peak memory")]
 
 
-def _label_points(axes: Any, points: list[tuple[float, float, str]]) -> None:
-    """Earlier points come first. A label that would cover another is left out."""
-    (left, right), (bottom, top) = axes.get_xlim(), axes.get_ylim()
-    taken: list[tuple[float, float]] = []
-    for x, y, text in points:
-        across, up = x / (right - left), y / (top - bottom)
-        if all(abs(across - a) > _LABEL_SIZE[0] or abs(up - b) > _LABEL_SIZE[1] for a, b in taken):
-            taken.append((across, up))
-            look = {"textcoords": "offset points", "size": 7, "color": DARK_GREY, "ha": "center"}
-            axes.annotate(label(text, 16, 1), (x, y), (0, 8), **look)  # the front runs elsewhere
+def _in_order(texts: Iterable[str]) -> list[str]:
+    """Each once. Numbers are sorted, and names stay as the user listed them."""
+    unique = list(dict.fromkeys(texts))
+    return sorted(unique, key=float) if all(map(_is_number, unique)) else unique
 
 
 def _spaced(places: dict[str, float], logarithmic: bool) -> list[str]:

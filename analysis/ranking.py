@@ -22,6 +22,13 @@ def screened_rate(entry: Entry) -> float:
     return entry.rate.value
 
 
+def screened_rate_in(entry: Entry, unit: str) -> float:
+    """In tokens or samples, where runs of both kinds share an axis."""
+    record = entry.record
+    scale = (record.per_second(unit) or 0) / record.rate if record.rate else 0
+    return screened_rate(entry) * scale
+
+
 def real_accumulation(entry: Entry) -> str:
     """The accumulation that `screened_rate` stands for, as a label."""
     real = entry.record.study.real_settings if entry.record.study else {}
@@ -30,8 +37,9 @@ def real_accumulation(entry: Entry) -> str:
 
 def fastest_study(runs: list[Run]) -> Run | None:
     """Of several, if their rates can be compared."""
-    won = [(run, run.best) for run in runs if run.kind == "tune" and run.best]
-    if len(won) < 2 or len({(best.card, best.record.unit) for _, best in won}) > 1:
+    studies = [run for run in runs if run.kind == "tune"]
+    won = [(run, run.best) for run in studies if run.best]
+    if len(studies) < 2 or len({(best.card, best.record.unit) for _, best in won}) != 1:
         return None
     return max(won, key=lambda pair: pair[1].rate.value)[0]
 

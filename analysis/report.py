@@ -14,7 +14,8 @@ from .blocks import Page
 from .canvas import style
 from .export import FILES, exports
 from .load import Run, load_runs
-from .pages import method_section, overview_page, run_page, subtitle, trial_details
+from .overview import overview_page
+from .pages import method_section, run_page, subtitle, trial_details
 from .render import to_html, to_markdown
 from .table import best_config, best_figures, results_frame, to_csv
 from .terminal import show_runs

@@ -16,6 +16,7 @@ from sweep.records.folder import attempt_path
 
 from .blocks import Cell, Headline, Table, figure, settings_of
 from .headline import best_study, headline_of
+from .insight import kernel_shares
 from .load import Run, load_runs
 from .ranking import fastest_study, ranking_table
 from .train_report import time_table, training_headline
@@ -86,14 +87,9 @@ def _short_ranking(run: Run) -> Table:
 def _print_profile(run: Run) -> None:
     if not (run.best and (record := run.best.record).kernels):
         return
-    total = record.kernel_seconds or sum(each.seconds for each in record.kernels)
     rows = [
-        [
-            figure(each.seconds / total, "{:.1%}"),
-            figure(each.calls),
-            Cell(each.name[:_KERNEL_CHARACTERS]),
-        ]
-        for each in record.kernels[:_TOP_KERNELS]
+        [figure(share, "{:.1%}"), figure(each.calls), Cell(each.name[:_KERNEL_CHARACTERS])]
+        for each, share in kernel_shares(record)[:_TOP_KERNELS]
     ]
     say(f"The top kernels of {settings_of(run.best)}:")
     print_table(Table(["Share", "Calls", "Kernel"], rows))

@@ -4,7 +4,9 @@ import dataclasses
 
 import pytest
 
+from sweep.analysis.breakdowns import bars
 from sweep.analysis.contributions import way_to_the_winner
+from sweep.analysis.overview import overview_page
 from sweep.analysis.plots import Plotter
 from sweep.analysis.ranking import pareto_front
 from sweep.analysis.terminal import show_folder
@@ -127,6 +129,25 @@ def test_a_grid_of_two_keys_gets_a_heat_map(tmp_path):
     assert Plotter(loaded(tmp_path / "one", one_key)).heat_map() == []
 
 
+def test_the_start_and_the_winner_are_labelled_and_confirmations_are_drawn(tmp_path):
+    plotter = Plotter(loaded(tmp_path, study()))
+    labels = [b"<!-- start: 8 -->", b"<!-- 32 -->"]
+    assert all(each in plotter.tradeoff().svg for each in labels)
+    assert b"confirmed" in plotter.against_size(memory=False).svg
+
+
+def test_bars_are_named_in_full(tmp_path):
+    trials = [attempt(f"batch_size=8 {LONG} allocator={a}") for a in ("default", "expandable")]
+    assert all(b"allocator=expandable" in plot.svg for plot in bars(loaded(tmp_path, trials)))
+
+
+def test_the_only_study_with_a_winner_is_named(tmp_path):
+    runs = [loaded(tmp_path / "won", study()), loaded(tmp_path / "stopped", study()[:3])]
+    first, _, last = overview_page(runs).headline.sentences
+    assert first.startswith("The fastest study is won:")
+    assert last == "stopped: Best so far, unconfirmed: batch_size=8 compile=blocks."
+
+
 def test_a_profile_names_its_kernels_modules_and_trace(command, tmp_path):
     output = command(*QUICK, *workload("unnamed_parts"), "profile=true", f"out={tmp_path}")
     assert "aten::" in output.partition("The top kernels")[2]
@@ -154,3 +175,8 @@ def test_a_search_of_the_batch_size_alone_takes_at_most_13_attempts(command, tmp
     assert "Best so far: batch_size=" in output
     assert "Recommended: batch_size=32" in output
     assert len(list(tmp_path.glob("trials/*[0-9].json"))) <= 13
+
+
+def test_a_tied_weight_counts_for_one_module(measure):
+    record = measure("profile=true")
+    assert sum(each.weights_bytes for each in record.modules) == record.memory.weights_bytes

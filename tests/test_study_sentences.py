@@ -183,7 +183,7 @@ def test_a_slow_first_attempt_of_the_start_inflates_no_contribution(tmp_path):
     assert answer.figure_lines[-1].startswith("Gain over the start: 2.00x")
     assert answer.figure_lines[-1].endswith("from 1,000 tokens/s)")
     assert "batch_size=16: 2.00x" in said
-    assert "about 55 GiB would fit batch_size=32, for +0% to +20%" in said
+    assert "about 55 GiB would fit the winner at batch_size=32, for +0% to +20%" in said
 
 
 def test_a_start_that_is_larger_than_the_data_set_is_said_to_be_out(tmp_path):

@@ -73,7 +73,7 @@ def test_the_cap_and_errors_above_a_size_bound_the_winner(tune):
     larger = load_runs([folder])[0].best.record.study.larger_cap
     assert (larger["size"], larger["bytes"]) == (32, pytest.approx(32 * 2**20, rel=0.05))
     assert larger["gain_high"] > 1.55  # the truth is about 1.9
-    assert "would fit batch_size=32" in (folder / "report.md").read_text()
+    assert "would fit the winner at batch_size=32" in (folder / "report.md").read_text()
 
 
 def test_a_slow_first_process_does_not_end_the_search(tune, tmp_path):
