@@ -132,7 +132,7 @@ def row_of(record: Record) -> dict[str, Any]:
         **{f"{kind}_gib": gib(kind) for kind in ("after_init", *MEMORY_KINDS, "evaluation")},
         "allocator_retries": memory and memory.allocator_retries,
         "watts": record.watts,
-        "projected_rate": (record.study and record.study.projected_rate) or None,
+        "projected_rate": record.study and record.study.projected_rate,
         "device_name": record.environment.get("device"),
         "phase": record.phase,
         "warnings": " ".join(record.warnings),
