@@ -176,6 +176,7 @@ def test_layers_may_stand_in_a_numbered_dict():
 def test_sparse_gradients_need_clipping_off(measure):
     assert "add grad_clip=null" in measure(*workload("sparse")).message
     assert measure(*workload("sparse"), "grad_clip=null").ok
+    assert measure(*workload("sparse", tied=True)).ok
 
 
 def test_like_layers_at_several_resolutions_do_not_share_a_graph():

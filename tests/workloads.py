@@ -311,12 +311,13 @@ def tagged(weighted=False, noise=0.0):
     )
 
 
-def sparse():
+def sparse(tied=False):
+    """A tied head makes the table's gradient dense."""
     return Workload(
         model=nn.EmbeddingBag(9, 4, sparse=True),
         batch=lambda size: torch.randint(9, (size, 5)),
-        loss=lambda model, ids: model(ids).square().mean(),
-        optimizer=lambda model: torch.optim.SparseAdam(model.parameters()),
+        loss=lambda model, ids: (model(ids) @ model.weight.T if tied else model(ids)).mean(),
+        optimizer=None if tied else lambda model: torch.optim.SparseAdam(model.parameters()),
     )
 
 

@@ -50,8 +50,8 @@ class Setup:
         self.scheduler = build_scheduler(self.optimizer, spec.scheduler, spec.train.steps)
         self.scaler = torch.amp.GradScaler(device.type, enabled=numerics.compute is torch.float16)
         self._compute, self._clip = numerics.compute, spec.grad_clip
-        self._is_sparse = _has_sparse_gradients(model)
         self._updated = [p for group in self.optimizer.param_groups for p in group["params"]]
+        self._tables = _sparse_tables(model, self._updated)
         self._trainable = [p for p in model.parameters() if p.requires_grad]
         self._graphs = spec.compile.wants_cuda_graphs and device.type == "cuda"
         # DDP's gradients are views of its buckets; dropping them would make a second set.
@@ -82,7 +82,7 @@ class Setup:
 
     def _update_weights(self) -> None:
         if self._clip is not None:
-            if self._is_sparse:
+            if any(each.grad is not None and each.grad.is_sparse for each in self._tables):
                 raise BadInput("torch cannot clip sparse gradients; add grad_clip=null.")
             self.scaler.unscale_(self.optimizer)
             nn.utils.clip_grad_norm_(self._updated, self._clip)
@@ -95,9 +95,11 @@ class Setup:
                 parameter.grad = None
 
 
-def _has_sparse_gradients(model: nn.Module) -> bool:
+def _sparse_tables(model: nn.Module, updated: list[Tensor]) -> list[Tensor]:
+    """Their gradients are sparse, unless a head is tied to them."""
     tables = (each for each in model.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag))
-    return any(each.sparse and each.weight.requires_grad for each in tables)
+    sparse = {id(each.weight) for each in tables if each.sparse}
+    return [each for each in updated if id(each) in sparse]
 
 
 def set_up(
