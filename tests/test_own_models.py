@@ -123,12 +123,14 @@ def test_an_iterable_data_set_and_an_own_optimizer(shared_launcher, undrawn_plot
     assert "Workload.optimizer" in (tmp_path / "export/plain_loop.py").read_text()
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-def test_the_last_examples_of_a_stream_are_trained_on(build, workers):
-    micros = build(*workload("streamed"), "batch_size=20", f"data.workers={workers}").feed.steps()
+def test_a_batch_of_a_stream_may_span_two_passes(build):
+    micros = build(*workload("streamed"), "batch_size=20").feed.steps()
     batches = [next(micros).batch.data[0][:, 0] for _ in range(5)]
-    assert {len(batch) for batch in batches} == {20}
-    assert sorted((torch.cat(batches) * 50).round().tolist()) == sorted([*range(50)] * 2)
+    assert (torch.cat(batches) * 50).round().tolist() == [*range(50)] * 2
+
+
+def test_a_stream_that_cannot_fill_a_batch_says_so(measure):
+    assert "fewer than 64 examples" in measure(*workload("streamed"), "batch_size=64").message
 
 
 def test_a_data_loader_points_to_tuning_the_script():

@@ -164,34 +164,40 @@ class IterableFeed:
         return iter(())
 
     def _epochs(self) -> Iterator[Loaded]:
-        """The last examples of each pass are kept, until there are enough for a batch."""
+        """Workers end with each pass, or those with few examples would repeat them more often."""
         workload, size = self._workload, self._spec.batch_size
         assert size is not None
 
-        def collate(items: list[Any]) -> Any:
-            if len(items) < size:
-                return items
+        def collate(items: list[Any]) -> Loaded:
             data = (workload.collate or default_collate)(items)
             return describe(workload, data, len(items), None)
 
-        options = {"batch_size": size, "collate_fn": collate}
-        loader = make_loader(workload.dataset, self._spec, self._place, **options)
-        left: list[Any] = []
+        stream = workload.dataset if self._spec.data.workers else _Repeated(workload.dataset, size)
+        options = {"batch_size": size, "collate_fn": collate, "drop_last": True}
+        loader = make_loader(stream, self._spec, self._place, **options)
         while True:
-            count = 0
-            for batch in loader:
-                if isinstance(batch, Loaded):
-                    count += size
-                    yield batch
-                    continue
-                count, left = count + len(batch), [*left, *batch]
-                if len(left) >= size:
-                    yield collate(left[:size])
-                    left = left[size:]
-            if count < size:
+            batches = iter(loader)
+            if (first := next(batches, None)) is None:
                 raise RunError(
                     f"The dataset ran out: a new pass over it gives fewer than {size} examples."
                 )
+            yield first
+            yield from batches
+
+
+class _Repeated(IterableDataset[Any]):
+    """Pass after pass, so that a batch may span two. It ends with a pass that is too short."""
+
+    def __init__(self, dataset: Iterable[Any], least: int) -> None:
+        self._dataset, self._least = dataset, least
+
+    def __iter__(self) -> Iterator[Any]:
+        count = self._least
+        while count >= self._least:
+            count = 0
+            for example in self._dataset:
+                count += 1
+                yield example
 
 
 Feed = PooledFeed | StreamFeed | IterableFeed
