@@ -73,16 +73,18 @@ def test_splits_with_longer_names_are_not_taken_for_classes(command, images, tmp
 
 def test_flat_splits_are_not_taken_for_classes(command, images, tmp_path):
     folder = tmp_path / "images/train"
-    (folder / "red").rename(folder / "train")
-    assert command(*QUICK, *TIMM, *images, f"out={tmp_path}/with-a-class-of-trains")
-    (folder / "green").rename(folder / "test1")
     shutil.rmtree(folder / "blue")
+    (folder / "red").rename(folder / "train")
+    (folder / "green").rename(folder / "toy_train")
+    assert "Measured" in command(*QUICK, *TIMM, *images, f"out={tmp_path}/trains")
+    (folder / "toy_train").rename(folder / "test1")
     output = command(*QUICK, *TIMM, *images, f"out={tmp_path}/run", status=2)
     assert "look like splits, not classes" in output
 
 
-def test_sixteen_bits_of_grey_keep_their_level(build, images, tmp_path):
-    Image.new("I;16", (40, 40), 2**15).save(tmp_path / "images/train/blue/0.png")
+@pytest.mark.parametrize("suffix", ["png", "pgm"])
+def test_sixteen_bits_of_grey_keep_their_level(build, images, tmp_path, suffix):
+    Image.new("I;16", (40, 40), 2**15).save(tmp_path / f"images/train/blue/0.{suffix}")
     Image.new("L", (40, 40), 127).save(tmp_path / "images/train/blue/00.jfif")
     dataset = build(*VIT, *images).built.examples.dataset
     deep, plain = (dataset[index]["pixel_values"].mean().item() for index in (1, 2))

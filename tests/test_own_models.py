@@ -264,6 +264,12 @@ def test_images_have_the_size_of_the_models_processor(build, tmp_path, processor
     assert batch["pixel_values"].shape[2:] == sides
 
 
+def test_a_vision_transformer_keeps_the_size_of_its_positions(measure, tmp_path):
+    (tmp_path / "preprocessor_config.json").write_text('{"size": 224}')
+    record = measure(*hf(tmp_path, SMALL | {"model_type": "vit", "image_size": 32}))
+    assert record.ok, record.message
+
+
 def test_a_class_without_a_loss_points_to_tuning_the_script(measure, tmp_path):
     config = {"model_type": "deit", "architectures": ["DeiTForImageClassificationWithTeacher"]}
     record = measure(*hf(tmp_path, config | SMALL | {"image_size": 16}))

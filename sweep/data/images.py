@@ -63,7 +63,7 @@ class _ImageFiles:
         path, label = self.files[index]
         try:
             with Image.open(path) as stored:
-                is_deep = stored.mode.startswith("I;16")  # Pillow would clip its levels to 255
+                is_deep = stored.mode.startswith("I")  # Pillow would clip its 16 bits to 255
                 levels = stored.convert("I").point(lambda x: x / 257) if is_deep else stored
                 image = levels.convert(self.mode)
         except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
@@ -142,11 +142,11 @@ def _split_in(path: str, key: str) -> Path:
     folder = next((inside[name] for name in SPLITS[key] if name in inside), folder)
     classes = _subfolders(folder)
     split = next((each for each in classes if set(words_in(each.name)) & set(SPLITS[key])), None)
-    if split and (all(map(_subfolders, classes)) or _are_splits(classes)):
-        raise BadInput(
-            f"data.{key}: the folders in {folder} look like splits, not classes; "
-            f"give one with a folder for each class inside, such as {split}."
-        )
+    problem = f"data.{key}: the folders in {folder} look like splits, not classes"
+    if split and all(map(_subfolders, classes)):
+        raise BadInput(f"{problem}; give the one that holds the classes, such as {split}.")
+    if _are_splits(classes):
+        raise BadInput(f"{problem}; sort their images into a folder for each class.")
     if len(classes) < (2 if key == "path" else 1):
         raise BadInput(
             f"data.{key}: {folder} needs a folder for each class, with its images inside."
@@ -155,9 +155,12 @@ def _split_in(path: str, key: str) -> Path:
 
 
 def _are_splits(folders: list[Path]) -> bool:
-    """One class may well be called "train", but not all."""
-    splits = {name for names in SPLITS.values() for name in names}
-    return all(splits & set(words_in(each.name)) for each in folders)
+    """Some are named for training and all others for evaluation. A class may be a "train" too."""
+    kinds = [
+        next((key for key in SPLITS if set(SPLITS[key]) & set(words_in(each.name))), None)
+        for each in folders
+    ]
+    return set(kinds) == set(SPLITS)
 
 
 def _files(folder: Path, ids: dict[str, int]) -> list[tuple[str, int]]:

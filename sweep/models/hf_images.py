@@ -20,7 +20,9 @@ def image_input(named: HfModel, config: Any, spec: TrialSpec) -> ImageInput:
             stored = reader.get_image_processor_dict(path.parent if path else named.name)[0]
     vision = getattr(config, "vision_config", config)
     size = getattr(vision, "image_size", usual.sides)
-    if not named.config.keys() & {"image_size", "vision_config"}:
+    # A transformer's positions are made for one size. Convolutions take any.
+    is_fixed = hasattr(vision, "image_size") and hasattr(vision, "num_attention_heads")
+    if not is_fixed and "image_size" not in named.config:
         size = _processed_size(stored) or size
     return ImageInput(
         channels=getattr(vision, "num_channels", usual.channels),
