@@ -237,12 +237,13 @@ def test_a_vision_tower_without_images_is_warned_of(measure, tmp_path):
     assert "vision part does no work" in record.warnings.get("idle_part", record.message)
 
 
-def test_a_decoder_with_an_audio_tower_counts_each_token_once(measure, tmp_path):
+@pytest.mark.parametrize("task", ["auto", "seq2seq-lm"])
+def test_a_decoder_with_an_audio_tower_counts_each_token_once(measure, tmp_path, task):
     audio = {"d_model": 16, "encoder_layers": 1, "encoder_attention_heads": 2}
     config = {"model_type": "qwen2_audio", "architectures": ["Qwen2AudioForConditionalGeneration"]}
     text = SMALL | {"model_type": "qwen2", "vocab_size": 99, "num_key_value_heads": 2}
     config |= {"text_config": text, "audio_config": audio, "audio_token_index": 200}
-    record = measure(*hf(tmp_path, config), "seq_len=8")
+    record = measure(*hf(tmp_path, config), "seq_len=8", f"model.task={task}")
     assert record.per_step("tokens") == 8 * 8, record.message
     assert "audio part does no work" in record.warnings["idle_part"]
 

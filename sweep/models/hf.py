@@ -126,7 +126,10 @@ def _prepare_config(config: Any, task: str, spec: TrialSpec, given: HfModel) -> 
 def _on_text(built: Built, data: TextData, base: Any) -> Built:
     workload, text, flops = built.workload, base.config.get_text_config(), None
     warnings = built.warnings | data.warnings
-    towers = [name.removesuffix("_config") for name in _TOWERS if getattr(base.config, name, None)]
+    parts = [name for name in _TOWERS if getattr(base.config, name, None)]
+    if not parts and "text_config" in base.config.sub_configs:
+        parts = [name for name in base.config.sub_configs if name != "text_config"]
+    towers = [name.removesuffix("_config") for name in parts]
     if towers:
         warnings["idle_part"] = (
             f"{built.class_name} gets only text here, so its {' and '.join(towers)} part does no "

@@ -31,38 +31,42 @@ _ENDINGS = {
 
 def find_task(model: HfModel, config: Any, as_format_1: bool) -> tuple[str, Any]:
     """The task, and the auto class that builds the model for it."""
-    ways = _ways(config, as_format_1)
+    given, ways = _true_task(model.task, config, as_format_1), _ways(config, as_format_1)
     possible = list(dict.fromkeys(task for task, _, _ in ways))
     if not possible:
         raise BadInput(
             f"The built-in loop has no task for a {config.model_type} model; {TUNE_THE_SCRIPT}"
         )
-    if model.task not in ("auto", *possible):
+    if given not in ("auto", *possible):
         raise BadInput(
             f"model.task={model.task} does not fit a {config.model_type} model; "
             f"use {' or '.join(possible)}."
         )
     architecture = config.architectures[0] if config.architectures else ""
-    exact = [way for way in ways if architecture in way[2] and model.task in ("auto", way[0])]
+    exact = [way for way in ways if architecture in way[2] and given in ("auto", way[0])]
     if exact:
         return exact[0][:2]
-    task = model.task if model.task != "auto" else _likeliest(possible, architecture, config)
+    task = given if given != "auto" else _likeliest(possible, architecture, config)
     chosen = [way for way in ways if way[0] == task]
-    if model.task == "auto" and not as_format_1:
+    if given == "auto" and not as_format_1:
         _refuse_another_class(architecture, task, config)
         if hasattr(config, "vision_config"):  # with its tower, although that gets no images
             chosen.reverse()
     return chosen[0][:2]
 
 
+def _true_task(task: str, config: Any, as_format_1: bool) -> str:
+    """transformers lists decoders with an audio tower among its sequence-to-sequence models."""
+    is_decoder = hasattr(config, "text_config") and not getattr(config, "is_encoder_decoder", False)
+    return "causal-lm" if task == "seq2seq-lm" and is_decoder and not as_format_1 else task
+
+
 def _ways(config: Any, as_format_1: bool) -> list[tuple[str, Any, list[str]]]:
     """Each task and auto class that takes this config, with the names of the classes it builds."""
     transformers = optional_import("transformers", "hf")
     remote, ways = getattr(config, "auto_map", None) or {}, []
-    # transformers lists decoders with an audio tower among its sequence-to-sequence models.
-    is_decoder = hasattr(config, "text_config") and not getattr(config, "is_encoder_decoder", False)
     for listed, names in _TASKS.items():
-        task = "causal-lm" if listed == "seq2seq-lm" and is_decoder and not as_format_1 else listed
+        task = _true_task(listed, config, as_format_1)
         for name in names:
             if as_format_1 and name.endswith(_ONLY_SINCE_FORMAT_2):
                 continue
