@@ -87,7 +87,7 @@ def _maths_sentences(best: Entry) -> list[str]:
 
 def _split_warning(best: Entry) -> list[str]:
     maths = (best.record.study and best.record.study.maths) or {}
-    if "split" not in maths:
+    if maths.get("split") is None:
         return []
     return [
         f"At another batch_size, a step's gradients differ by {maths['split']:.2%}. So the data "
@@ -234,4 +234,5 @@ def best_study(runs: list[Run]) -> list[str]:
     if not ((run := fastest_study(runs)) and (best := run.best)):
         return []
     rate = f"{number(best.rate.value)} {best.record.unit}/s"
-    return [f"The fastest study is {run.title}: {rate} with {settings_of(best)}."]
+    which = "" if all(each.best for each in runs if each.kind == "tune") else " with a winner"
+    return [f"The fastest study{which} is {run.title}: {rate} with {settings_of(best)}."]

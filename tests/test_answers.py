@@ -144,7 +144,7 @@ def test_bars_are_named_in_full(tmp_path):
 def test_the_only_study_with_a_winner_is_named(tmp_path):
     runs = [loaded(tmp_path / "won", study()), loaded(tmp_path / "stopped", study()[:3])]
     first, _, last = overview_page(runs).headline.sentences
-    assert first.startswith("The fastest study is won:")
+    assert first.startswith("The fastest study with a winner is won:")
     assert last == "stopped: Best so far, unconfirmed: batch_size=8 compile=blocks."
 
 

@@ -165,7 +165,7 @@ class StudyNote:
     real_command: str = ""
     projected_rate: float | None = None  # of a screening trial, at its real accumulation
     prefer_small_batch: bool = False  # the user left the global batch open
-    cut_short: bool = False  # a limit ended the search before this confirmation, or with this trial
+    cut_short: bool = False  # a limit ended the search; noted in confirmations, else the last trial
     larger_cap: dict[str, float] = field(default_factory=dict)  # size, bytes, gain and gain_high
     # How far the first loss, gradients and buffers are from the untouched model's, as shares.
     # `noise` is what rounding alone does to the gradients, and `split` what the winner's split of

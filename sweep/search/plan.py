@@ -230,7 +230,7 @@ class StudyPlan:
         )
 
     def _undone(self, key: str) -> list[str]:
-        """What `tune.start` turns on may be better off."""
+        """A switch that `tune.start` turns on is also tried at its default."""
         return [self._defaults[key]] if key in self._start else []
 
     def _candidates(self, setting: SpeedSetting, situation: Situation) -> list[str]:

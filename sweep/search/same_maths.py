@@ -86,8 +86,8 @@ class _Check:
             if found[1]:
                 return found
             # Each size draws other random numbers. Our own trials judge such a loss by its mean.
-            if spec.script or not self._is_random:
-                split = {"split": found[0]["gradients"]}
+            is_chance = self._is_random and not spec.script
+            split = {"split": None if is_chance else found[0]["gradients"]}
         if not has_changes:
             return split, True
         for same in dict.fromkeys([size, min(size, fitting), self._plan.leanest_size(None).size]):

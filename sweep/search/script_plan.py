@@ -189,7 +189,7 @@ class ScriptPlan(StudyPlan):
                     labels.append(setting.default_label)  # it may have memory to spare
                 labels = [label for label in labels if label != own or first != SCRIPT]
             if key in self._start:
-                labels.append(SCRIPT)  # what `tune.start` turns on may be better off
+                labels.append(SCRIPT)  # the script's own value may beat that of `tune.start`
             # To the cost model, `script` has the traits of what the script does by itself.
             meant = own if own and key not in script.fixed else setting.default_label
             choices[key] = {

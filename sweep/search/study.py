@@ -112,7 +112,8 @@ class _Study:
             self._screen()
         self._ledger.cut_short = bool(self._upcoming())
         if not self._leader():
-            self._ledger.revise(self._ledger.records[-1], {})
+            last = max(self._ledger.records, key=lambda record: (record.trial, record.attempt))
+            self._ledger.revise(last, {})
             return
         try:
             Confirmation(self._ledger, self._space, self._history, self._screened).run()
@@ -194,10 +195,10 @@ class _Study:
             if room <= 0 or (leader and ends is not None and time.monotonic() > ends):
                 limit = "tune.max_trials" if room <= 0 else "The time budget"
                 return run.progress.note(f"{limit} ends the search here.")
-            if room == 1 and leader and self._plan.tune.sampler == "model":
+            if room <= run.launcher.slots and leader and self._plan.tune.sampler == "model":
                 # Workers can halve a rate, so they must not win only because the trials ran out.
                 plain = with_the_starts_loader(self._space, leader)
-                points = points if plain in self._history else [plain]
+                points = points if plain in self._history else [plain, *points]
             trials = {point: self._screening_trial(point) for point in points[:room]}
             ends = ends if leader else self._ledger.deadline
             if self._is_to_compile(points[0]):

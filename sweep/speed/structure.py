@@ -76,7 +76,7 @@ def count_parameters(model: nn.Module) -> int:
 
 
 def find_head(model: nn.Module) -> nn.Module | None:
-    """The outermost named head, or else the only linear layer with an output for each token."""
+    """The first named head, or else the only linear layer with an output for each token."""
     for module in model.modules():
         if (head := named_head(module)) is not None:
             return head
