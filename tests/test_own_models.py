@@ -206,7 +206,7 @@ def test_whisper_is_built_with_its_encoder_and_all_of_it_trains(build, tmp_path)
     training = build(*hf(tmp_path, WHISPER))
     model, batch = training.caller.model, next(training.feed.steps()).batch.data
     assert type(model).__name__ == "WhisperForConditionalGeneration"
-    assert training.facts.layer_stacks == 2
+    assert training.facts.is_encoder_decoder
     assert (batch["input_features"].shape, batch["labels"].shape) == ((8, 80, 40), (8, 9))
     training.built.workload.loss(model, batch).backward()
     assert all(each.grad is not None for each in model.parameters() if each.requires_grad)
@@ -235,6 +235,7 @@ def test_a_vision_tower_without_images_is_warned_of(measure, tmp_path):
     config |= {"text_config": text, "vision_config": vision, "image_token_index": 200}
     record = measure(*hf(tmp_path, config), "seq_len=8")
     assert "vision part does no work" in record.warnings.get("idle_part", record.message)
+    assert not record.facts.is_encoder_decoder
 
 
 @pytest.mark.parametrize("task", ["auto", "seq2seq-lm"])

@@ -162,8 +162,8 @@ def test_an_image_model_is_compiled_at_one_size_and_keeps_no_useless_switch(seed
     assert min(point.size for point in fitting) > landscape.space.start.size
 
 
-@pytest.mark.parametrize(("stacks", "scope"), [(1, "blocks"), (2, "model")])
-def test_an_encoder_decoder_is_also_compiled_whole(stacks, scope):
+@pytest.mark.parametrize(("has_both", "scope"), [(False, "blocks"), (True, "model")])
+def test_an_encoder_decoder_is_also_compiled_whole(has_both, scope):
     def seen(point):
         values = dict(point.variant)
         each = {"false": 7.4, "true": 4.6, "reduce-overhead": 4.6}.get(values["compile"], 4.8)
@@ -173,7 +173,9 @@ def test_an_encoder_decoder_is_also_compiled_whole(stacks, scope):
         return Seen(status="ok", rate=point.size / (each * point.size + 4), **figures)
 
     fixed = ("channels_last=false", "cudnn_benchmark=false", "activation_checkpointing=false")
-    landscape = image_model(seen, *fixed, has_layers=True, has_head=True, layer_stacks=stacks)
+    landscape = image_model(
+        seen, *fixed, has_layers=True, has_head=True, is_encoder_decoder=has_both
+    )
     assert landscape.space.compile_scope(search(landscape, 0)[0].variant) == scope
 
 

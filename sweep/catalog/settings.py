@@ -51,11 +51,11 @@ def _compile_traits(value: Compile, others: Mapping[str, Any]) -> dict[str, floa
 
 
 def _compile_priors(situation: Situation) -> dict[str, Effect]:
-    """One stack of layers and a large head leave little work between the layers.
+    """A language model works in its layers and its head. Others do much between their layers.
 
-    Other models have more there. In an encoder-decoder, many layers read the encoder's output.
+    So does an encoder-decoder, where many layers read the encoder's output.
     """
-    if situation.has_large_head and situation.facts.layer_stacks <= 1:
+    if situation.has_large_head and not situation.facts.is_encoder_decoder:
         return {}
     return {"whole": Effect((-0.04, 0.06), (-0.15, 0.25), (0, 0.15))}
 

@@ -105,7 +105,7 @@ class Facts:
     varied_shapes: bool = False
     has_layers: bool = False
     layers_differ: bool = False  # too few of them are alike to share compiled graphs
-    layer_stacks: int = 0  # the lists that hold them: two in an encoder-decoder
+    is_encoder_decoder: bool = False
     has_head: bool = False
     small_head: bool = False  # its logits are a negligible part of the work and the memory
     has_attention: bool = False
@@ -169,7 +169,7 @@ class StudyNote:
     larger_cap: dict[str, float] = field(default_factory=dict)  # size, bytes, gain and gain_high
     # How far the first loss, gradients and buffers are from the untouched model's, as shares.
     # `noise` is what rounding alone does to the gradients, and `split` what the winner's split of
-    # the batch does. None: not checked.
+    # the batch does, unless the loss is random. None: not checked.
     maths: dict[str, float | None] | None = None
     # After nothing has fitted, an attempt with these overrides is no point of the search.
     way_out: WayOut | None = None

@@ -46,7 +46,9 @@ def facts_of(model: nn.Module, layers: Sequence[nn.Module], head: nn.Module | No
         trainable_parameters=sum(p.numel() for p in model.parameters() if p.requires_grad),
         has_layers=bool(layers),
         layers_differ=graphs > 1 and len(layers) <= _LAYERS_FOR_A_GRAPH * graphs,
-        layer_stacks=len({lists.get(each) for each in layers}),
+        is_encoder_decoder=any(
+            {"encoder", "decoder"} <= dict(each.named_children()).keys() for each in model.modules()
+        ),
         has_head=type(head) is nn.Linear,
         small_head=isinstance(head, nn.Linear)
         and head.out_features < _MANY_CLASSES

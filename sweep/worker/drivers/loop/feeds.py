@@ -196,7 +196,7 @@ class _Repeated(IterableDataset[Any]):
         while count >= self._least:
             count = 0
             for example in self._dataset:
-                count += 1
+                count += 1  # noqa: SIM113
                 yield example
 
 
