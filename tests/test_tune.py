@@ -140,13 +140,13 @@ def test_given_settings_stay_and_the_maths_changes_only_on_request(tune):
     assert set(table.optimizer) == {"adamw", "sgd"}
 
 
-@pytest.mark.slow
 def test_a_switch_that_the_start_has_on_is_also_tried_off(tune):
     start = ("batch_size=2", "accumulation=1", "tune.start.activation_checkpointing=true")
-    table = rows(tune(*workload("unnamed_parts"), *start, "fused_loss=false", "tune.repeats=1"))
-    assert "false" in set(table.activation_checkpointing)
+    folder = tune(*workload("unnamed_parts"), *start, "fused_loss=false", "tune.repeats=1")
+    assert False in {record["config"]["activation_checkpointing"] for record in records(folder)}
 
 
+@pytest.mark.slow
 def test_an_open_global_batch_is_kept_small(tune):
     paced = workload("paced", overhead=0.1, each=0.0001)
     best = best_of(tune(*paced, "tune.max_batch_size=16", "tune.max_accumulation=16"))
