@@ -25,6 +25,10 @@ def contributions(run: Run) -> list[str]:
     # A study that an earlier release began has points without the later settings.
     defaults = {key: setting.default_label for key, setting in EVERY_SETTING.items()}
     began = defaults | start.record.study.point
+    changed = [key for key in won if won[key] != began[key]]
+    accumulation = _accumulation(best.record, start.record)
+    if len(changed) == 1 and not accumulation and (gain := gain_over_start(run)):
+        return [f"{changed[0]}={won[changed[0]]}: {gain.value:.2f}x"]
     measured: dict[tuple[str, ...], BySize] = defaultdict(dict)
     for entry in run.entries:
         record = entry.record
@@ -55,10 +59,6 @@ def contributions(run: Run) -> list[str]:
     # The evidence comes from the settings that are nearest to the winner's.
     variants = [dict(zip(keys, values, strict=True)) for values in measured]
     variants.sort(key=lambda settings: len(departures(settings)))
-    changed = [key for key in won if won[key] != began[key]]
-    accumulation = _accumulation(best.record, start.record)
-    if len(changed) == 1 and not accumulation and (gain := gain_over_start(run)):
-        return [f"{changed[0]}={won[changed[0]]}: {gain.value:.2f}x"]
     found = []
     for key in changed:
         for settings in variants:

@@ -183,8 +183,11 @@ class Plotter:
         def x_of(entry: Entry) -> float:
             return places[_value(entry, self.x_key)]
 
-        self._draw_lines(axes, lambda entry: (x_of(entry), height(entry)), self._x_is_number)
-        self._draw_confirmed(axes, lambda entry: (x_of(entry), height(entry)))
+        def point(entry: Entry) -> tuple[float, float]:
+            return x_of(entry), height(entry)
+
+        self._draw_lines(axes, point, self._x_is_number)
+        self._draw_confirmed(axes, point)
         if memory:
             self._draw_cap(axes.axhline)
         low, high = min(places.values()), max(places.values())

@@ -141,7 +141,7 @@ def _split_in(path: str, key: str) -> Path:
     inside = {each.name.lower(): each for each in _subfolders(folder) if _subfolders(each)}
     folder = next((inside[name] for name in SPLITS[key] if name in inside), folder)
     classes = _subfolders(folder)
-    split = next((each for each in classes if set(words_in(each.name)) & set(SPLITS[key])), None)
+    split = next((each for each in classes if _is_named_for(each, key)), None)
     problem = f"data.{key}: the folders in {folder} look like splits, not classes"
     if split and all(map(_subfolders, classes)):
         raise BadInput(f"{problem}; give the one that holds the classes, such as {split}.")
@@ -156,11 +156,12 @@ def _split_in(path: str, key: str) -> Path:
 
 def _are_splits(folders: list[Path]) -> bool:
     """Some are named for training and all others for evaluation. A class may be a "train" too."""
-    kinds = [
-        next((key for key in SPLITS if set(SPLITS[key]) & set(words_in(each.name))), None)
-        for each in folders
-    ]
-    return set(kinds) == set(SPLITS)
+    kinds = {next((key for key in SPLITS if _is_named_for(each, key)), None) for each in folders}
+    return kinds == set(SPLITS)
+
+
+def _is_named_for(folder: Path, key: str) -> bool:
+    return bool(set(words_in(folder.name)) & set(SPLITS[key]))
 
 
 def _files(folder: Path, ids: dict[str, int]) -> list[tuple[str, int]]:

@@ -213,7 +213,8 @@ class StudyPlan:
         choices = {}
         for key, first in start.variant:
             labels = [each.label for each in self._lists.get(key, ())]
-            labels = labels or [*self._candidates(SETTINGS[key], situation), *self._undone(key)]
+            # The default is a choice too, since `tune.start` may begin elsewhere.
+            labels = labels or [*self._candidates(SETTINGS[key], situation), self._defaults[key]]
             choices[key] = {label: self._value(key, label) for label in [first, *labels]}
         return Space(
             sizes=self._batches.sizes,
@@ -228,10 +229,6 @@ class StudyPlan:
             listed=tuple(key for key in choices if key in self._lists),
             allows=self.allows,
         )
-
-    def _undone(self, key: str) -> list[str]:
-        """A switch that `tune.start` turns on is also tried at its default."""
-        return [self._defaults[key]] if key in self._start else []
 
     def _candidates(self, setting: SpeedSetting, situation: Situation) -> list[str]:
         """The labels that are searched unasked."""

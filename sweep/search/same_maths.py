@@ -67,7 +67,6 @@ class _Check:
         # Both sizes divide this, and both accumulate.
         self._samples = 2 * math.lcm(self._point.size, self._fitting_size)
         self._answers: dict[tuple[object, ...], Fields] = {}
-        self._is_random = False  # whether a step draws random numbers, even without dropout
 
     def run(self) -> tuple[Maths, bool]:
         """The differences, and whether they are rounding. There are none if nothing was changed.
@@ -86,7 +85,7 @@ class _Check:
             if found[1]:
                 return found
             # Each size draws other random numbers. Our own trials judge such a loss by its mean.
-            is_chance = self._is_random and not spec.script
+            is_chance = not spec.script and _is_random(self._untouched(fitting))
             split = {"split": None if is_chance else found[0]["gradients"]}
         if not has_changes:
             return split, True
@@ -110,22 +109,23 @@ class _Check:
 
     def _compare(self, plain_size: int, size: int) -> tuple[Maths, bool] | None:
         """None if the untouched model does not fit."""
-        plain, changed = self._trials(plain_size)[0], self._trials(size)[1]
-        untouched = self._ask(plain, "untouched")
+        untouched, changed = self._untouched(plain_size), self._trials(size)[1]
         if untouched["status"] == "oom":
             return None
-        self._is_random = untouched.get("draws_random_numbers", False)
-        ours = self._ask(changed, "with the changes", draws_random_numbers=self._is_random)
+        ours = self._ask(changed, "with the changes", draws_random_numbers=_is_random(untouched))
         if failed := next((each for each in (untouched, ours) if each["status"] != "ok"), None):
             raise _Unchecked(failed["message"])
         found = differences(ours, untouched)
         worst, allowed = max(found.values()), tolerance(untouched)
         if worst > allowed:
-            noisy = self._ask(plain, "for rounding alone", kind="noise")
+            noisy = self._ask(self._trials(plain_size)[0], "for rounding alone", kind="noise")
             if noisy["status"] == "ok":
                 found["noise"] = differences(noisy, untouched)["gradients"]
                 allowed = tolerance(untouched, found["noise"])
         return dict(found), worst <= allowed
+
+    def _untouched(self, size: int) -> Fields:
+        return self._ask(self._trials(size)[0], "untouched")
 
     def _trials(self, size: int) -> tuple[Trial, Trial]:
         return self._plan.to_compare(self._point.but(size), math.lcm(size, self._samples))
@@ -136,6 +136,11 @@ class _Check:
             label = f"Checking the maths, {what}"
             self._answers[key] = self._run.ask(trial, label, kind=kind, **parts)
         return self._answers[key]
+
+
+def _is_random(answer: Fields) -> bool:
+    """Whether its step drew random numbers, even without dropout."""
+    return bool(answer.get("draws_random_numbers"))
 
 
 def _size_that_runs_untouched(ledger: Ledger) -> int:

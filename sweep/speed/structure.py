@@ -38,9 +38,7 @@ def listed(layers: Iterable[nn.Module]) -> list[nn.Module]:
 def facts_of(model: nn.Module, layers: Sequence[nn.Module], head: nn.Module | None) -> Facts:
     """What the model is made of."""
     parameters = count_parameters(model)
-    lists = {module: name.rpartition(".")[0] for name, module in model.named_modules()}
-    # Like layers of two lists seldom get inputs of one shape: in a UNet, each has a resolution.
-    graphs = len({(lists.get(each), type(each), _shapes(each)) for each in layers})
+    graphs = _count_graphs(model, layers)
     return Facts(
         parameters=parameters,
         trainable_parameters=sum(p.numel() for p in model.parameters() if p.requires_grad),
@@ -57,8 +55,11 @@ def facts_of(model: nn.Module, layers: Sequence[nn.Module], head: nn.Module | No
     )
 
 
-def _shapes(layer: nn.Module) -> tuple[tuple[int, ...], ...]:
-    return tuple(parameter.shape for parameter in layer.parameters())
+def _count_graphs(model: nn.Module, layers: Sequence[nn.Module]) -> int:
+    """Like layers of two lists seldom get inputs of one shape: in a UNet, each has a resolution."""
+    lists = {module: name.rpartition(".")[0] for name, module in model.named_modules()}
+    shapes = {each: tuple(p.shape for p in each.parameters()) for each in layers}
+    return len({(lists.get(each), type(each), shapes[each]) for each in layers})
 
 
 def _module_kinds(model: nn.Module) -> tuple[str, ...]:
