@@ -101,12 +101,51 @@ def synthetic(seed):
             truth[Point(size, variant)] = seen
     start = Point(max(s for s in sizes if s <= 8), tuple((k, v[0]) for k, v in CHOICES.items()))
     # The whole model may well compile better than its blocks here, so it is no language model.
-    facts = Facts(parameters=1, trainable_parameters=1)
-    kind = Situation(facts=facts, on_gpu=True, packs=False, distributed=False, sharded=False)
-    space = Space(
-        sizes=sizes, choices=typed(CHOICES), start=start, priors=priors_in(kind), **ON_GPU
-    )
+    space = Space(sizes=sizes, choices=typed(CHOICES), start=start, priors=any_model(), **ON_GPU)
     return Landscape(space, truth, rng.choice([0.002, 0.005, 0.01]))
+
+
+def any_model():
+    facts = Facts(parameters=1, trainable_parameters=1)
+    return priors_in(
+        Situation(facts=facts, on_gpu=True, packs=False, distributed=False, sharded=False)
+    )
+
+
+def with_a_loader(seed, on_gpu):
+    """Loading a sample takes from a twentieth of its training to 20 times as long.
+
+    Workers cost time too. A GPU overlaps that with its own work, unless each step waits for it.
+    """
+    rng = random.Random(seed)
+    uniform, sizes = rng.uniform, rng.choice([(32,), (8, 16, 32, 64, 128)])
+    counts = rng.choice([(0,), (0, 1, 2), (0, 1, 2, 4, 8, 12, 16)])
+    gains = {"compile": uniform(0.65, 1.05), "channels_last": uniform(0.65, 1.05)}
+    choices = typed(dict.fromkeys(gains, ("false", "true")))
+    choices["data.workers"] = {str(count): count for count in counts}
+    load, handover = math.exp(uniform(-3, 3)), math.exp(uniform(-2, 3))
+    overhead, host, crowding = uniform(1, 10), uniform(2, 20) * on_gpu, uniform(1, 1.4)
+    overlaps, truth = on_gpu and rng.random() < 0.5, {}
+    for size, *labels in itertools.product(sizes, *choices.values()):
+        values = dict(zip(choices, labels, strict=True))
+        workers = int(values["data.workers"])
+        device = overhead + size * math.prod(gains[key] for key in gains if values[key] == "true")
+        busy = max(device, host) * (crowding if workers and not on_gpu else 1)
+        inline = handover if workers else size * load
+        step = max(busy, host + inline) if overlaps else busy + inline
+        step = max(step, size * load / workers**0.9 if workers else 0)
+        truth[Point(size, tuple(values.items()))] = Seen(
+            status="ok", rate=size / step, data_share=1 - busy / step, host_share=host / busy
+        )
+    space = Space(
+        sizes=sizes,
+        choices=choices,
+        start=next(iter(truth)),
+        on_gpu=on_gpu,
+        priors=any_model(),
+        light_samples=True,
+    )
+    return Landscape(space, truth, 0.01)
 
 
 def recorded(job):

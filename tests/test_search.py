@@ -14,7 +14,7 @@ from sweep.records.verdict import Standing
 from sweep.search.confirm import may_beat
 from sweep.search.cost_model import CostModel
 from sweep.search.space import Point, Seen, Space, leader_of
-from tests.landscapes import Landscape, recorded, search, synthetic, tpe
+from tests.landscapes import Landscape, recorded, search, synthetic, tpe, with_a_loader
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 
@@ -93,6 +93,35 @@ def test_workers_that_came_with_a_larger_batch_do_not_get_its_credit():
         for (size, count), rate in rates.items()
     }
     assert search(Landscape(space, truth, 0.0), 0)[0] == start.but(64)
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_a_step_that_waits_for_data_still_gets_the_models_settings(on_gpu):
+    landscapes = [with_a_loader(seed, on_gpu) for seed in range(40)]
+    shares = [share_of_best(each, search(each, 0)[0]) for each in landscapes]
+    assert sum(share >= 0.98 for share in shares) >= 34  # see docs/benchmarks.md
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_a_switch_is_not_blamed_for_workers_that_backfire(on_gpu):
+    choices = {"data.workers": {"0": 0, "2": 2}, "channels_last": {"false": False, "true": True}}
+    truth = {}
+    for workers, switch in itertools.product(*choices.values()):
+        work = 5 / (1.3 if switch == "true" else 1) * (1.3 if workers == "2" else 1)
+        step = work + (10 if workers == "2" else 1)
+        point = Point(8, (("data.workers", workers), ("channels_last", switch)))
+        truth[point] = Seen(status="ok", rate=8 / step, data_share=1 - work / step)
+    start = next(iter(truth))
+    space = Space(sizes=(8,), choices=choices, start=start, on_gpu=on_gpu)
+    assert search(Landscape(space, truth, 0.0), 0)[0] == start.but(channels_last="true")
+
+
+@pytest.mark.parametrize("script", [(), ("python", "examples/train.py")])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_workers_that_the_user_holds_still_load_beside_the_step(script, workers):
+    request = Request([f"data.workers={workers}"], script_command=script)
+    space = plan_for(request, request.first, []).space(None, on_gpu=False)
+    assert space.has_workers(space.start.variant) == bool(workers)
 
 
 def test_whole_models_compile_after_blocks_have_been_tried():

@@ -254,8 +254,9 @@ def _of_the_loader(mean: float, spread: float) -> Effect:
 
 def _worker_traits(count: int, others: Mapping[str, Any]) -> dict[str, float]:
     """Workers divide the loader's time, until they run out of cores."""
-    doublings = math.log2(count) + 0.5 if count else 0
-    return {"worker doublings": doublings, "many workers": max(0, doublings - 2.5) ** 2}
+    doublings = math.log2(count) if count else 0
+    many = max(0, doublings - 2) ** 2
+    return {"workers": count > 0, "worker doublings": doublings, "many workers": many}
 
 
 # These are parts of a group. The search learns of the loader only once a step has waited for it.
@@ -269,6 +270,8 @@ LOADER_WORKERS = SpeedSetting(
     is_free=True,
     traits=_worker_traits,
     priors={
+        # Batches must travel between processes, and workers take cores from the model.
+        "workers": _of_the_loader(0.1, 0.5)._replace(host=(0.03, 0.01), cpu=(0.15, 0.05)),
         "worker doublings": _of_the_loader(-0.62, 0.08),
         "many workers": _of_the_loader(0.03, 0.05),
     },

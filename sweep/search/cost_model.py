@@ -1,8 +1,9 @@
 """The cost model: what the trials so far say about other points.
 
-A micro-batch takes the longest of the host's, the device's and the loader's time. Memory is a fixed
-part plus activations in proportion to the size. Each is a product of one factor for each trait and
-a curve over the size. Predictions only order the candidates; a point is certified by measuring it.
+A micro-batch takes the longest of the host's, the device's and the loader's time. Without workers,
+the loader's time is added instead. Memory is a fixed part plus activations in proportion to the
+size. Each is a product of one factor for each trait and a curve over the size. Predictions only
+order the candidates; a point is certified by measuring it.
 """
 
 import functools
@@ -127,15 +128,14 @@ class CostModel:
     @functools.cached_property
     def _loader(self) -> Belief | None:
         """Seconds for a sample. A step that did not wait only shows that loading takes less."""
-        seen = [
-            Evidence(
-                self.points.row(point),
-                -math.log(trial.rate),
-                _LOADER_NOISE,
-                0 if trial.data_share > DATA_BOUND else -1,
-            )
-            for point, trial in sorted(self._good.items(), key=lambda item: -item[1].data_share)
-        ]
+        seen = []
+        for point, trial in sorted(self._good.items(), key=lambda item: -item[1].data_share):
+            waited, doubt, side = DATA_BOUND, _LOADER_NOISE, -1
+            if trial.data_share > DATA_BOUND:
+                # A short wait may be only the handing over of batches, so it says less.
+                waited, doubt, side = trial.data_share, doubt / math.sqrt(trial.data_share), 0
+            seconds = (1 if self._space.has_workers(point.variant) else waited) / trial.rate
+            seen.append(Evidence(self.points.row(point), math.log(seconds), doubt, side))
         return None if seen[0].side else self._belief("loader", [(self._octaves, (0, 0.02))], seen)
 
     @functools.cached_property
@@ -177,7 +177,9 @@ class CostModel:
             log_sizes = np.log(self.points.sizes, dtype=np.float32)[:, None]
             seconds = np.maximum(seconds, values(self._host) - log_sizes)
         if self._loader is not None:
-            seconds = np.maximum(seconds, values(self._loader))
+            both = seconds, values(self._loader)
+            overlaps = self.points.by_variant(self._space.has_workers)[:, None]
+            seconds = np.where(overlaps, np.maximum(*both), np.logaddexp(*both))
         return -seconds
 
     def _peaks(self, values: Callable[[Belief], np.ndarray]) -> np.ndarray:

@@ -222,6 +222,7 @@ class StudyPlan:
             start=start.but(_at_most(self._batches.sizes, start.size)),
             on_gpu=on_gpu,
             always_compiles=None if "compile" in choices else spec.compile.scope,
+            always_has_workers="data.workers" not in choices and spec.data.workers > 0,
             compiles_side_by_side=on_gpu and spec.parallel.world_size == 1,
             explains=self.tune.explain,
             priors=priors_in(situation),

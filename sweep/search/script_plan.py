@@ -202,6 +202,7 @@ class ScriptPlan(StudyPlan):
             start=self.start_point,
             on_gpu=on_gpu,
             always_compiles=None if "compile" in choices else self.start.spec.compile.scope,
+            always_has_workers="data.workers" not in choices and self.start.spec.data.workers > 0,
             explains=self.tune.explain,
             priors=priors_in(situation),
             light_samples=not situation.has_large_head,

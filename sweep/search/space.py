@@ -48,6 +48,7 @@ class Space:
     start: Point
     on_gpu: bool
     always_compiles: str | None = None  # the scope, if the user has fixed a compile mode
+    always_has_workers: bool = False  # the user has fixed a count above 0
     compiles_side_by_side: bool = False
     explains: bool = False  # measure what each change gave
     priors: dict[str, Effect] = field(default_factory=dict)  # those that differ for this model
@@ -83,6 +84,9 @@ class Space:
     def compile_scope(self, variant: Variant) -> str | None:
         scopes = (self.declaration(k).compile_scope(self.choices[k][label]) for k, label in variant)
         return next(filter(None, scopes), self.always_compiles)
+
+    def has_workers(self, variant: Variant) -> bool:
+        return self.always_has_workers or "workers" in self.traits(variant)
 
     def graph(self, point: Point) -> Point:
         """Points for which this is equal share one compilation."""
