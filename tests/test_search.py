@@ -103,11 +103,12 @@ def test_a_step_that_waits_for_data_still_gets_the_models_settings(on_gpu):
 
 
 @pytest.mark.parametrize("on_gpu", [False, True])
-def test_a_switch_is_not_blamed_for_workers_that_backfire(on_gpu):
+@pytest.mark.parametrize("crowding", [1.3, 2])
+def test_a_switch_is_not_blamed_for_workers_that_backfire(on_gpu, crowding):
     choices = {"data.workers": {"0": 0, "2": 2}, "channels_last": {"false": False, "true": True}}
     truth = {}
     for workers, switch in itertools.product(*choices.values()):
-        work = 5 / (1.3 if switch == "true" else 1) * (1.3 if workers == "2" else 1)
+        work = 5 / (1.3 if switch == "true" else 1) * (crowding if workers == "2" else 1)
         step = work + (10 if workers == "2" else 1)
         point = Point(8, (("data.workers", workers), ("channels_last", switch)))
         truth[point] = Seen(status="ok", rate=8 / step, data_share=1 - work / step)

@@ -49,6 +49,7 @@ def propose(space: Space, history: History, compiled: Collection[Point] = ()) ->
     model, draws = _climb(space, history)
     return (
         _by_expected_gain(space, history, model, draws, compiled)
+        or allowed(_tried_only_with_workers(space, history, leader))
         or allowed(_listed_and_untried(space, history, leader))
         or allowed(_just_below(space, history, leader))
         or allowed(_simpler(space, history, leader))
@@ -172,6 +173,16 @@ def _simpler(space: Space, history: History, leader: Point) -> Iterator[Point]:
 def with_the_starts_loader(space: Space, point: Point) -> Point:
     loader = {setting.key for setting in LOADER_SETTINGS}
     return point.but(None, **{key: label for key, label in space.start.variant if key in loader})
+
+
+def _tried_only_with_workers(space: Space, history: History, leader: Point) -> Iterator[Point]:
+    """Workers that backfire slow the rest of a step too, and another change gets the blame."""
+    if space.has_workers(leader.variant):
+        return
+    tried = {pair for p in history if not space.has_workers(p.variant) for pair in p.variant}
+    for point, seen in history.items():
+        if seen.ok and (untried := set(with_the_starts_loader(space, point).variant) - tried):
+            yield leader.but(None, **dict(untried))
 
 
 def _listed_and_untried(space: Space, history: History, best: Point) -> Iterator[Point]:
