@@ -13,8 +13,9 @@ from sweep.records.record import Facts
 from sweep.records.verdict import Standing
 from sweep.search.confirm import may_beat
 from sweep.search.cost_model import CostModel
+from sweep.search.proposals import propose
 from sweep.search.space import Point, Seen, Space, leader_of
-from tests.landscapes import Landscape, recorded, search, synthetic, tpe, with_a_loader
+from tests.landscapes import Landscape, recorded, search, synthetic, tpe, typed, with_a_loader
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 
@@ -115,6 +116,18 @@ def test_a_switch_is_not_blamed_for_workers_that_backfire(on_gpu, crowding):
     start = next(iter(truth))
     space = Space(sizes=(8,), choices=choices, start=start, on_gpu=on_gpu)
     assert search(Landscape(space, truth, 0.0), 0)[0] == start.but(channels_last="true")
+
+
+def test_a_switch_that_came_with_a_larger_batch_is_tried_without():
+    """These rates are from a small network on a noisy CPU, where the switch cost a fifth."""
+    start = Point(8, (("channels_last", "false"),))
+    choices = typed({"channels_last": ("false", "true")})
+    space = Space(sizes=(8, 16, 32, 64, 128), choices=choices, start=start, on_gpu=False)
+    history = {
+        start.but(size, channels_last=label): Seen(status="ok", rate=rate)
+        for size, label, rate in ((8, "false", 2872), (64, "true", 8861), (128, "true", 9024))
+    }
+    assert start.but(128) in propose(space, history)
 
 
 @pytest.mark.parametrize("script", [(), ("python", "examples/train.py")])

@@ -152,7 +152,8 @@ def _simpler(space: Space, history: History, leader: Point) -> Iterator[Point]:
     """The leader without a change that may gain nothing.
 
     A key without priors may have got the credit for another that changed in the same trial. So may
-    the loader's workers, whose own cost the model does not know.
+    the loader's workers, whose own cost the model hardly knows. Where the leader is not compiled,
+    a trial is so cheap that the model is asked only whether it would fit.
     """
     undone = {
         key: leader.but(None, **{key: label})
@@ -165,7 +166,8 @@ def _simpler(space: Space, history: History, leader: Point) -> Iterator[Point]:
         losses = draws[model.points.row(leader)] - draws[model.points.row(point)]
         compiles = space.compile_scope(point.variant) and space.declaration(key).changes_graph
         chance = _LIKELY_USELESS if compiles else _MAYBE_USELESS
-        if (losses < TIE).mean() >= chance or not space.declaration(key).priors:
+        is_cheap = not space.compile_scope(leader.variant) and np.isfinite(np.median(losses))
+        if is_cheap or (losses < TIE).mean() >= chance or not space.declaration(key).priors:
             yield point
     yield with_the_starts_loader(space, leader)
 
