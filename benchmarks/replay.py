@@ -6,6 +6,7 @@ python benchmarks/replay.py
 import statistics
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -14,7 +15,7 @@ import optuna
 from harness import print_row
 
 from sweep.search.space import Point
-from tests.landscapes import Landscape, recorded, search, synthetic, tpe
+from tests.landscapes import Landscape, recorded, search, synthetic, tpe, with_a_loader
 
 _REPLAYS, _MOST_TRIALS = 40, 60
 
@@ -44,20 +45,25 @@ def replay(job: str) -> None:
     )
 
 
+def made_up(name: str, landscape_of: Callable[[int], Landscape]) -> None:
+    losses, trials = [], []
+    for seed in range(200):
+        winner, screened = search(landscape := landscape_of(seed), seed)
+        losses.append(loss(landscape, winner))
+        trials.append(len(screened))
+    misses = [f"{each:.0%}" for each in sorted(losses) if each > 0.02]
+    print_row(name, len(losses) - len(misses), f"{statistics.mean(trials):.1f}", " ".join(misses))
+
+
 def main() -> None:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     print_row("Grid", "Replays within 2%", "Trials in a whole search", "Needed", "Needed by TPE")
     for job in "ABC":
         replay(job)
-    losses, trials = [], []
-    for seed in range(200):
-        winner, screened = search(landscape := synthetic(seed), seed)
-        losses.append(loss(landscape, winner))
-        trials.append(len(screened))
-    misses = sorted(each for each in losses if each > 0.02)
-    print(f"Made-up spaces: {len(losses) - len(misses)} of {len(losses)} within 2%,", end=" ")
-    print(f"after {statistics.mean(trials):.1f} trials on average.")
-    print("The others lost", ", ".join(f"{each:.0%}" for each in misses))
+    print_row("Made-up spaces", "Within 2%, of 200", "Trials on average", "The others lost")
+    made_up("Cliffs and failures", synthetic)
+    made_up("A loader, on a GPU", partial(with_a_loader, on_gpu=True))
+    made_up("A loader, on a CPU", partial(with_a_loader, on_gpu=False))
 
 
 if __name__ == "__main__":

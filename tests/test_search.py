@@ -35,7 +35,7 @@ def test_the_search_lands_near_the_best_in_half_of_tpes_trials():
         ours.append(share_of_best(landscape, winner) >= 0.98)
         if seed < 20:
             theirs.append(share_of_best(landscape, tpe(landscape, seed, 2 * len(screened))) >= 0.98)
-    assert sum(ours) >= 52  # of 200, 93% do; see docs/benchmarks.md
+    assert sum(ours) >= 52  # of 200, 92% do; see docs/benchmarks.md
     assert sum(theirs) < sum(ours[:20])  # even with twice the trials
 
 
