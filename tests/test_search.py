@@ -118,6 +118,16 @@ def test_a_switch_is_not_blamed_for_workers_that_backfire(on_gpu, crowding):
     assert search(Landscape(space, truth, 0.0), 0)[0] == start.but(channels_last="true")
 
 
+def test_a_switch_is_also_retried_where_the_start_has_the_workers():
+    choices = {"data.workers": {"2": 2, "0": 0}, "channels_last": {"false": False, "true": True}}
+    start = Point(8, (("data.workers", "2"), ("channels_last", "false")))
+    plain = start.but(None, **{"data.workers": "0"})
+    rates = {start: 3, start.but(channels_last="true"): 2, plain: 10}
+    history = {point: Seen(status="ok", rate=rate) for point, rate in rates.items()}
+    space = Space(sizes=(8,), choices=choices, start=start, on_gpu=False)
+    assert propose(space, history) == [plain.but(channels_last="true")]
+
+
 def test_a_switch_that_came_with_a_larger_batch_is_tried_without():
     """These rates are from a small network on a noisy CPU, where the switch cost a fifth."""
     start = Point(8, (("channels_last", "false"),))

@@ -14,6 +14,7 @@ from sweep.search.cost_model import CostModel
 from sweep.search.space import History, Point, Space, Variant, leader_of, next_above
 
 _DRAWS = 256
+_LOADER_KEYS = {setting.key for setting in LOADER_SETTINGS}
 # A candidate must promise this gain in throughput for each second that it costs. One that promises
 # `TIE` is tried whatever it costs, since that repays minutes within a day of training.
 _GAIN_FOR_A_SECOND = 0.0003
@@ -173,8 +174,7 @@ def _simpler(space: Space, history: History, leader: Point) -> Iterator[Point]:
 
 
 def with_the_starts_loader(space: Space, point: Point) -> Point:
-    loader = {setting.key for setting in LOADER_SETTINGS}
-    return point.but(None, **{key: label for key, label in space.start.variant if key in loader})
+    return point.but(None, **{k: label for k, label in space.start.variant if k in _LOADER_KEYS})
 
 
 def _tried_only_with_workers(space: Space, history: History, leader: Point) -> Iterator[Point]:
@@ -183,8 +183,9 @@ def _tried_only_with_workers(space: Space, history: History, leader: Point) -> I
         return
     tried = {pair for p in history if not space.has_workers(p.variant) for pair in p.variant}
     for point, seen in history.items():
-        if seen.ok and (untried := set(with_the_starts_loader(space, point).variant) - tried):
-            yield leader.but(None, **dict(untried))
+        untried = {k: label for k, label in set(point.variant) - tried if k not in _LOADER_KEYS}
+        if seen.ok and untried:
+            yield leader.but(None, **untried)
 
 
 def _listed_and_untried(space: Space, history: History, best: Point) -> Iterator[Point]:
