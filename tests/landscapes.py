@@ -101,11 +101,13 @@ def synthetic(seed):
             truth[Point(size, variant)] = seen
     start = Point(max(s for s in sizes if s <= 8), tuple((k, v[0]) for k, v in CHOICES.items()))
     # The whole model may well compile better than its blocks here, so it is no language model.
-    space = Space(sizes=sizes, choices=typed(CHOICES), start=start, priors=any_model(), **ON_GPU)
+    space = Space(
+        sizes=sizes, choices=typed(CHOICES), start=start, priors=priors_without_a_head(), **ON_GPU
+    )
     return Landscape(space, truth, rng.choice([0.002, 0.005, 0.01]))
 
 
-def any_model():
+def priors_without_a_head():
     facts = Facts(parameters=1, trainable_parameters=1)
     return priors_in(
         Situation(facts=facts, on_gpu=True, packs=False, distributed=False, sharded=False)
@@ -142,7 +144,7 @@ def with_a_loader(seed, on_gpu):
         choices=choices,
         start=next(iter(truth)),
         on_gpu=on_gpu,
-        priors=any_model(),
+        priors=priors_without_a_head(),
         light_samples=True,
     )
     return Landscape(space, truth, 0.01)

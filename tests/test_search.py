@@ -129,7 +129,7 @@ def test_a_switch_is_also_retried_where_the_start_has_the_workers():
 
 
 def test_a_switch_that_came_with_a_larger_batch_is_tried_without():
-    """These rates are from a small network on a noisy CPU, where the switch cost a fifth."""
+    """A small network's rates on a noisy CPU, without its waits. The switch cost it a fifth."""
     start = Point(8, (("channels_last", "false"),))
     choices = typed({"channels_last": ("false", "true")})
     space = Space(sizes=(8, 16, 32, 64, 128), choices=choices, start=start, on_gpu=False)
