@@ -11,6 +11,7 @@ from sweep.commands.tune import plan_for
 from sweep.config.request import Request
 from sweep.records.record import Facts
 from sweep.speed.structure import facts_of, find_head, find_layers
+from sweep.worker.measure.stopwatch import compiled_graphs
 from tests import workloads
 from tests.commands import QUICK, rows, workload
 
@@ -57,6 +58,13 @@ def test_a_setting_that_changes_this_models_gradients_cannot_win(command, tmp_pa
 def test_a_loss_that_calls_the_models_children_is_compiled(measure):
     record = measure(*workload("towers"), "compile=true")
     assert record.ok, record.message
+
+
+def test_compiled_children_do_not_break_the_models_own_graph(build):
+    training = build(*workload("unnamed_parts"), "compile=true")
+    before = compiled_graphs()
+    training.step(training.feed.steps(), lambda phase: None)
+    assert compiled_graphs() - before == 1
 
 
 @pytest.mark.parametrize("noise", [0.0, 0.2])

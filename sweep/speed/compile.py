@@ -35,13 +35,21 @@ def apply(setting: Compile, target: Target) -> None:
 
     def compiled(forward: Forward) -> Forward:
         # torch.compile skips the frames of torch.nn's own modules, unless another calls them.
-        def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            return forward(module, *args, **kwargs)
-
+        call = _caller_of(forward)
         return torch.compile(call, dynamic=False if target.static else None, options=options)
 
+    inner = {module for part in parts for child in part.children() for module in child.modules()}
     for part in parts:
         wrap_forward(part, compiled)
+        if part in inner:  # torch 2.11 would break the outer graph at a compiled method
+            wrap_forward(part, _caller_of)
+
+
+def _caller_of(forward: Forward) -> Forward:
+    def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return forward(module, *args, **kwargs)
+
+    return call
 
 
 def _traceable(module: nn.Module, target: Target) -> Iterable[nn.Module]:
