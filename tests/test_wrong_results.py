@@ -63,6 +63,19 @@ def test_the_check_of_the_maths_measures_what_rounding_alone_does(launcher, tmp_
     assert 10 * differences(again, plain)["gradients"] < moved < tolerance(plain)
 
 
+@pytest.mark.gpu
+def test_the_untouched_models_sums_in_16_bits_are_not_held_against_a_winner(launcher, tmp_path):
+    run = Coordinator(tmp_path, launcher, {}, Progress(quiet=True))
+    shape = ("model.vocab_size=51865", "model.width=768", "seq_len=128", "batch_size=8")
+    plain, fused = (
+        trial_of(*shape, "device=cuda", "precision=bf16", f"fused_loss={value}")
+        for value in ("false", "true")
+    )
+    untouched, ours = (run.ask(each, "", kind="gradients") for each in (plain, fused))
+    noise = differences(run.ask(plain, "", kind="noise"), untouched)["gradients"]
+    assert differences(ours, untouched)["gradients"] < tolerance(untouched, noise)
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_model_that_loses_its_causal_mask_gets_eager_attention(build, monkeypatch, device):
     attend = F.scaled_dot_product_attention

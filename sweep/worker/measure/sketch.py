@@ -33,6 +33,11 @@ def prepare(
         steps.append(_TF32_ROUNDING)
     if order.kind == "noise":
         _jitter(model, max(steps))
+        # cuBLAS may add up a long product in 16 bits. For a head with an odd number of outputs,
+        # that alone has moved the gradients by 8%.
+        matmul = torch.backends.cuda.matmul
+        matmul.allow_bf16_reduced_precision_reduction = False
+        matmul.allow_fp16_reduced_precision_reduction = False
     return max(steps)
 
 
