@@ -11,6 +11,7 @@ from sweep.commands.tune import plan_for
 from sweep.config.request import Request
 from sweep.records.record import Facts
 from sweep.speed.structure import facts_of, find_head, find_layers
+from sweep.worker import loader_room
 from sweep.worker.measure.stopwatch import compiled_graphs
 from tests import workloads
 from tests.commands import QUICK, rows, workload
@@ -107,6 +108,15 @@ def test_prefetching_is_searched_only_where_there_may_be_workers(workers, choice
     facts = Facts(parameters=1, trainable_parameters=1, worker_counts=(0, 1, 2))
     space = plan_for(request, request.first, request.swept).space(facts, on_gpu=False)
     assert len(space.choices["data.prefetch"]) == choices
+
+
+@pytest.mark.parametrize(
+    ("cores", "ranks", "most"), [(2, 1, 2), (4, 1, 4), (16, 1, 15), (16, 2, 7)]
+)
+def test_of_many_cores_one_is_left_to_the_training_process(monkeypatch, cores, ranks, most):
+    monkeypatch.setattr(loader_room, "host_cores", lambda: cores)
+    monkeypatch.setattr(loader_room, "host_memory", lambda: (2**40, 2**40))
+    assert max(loader_room.worker_counts(1, ranks)) == most
 
 
 def test_an_iterable_data_set_and_an_own_optimizer(shared_launcher, undrawn_plots, tmp_path):
