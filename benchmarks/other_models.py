@@ -101,8 +101,8 @@ def jpeg(bench: Bench) -> None:
         job = f"model=timm model.name=resnet18 data=images data.path={folder} {_FIXED}"
         print_study("jpeg", *bench.tune("jpeg", job))
         cores = len(os.sched_getaffinity(0))
-        for workers in sorted({cores // 2, cores * 3 // 4, cores - 2, cores - 1, cores}):
-            record = bench.trial(f"{job} data.workers={workers} measure.seconds=2")
+        for workers in sorted({cores * 3 // 4, cores - 2, cores - 1, cores}):
+            record = bench.trial(f"{job} data.workers={workers} measure.seconds=6")
             print_row("jpeg", f"data.workers={workers}", f"{record.rate:,.0f}")
 
 

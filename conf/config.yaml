@@ -24,7 +24,7 @@ activation_checkpointing: false   # true, or a share of the layers such as 0.5
 fused_loss: false
 attention: auto           # auto, cudnn, flash, efficient or math
 allocator: default        # default or expandable
-channels_last: false      # keep images with their channels innermost, for convolutions
+channels_last: false      # keep data with its channels innermost, for convolutions
 cudnn_benchmark: false    # let cuDNN time its convolution kernels, and keep the fastest
 cuda_graph: false         # record the step once, with its update, and replay it
 

@@ -1,5 +1,6 @@
 """channels_last and cudnn_benchmark, in each place that knows of speed settings."""
 
+import copy
 import json
 
 import pytest
@@ -29,6 +30,32 @@ def test_channels_last_changes_the_format_and_not_the_gradients(build):
         assert outputs[0].is_contiguous(memory_format=torch.channels_last) == (value == "true")
         gradients.append([parameter.grad for parameter in workload.model.parameters()])
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"stride": 2, "padding": 1}, {"padding": "same", "dilation": 2}, {"groups": 4, "bias": False}],
+)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_channels_last_gives_a_1d_convolutions_output_by_frame(tmp_path, options, device):
+    (tmp_path / "last.yaml").write_text("channels_last: true")
+    plain = torch.nn.Conv1d(4, 8, 3, device=device, **options)
+    changed = copy.deepcopy(plain)
+    sweep.apply(tmp_path / "last.yaml", changed)
+    sound = torch.randn(2, 4, 20, device=device)
+    assert changed(sound).mT.is_contiguous()
+    for each in (sound, sound[0]):
+        outputs = [model(each) for model in (plain, changed)]
+        torch.testing.assert_close(*outputs, rtol=1e-2, atol=1e-2)
+        for output in outputs:
+            output.square().mean().backward()
+    torch.testing.assert_close(plain.weight.grad, changed.weight.grad, rtol=1e-2, atol=1e-2)
+
+
+def test_a_1d_convolution_with_other_padding_is_not_changed(tmp_path):
+    (tmp_path / "last.yaml").write_text("channels_last: true")
+    with pytest.raises(sweep.Unsupported, match="none that it can change"):
+        sweep.apply(tmp_path / "last.yaml", torch.nn.Conv1d(4, 8, 3, padding_mode="reflect"))
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.commands import QUICK, write_jsonl
+from tests.test_maths import assert_same, gradients
 
 WHISPER = {"model_type": "whisper", "architectures": ["WhisperForConditionalGeneration"]}
 WHISPER |= {"d_model": 16, "vocab_size": 99, "max_source_positions": 20, "max_target_positions": 9}
@@ -107,3 +108,13 @@ def test_a_model_that_cannot_be_built_whole_is_refused(command, tmp_path):
     config = SMALL | {"model_type": "bert", "architectures": ["BertForQuestionAnswering"]}
     output = command(*QUICK, *hf(tmp_path, config), f"out={tmp_path}/run", status=2)
     assert "tune your own training script" in output
+
+
+def test_channels_last_gives_whispers_layers_contiguous_input_and_keeps_its_maths(build, tmp_path):
+    plain, changed = (build(*hf(tmp_path, WHISPER), f"channels_last={v}") for v in (False, True))
+    is_contiguous = []
+    for each in (plain, changed):
+        layer = each.caller.model.model.encoder.layers[0]
+        layer.register_forward_pre_hook(lambda _, x: is_contiguous.append(x[0].is_contiguous()))
+    assert_same(gradients(changed), gradients(plain))
+    assert (is_contiguous[0], is_contiguous[-1]) == (True, False)

@@ -26,7 +26,7 @@ def test_layers_are_found_so_that_checkpointing_makes_it_fit(command, tmp_path):
     assert best["config"]["activation_checkpointing"]
     assert "It keeps the maths" in output
     assert "Training _Decoder, with AdamW in fp32." in output
-    assert "channels_last (needs 2D or 3D convolutions" in output
+    assert "channels_last (needs convolutions" in output
     assert "gave no gradient to unused" in output
 
 

@@ -13,8 +13,9 @@ from sweep.catalog.declaration import Effect, Export, Situation, SpeedSetting, T
 from sweep.catalog.groups import Compile, Parallel, Precision
 
 
-def _has_convolutions(situation: Situation) -> bool:
-    return bool({"Conv2d", "Conv3d", "ConvTranspose2d"} & set(situation.facts.module_kinds))
+def _has_convolutions(situation: Situation, *more_kinds: str) -> bool:
+    kinds = {"Conv2d", "Conv3d", "ConvTranspose2d", *more_kinds}
+    return not kinds.isdisjoint(situation.facts.module_kinds)
 
 
 def _can_replay(situation: Situation) -> bool:
@@ -191,9 +192,9 @@ CHANNELS_LAST = SpeedSetting(
     title="Channels-last memory format",
     values=Flag,
     candidates=lambda situation: (
-        [True] if _has_convolutions(situation) and not situation.sharded else []
+        [True] if _has_convolutions(situation, "Conv1d") and not situation.sharded else []
     ),
-    needs="2D or 3D convolutions, without FSDP",
+    needs="convolutions, without FSDP",
     is_free=True,
     priors={"channels_last=true": Effect((-0.25, 0.25), (0, 0.1), (0, 0.05), cpu=(-0.05, 0.2))},
     advised=True,
@@ -211,7 +212,7 @@ CUDNN_BENCHMARK = SpeedSetting(
     title="Convolution kernels chosen by timing",
     values=Flag,
     candidates=_cudnn_benchmark_candidates,
-    needs="convolutions of one shape on a GPU",
+    needs="2D or 3D convolutions of one shape on a GPU",
     is_free=True,
     priors={"cudnn_benchmark=true": Effect((-0.01, 0.025), (0, 0.02), (0.05, 0.15))},
     changes_graph=False,
