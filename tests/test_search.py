@@ -14,6 +14,7 @@ from sweep.records.verdict import Standing
 from sweep.search.confirm import may_beat
 from sweep.search.cost_model import CostModel
 from sweep.search.proposals import propose
+from sweep.search.seen import seen_in
 from sweep.search.space import Point, Seen, Space, leader_of
 from tests.landscapes import Landscape, recorded, search, synthetic, tpe, typed, with_a_loader
 
@@ -176,6 +177,19 @@ def test_a_size_that_ran_out_of_memory_is_not_tried_again_with_another_kernel():
     model = CostModel(space, history, [point.variant for point in others])
     chances = np.isfinite(model.draw(256)[model.points.rows(others)]).mean(axis=1)
     assert chances[0] < 0.2 < 0.9 < chances[1]
+
+
+def test_a_refusal_is_blamed_on_the_setting_that_it_names(measure):
+    varied = {"channels_last": "true", "fused_loss": "true"}
+    record = dataclasses.replace(measure("channels_last=true", "fused_loss=true"), varied=varied)
+    start = Point(8, tuple(dict.fromkeys(varied, "false").items()))
+    choices = typed(dict.fromkeys(varied, ("false", "true")))
+    space = Space(sizes=(8,), choices=choices, start=start, on_gpu=False)
+    history = {start: Seen(status="ok", rate=1), start.but(**varied): seen_in(record, 1)}
+    alone = [start.but(**{key: "true"}) for key in varied]
+    model = CostModel(space, history, [point.variant for point in alone])
+    refused, other = np.isfinite(model.draw(256)[model.points.rows(alone)]).mean(axis=1)
+    assert refused < 0.1 < 0.9 < other
 
 
 def image_model(seen, *overrides, **facts):

@@ -10,6 +10,7 @@ from sweep.search.space import History
 # How likely each kind of cause is beforehand. The two for sizes are shared among all sizes.
 _ONE_VALUE, _ONE_TRAIT, _THAT_VARIANT, _THAT_POINT = 1.0, 0.5, 0.05, 0.001
 _TOO_LARGE, _TOO_SMALL = 2.0, 0.5
+_THE_VALUE_NAMED = 100.0  # by the trial's own message
 _EACH_FAILURE = 8.0  # a cause is this many times as likely for each failure that it explains
 
 
@@ -26,7 +27,8 @@ def chance_of_running(points: Points, history: History) -> np.ndarray:
     chance = np.ones(len(points))
     for point, row in zip(failed, bad, strict=True):
         # Each cause is its weight, and the rows that it would make fail.
-        causes = [(_ONE_VALUE, having(pair)) for pair in point.variant]
+        weights = {history[point].refused: _THE_VALUE_NAMED}
+        causes = [(weights.get(pair[0], _ONE_VALUE), having(pair)) for pair in point.variant]
         causes += [(_ONE_TRAIT, column > 0) for column in points.traits.values()]
         causes.append((_THAT_VARIANT, having(*point.variant)))
         if history[point].status != "unsupported":  # which no size can cure

@@ -1,5 +1,7 @@
 """What a record tells the search."""
 
+import re
+
 from sweep.records.record import Record
 from sweep.search.space import Seen
 
@@ -11,7 +13,9 @@ def seen_in(record: Record, accumulation: int | None) -> Seen:
     elif record.ok and record.warnings.keys() & {"recompiled", "other_training"}:
         status = "error"
     if memory is None or memory.optimizer_bytes is None:
-        return Seen(status=status, cap_bytes=memory.cap_bytes if memory else None)
+        first_word = re.split("[ =]", record.message)[0]
+        refused = first_word if status == "unsupported" and first_word in record.varied else None
+        return Seen(status=status, refused=refused, cap_bytes=memory.cap_bytes if memory else None)
     compiling = record.first_step_seconds if record.compile_cache == "cold" else 0
     context = memory.context_bytes or 0
     state = (memory.weights_bytes or 0) + (memory.gradients_bytes or 0) + memory.optimizer_bytes

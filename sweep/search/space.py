@@ -25,6 +25,7 @@ class Point:
 @dataclass(frozen=True, kw_only=True)
 class Seen:
     status: str  # a record's; `oom` also where it ran only thanks to allocator retries
+    refused: str | None = None  # the key that an `unsupported` trial's message begins with, if any
     rate: float = 0.0
     peak_bytes: float | None = None
     fixed_bytes: float | None = None  # the part that does not depend on the size
