@@ -35,6 +35,24 @@ def test_only_the_wait_for_a_loader_counts_as_data(measure_script, tmp_path, slo
     assert diagnose(record)[0].startswith("Bound by data") == (slow == "data")
 
 
+def test_a_loader_that_almost_keeps_pace_is_the_limit_and_loses_no_batch(measure_script, tmp_path):
+    (tmp_path / "train.py").write_text(
+        f"{OPTIMIZER}import time\n"
+        "collate = lambda rows: time.sleep(0.1) or torch.stack(rows)\n"
+        "loader = torch.utils.data.DataLoader(torch.arange(180.0).view(-1, 2), 3,\n"
+        "    collate_fn=collate, num_workers=2, prefetch_factor=4, persistent_workers=True)\n"
+        "while True:\n"
+        "    seen = []\n"
+        "    for x in loader:\n"
+        "        w(x).sum().backward(); o.step(); time.sleep(0.04 if seen else 0.5)\n"
+        "        seen += x.flatten().tolist()\n"
+        "    assert sorted(seen) == list(range(180))\n"
+    )
+    record = measure_script([sys.executable, str(tmp_path / "train.py")])
+    assert per_step(record) == (3, 1, None)
+    assert record.rate < 3 / 0.05 * 1.08
+
+
 def test_the_loader_is_known_even_if_the_first_step_runs_out_of_memory(measure_script, tmp_path):
     (tmp_path / "train.py").write_text(
         f"{OPTIMIZER}def fail(*_): raise torch.OutOfMemoryError('CUDA out of memory.')\n"

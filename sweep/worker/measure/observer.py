@@ -6,6 +6,7 @@ until no more steps are wanted. So every driver gets its figures from the same c
 
 import math
 import time
+from collections.abc import Callable
 
 from torch._inductor.async_compile import shutdown_compile_workers
 
@@ -34,7 +35,7 @@ class Observer:
     Attributes:
         steps_wanted: The length of the next block. It is 0 once enough has been seen.
         is_timing: Whether warm-up is over.
-        catch_up_steps: The steps to run untimed after each reading of the memory.
+        catch_up_steps: The steps to run untimed, after `empty_loader`, once memory has been read.
         blocks: The timed blocks so far.
         held_bytes: The memory that was held before the first timed block, and after each.
     """
@@ -48,12 +49,16 @@ class Observer:
         *,
         period: int = 1,
         prefetched_steps: int = 0,
+        empty_loader: Callable[[], None] = lambda: None,
         stop_below: float | None = None,
     ) -> None:
         """Every block is a multiple of `period` steps. Under `stop_below`, one block is enough.
 
-        A loader's workers may have `prefetched_steps` ready, which would flatter a block.
+        A loader's workers may have `prefetched_steps` ready, which would flatter a block. As many
+        untimed steps do not use them up, since the workers go on. So a driver whose loader may
+        have got far ahead gives `empty_loader`.
         """
+        self.empty_loader = empty_loader
         self._prefetched = period * math.ceil(prefetched_steps / period)
         # Reading a CPU's memory is slow enough for them to get ahead again.
         self.catch_up_steps = 0 if meter.always_on else self._prefetched
@@ -82,7 +87,9 @@ class Observer:
         joules, start = self._joules(), time.perf_counter()
         self.held_bytes.append(self._meter.held_bytes())
         timing = time_blocks(measure, period, seconds_per_step, after_block=self._after_block)
-        self.blocks, clean = yield from after_untimed(timing, self._prefetched, self.catch_up_steps)
+        self.blocks, clean = yield from after_untimed(
+            timing, self._prefetched, self.catch_up_steps, self.empty_loader
+        )
         seconds = time.perf_counter() - start
         watts = math.nan
         if clean and seconds >= _LEAST_ENERGY_SECONDS:

@@ -121,11 +121,14 @@ def unevenness(blocks: list[Block]) -> float:
     return max(times) / min(times) if max(times) > _UNEVEN * min(times) else 0.0
 
 
-def after_untimed(schedule: Schedule[T], first: int, later: int) -> Schedule[T]:
-    """`schedule`, with untimed steps before its first block and before each later one."""
+def after_untimed(
+    schedule: Schedule[T], first: int, later: int, prepare: Callable[[], None]
+) -> Schedule[T]:
+    """`schedule`, with `prepare` and untimed steps before its first block and each later one."""
     wanted, untimed = next(schedule), first
     while True:
         if untimed:
+            prepare()
             yield untimed
         timed, untimed = (yield wanted), later
         try:

@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -22,6 +22,12 @@ _PREFETCH_FACTOR = 2  # torch's default, which it leaves unset without workers
 _LONGEST_BATCHES = 2
 
 
+class _Asked(NamedTuple):
+    indices: Any = None
+    samples: int | None = None
+    is_longest: bool = False  # we have put the longest example into it
+
+
 @dataclass(eq=False)
 class Stream:
     """One pass over one loader."""
@@ -29,8 +35,9 @@ class Stream:
     dataset: Any
     settings: dict[str, Any]  # by the keys in `LOADER_KEYS`
     has_plain_batches: bool  # all have one size, so any example may be in any of them
-    # For each batch that was asked for and has not arrived: its size, and whether we lengthened it.
-    asked: deque[tuple[int | None, bool]] = field(default_factory=lambda: deque(maxlen=_MOST_KEPT))
+    # The batches that were asked for and have not arrived.
+    asked: deque[_Asked] = field(default_factory=lambda: deque(maxlen=_MOST_KEPT))
+    to_drop: int = 0  # so many of the next batches are thrown away, and asked for again
     drawn: deque[Counted] = field(default_factory=lambda: deque(maxlen=_MOST_KEPT))
     batch_bytes: int = 0  # of its first batch
     trains: bool = False
@@ -58,6 +65,14 @@ class Loaders:
         self._longest, self._longest_left = (dataset, index), batches
         return batches
 
+    def empty(self) -> None:
+        """Have the workers make anew what they have ready, so that an epoch loses no batch.
+
+        An iterable data set cannot be asked for a batch again.
+        """
+        if self.training and not isinstance(self.training.dataset, IterableDataset):
+            self.training.to_drop = len(self.training.asked)
+
     def ask(self, stream: Stream, indices: Any, is_batched: bool) -> Any:
         is_wanted = self._longest_left > 0 and self._longest[0] is stream.dataset
         is_longest = is_wanted and stream.has_plain_batches
@@ -65,11 +80,11 @@ class Loaders:
             self._longest_left -= 1
             indices = [self._longest[1], *indices[1:]]
         has_size = is_batched and hasattr(indices, "__len__")
-        stream.asked.append((len(indices) if has_size else None, is_longest))
+        stream.asked.append(_Asked(indices, len(indices) if has_size else None, is_longest))
         return indices
 
     def draw(self, stream: Stream, batch: Any) -> None:
-        samples, is_longest = stream.asked.popleft() if stream.asked else (None, False)
+        _, samples, is_longest = stream.asked.popleft() if stream.asked else _Asked()
         if isinstance(stream.dataset, IterableDataset):  # its last batch is shorter than asked for
             first = first_tensor(batch)
             if first is not None and len(first) > 1:  # a single row may be a packed one
@@ -140,7 +155,11 @@ def _stream_of(iterator: Any) -> Stream:
 
 
 def _next_index(original: Callable[..., Any], iterator: Any) -> Any:
-    return LOADERS.ask(_stream_of(iterator), original(iterator), iterator._auto_collation)
+    stream = _stream_of(iterator)
+    if stream.to_drop:  # the oldest batch has just arrived, and the loader asks for another
+        stream.asked.rotate(-1)
+        return stream.asked[-1].indices
+    return LOADERS.ask(stream, original(iterator), iterator._auto_collation)
 
 
 def _begin_epoch(original: Callable[..., Any], iterator: Any, *args: Any, **kwargs: Any) -> Any:
@@ -150,15 +169,18 @@ def _begin_epoch(original: Callable[..., Any], iterator: Any, *args: Any, **kwar
 
 
 def _next_batch(original: Callable[..., Any], iterator: Any) -> Any:
-    start = time.perf_counter()
+    start, stream = time.perf_counter(), _stream_of(iterator)
     try:
+        while stream.to_drop:
+            original(iterator)
+            stream.to_drop -= 1
         batch = original(iterator)
     except StopIteration:
-        LOADERS.end(_stream_of(iterator))
+        LOADERS.end(stream)
         raise
     finally:
         LOADERS.waited_seconds += time.perf_counter() - start
-    LOADERS.draw(_stream_of(iterator), batch)
+    LOADERS.draw(stream, batch)
     return batch
 
 

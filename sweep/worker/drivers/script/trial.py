@@ -82,6 +82,8 @@ class _Trial:
         self._send_figures(observer.blocks, observer.held_bytes)
         meter.release()
         channel.enter("phases")
+        if observer.catch_up_steps:
+            observer.empty_loader()
         for _ in range(observer.catch_up_steps):
             yield from self._step()
         yield from self._time_phases(observer.blocks[-1].steps)
@@ -225,6 +227,7 @@ class _Trial:
             self._channel,
             period=period,
             prefetched_steps=0 if varies else self._prefetched_steps(),
+            empty_loader=LOADERS.empty,
             stop_below=link.order().stop_below,
         )
         untimed = self._count
