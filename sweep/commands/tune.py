@@ -93,7 +93,11 @@ def _run_study(
 ) -> None:
     budget = plan.start.spec.time_budget
     deadline = time.monotonic() + max(budget - _REPORT_SECONDS, budget * 0.9) if budget else None
-    study: dict[str, Any] = {"searched": plan.identity(), "alternatives": plan.alternatives}
+    study: dict[str, Any] = {
+        "searched": plan.identity(),
+        "alternatives": plan.alternatives,
+        "later_imports": ("sweep.search.study", "sweep.analysis.report"),
+    }
     with open_run(request, "tune", [plan.start], folder, progress, title=title, **study) as run:
         if len(run.machine["cards"]) > 1:
             raise BadInput(

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib
 import json
 import math
 import shutil
@@ -228,10 +229,12 @@ def open_run(
     searched: dict[str, Any] | None = None,
     alternatives: Sequence[Trial] = (),
     title: str | None = None,
+    later_imports: Sequence[str] = (),
 ) -> Iterator[Coordinator]:
     """Check the trials, take the folder and the devices, and write the report at the end.
 
     `alternatives` are trials that a study may run. They are checked, and get their devices.
+    `later_imports` are made while the launcher imports torch, so that nothing waits for them later.
 
     After Ctrl-C it reports what had finished, and raises `Interrupted`.
     """
@@ -253,6 +256,8 @@ def open_run(
         reconcile(folder, manifest, progress.note)
         launcher = choose_launcher(request, specs, folder, progress, kind=kind)
         with contextlib.closing(launcher), contextlib.closing(progress):
+            for name in later_imports:
+                importlib.import_module(name)
             manifest |= (marks := _marks_of(folder))
             manifest["machine"] = launcher.prepare(specs, [c | marks for c in distinct.values()])
             progress.forget("Starting")
