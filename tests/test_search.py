@@ -293,3 +293,14 @@ def test_while_steps_wait_for_data_the_models_settings_are_left_alone():
     winner, screened = search(landscape, 0)
     assert dict(winner.variant)["data.workers"] == "16"
     assert {dict(point.variant)["activation_checkpointing"] for point in screened} == {"false"}
+
+
+def test_prefetching_is_not_tried_without_workers():
+    choices = {"data.workers": {"0": 0, "2": 2}, "data.prefetch": {"2": 2, "4": 4}}
+    points = [Point(8, tuple(zip(choices, labels, strict=True))) for labels in ("02", "22", "24")]
+    space = Space(sizes=(8,), choices=choices, start=points[0], on_gpu=True)
+    history = {
+        point: Seen(status="ok", rate=rate, data_share=0.5)
+        for point, rate in zip(points, (10, 19, 21), strict=True)
+    }
+    assert propose(space, history) == []

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator
 import numpy as np
 
 from sweep.base.checking import spell
-from sweep.catalog.settings import LOADER_SETTINGS
+from sweep.catalog.settings import LOADER_SETTINGS, LOADER_WORKERS
 from sweep.records.verdict import TIE
 from sweep.search.ablation import without_each_change
 from sweep.search.cost_model import CostModel
@@ -161,6 +161,8 @@ def _simpler(space: Space, history: History, leader: Point) -> Iterator[Point]:
         for key, label in space.start.variant
         if (key, label) not in leader.variant
     }
+    if not space.has_workers(space.start.variant):  # without them, prefetching does nothing
+        undone.pop(LOADER_WORKERS.key, None)
     model = CostModel(space, history, [point.variant for point in undone.values()])
     draws = model.draw(_DRAWS)
     for key, point in undone.items():
