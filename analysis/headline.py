@@ -217,9 +217,10 @@ def _study_sentences(run: Run, best: Entry) -> list[str]:
     if note and (larger := note.larger_cap):
         key = next(iter(note.point))
         change = f"{larger['gain'] - 1:+z.0%} to {larger['gain_high'] - 1:+z.0%}"
-        cap = format_estimate(larger["bytes"])
+        memory, cap = best.record.memory, format_estimate(larger["bytes"])
+        is_beyond = memory is not None and larger["bytes"] > memory.device_bytes
         sentences.append(
-            f"A cap of {cap} would fit the winner at {key}={larger['size']:.0f}, "
+            f"A {'device' if is_beyond else 'cap'} of {cap} would fit the winner at {key}={larger['size']:.0f}, "
             f"for {change} in throughput (predicted, not measured)."
         )
     return sentences

@@ -186,6 +186,14 @@ def test_a_slow_first_attempt_of_the_start_inflates_no_contribution(tmp_path):
     assert "about 55 GiB would fit the winner at batch_size=32, for +0% to +20%" in said
 
 
+@pytest.mark.parametrize(("gib", "kind"), [(55, "cap"), (98, "device")])
+def test_no_cap_is_suggested_that_is_larger_than_the_device(tmp_path, gib, kind):
+    larger = {"size": 32, "bytes": gib * 2**30, "gain": 1.0, "gain_high": 1.2}
+    trials = [studied("confirm", "batch_size=16", [2000] * 3, note={"larger_cap": larger})]
+    said = " ".join(headline_of(loaded(tmp_path, trials)).sentences)
+    assert f"A {kind} of about {gib} GiB would fit" in said
+
+
 def test_a_start_that_is_larger_than_the_data_set_is_said_to_be_out(tmp_path):
     facts = Facts(parameters=1, trainable_parameters=1, epoch_samples=5)
     options = {"note": {"prefer_small_batch": True}, "fixed": "", "facts": facts}
