@@ -219,8 +219,9 @@ def _study_sentences(run: Run, best: Entry) -> list[str]:
         change = f"{larger['gain'] - 1:+z.0%} to {larger['gain_high'] - 1:+z.0%}"
         memory, cap = best.record.memory, format_estimate(larger["bytes"])
         is_beyond = memory is not None and larger["bytes"] > memory.device_bytes
+        limit = "device" if is_beyond else "cap"
         sentences.append(
-            f"A {'device' if is_beyond else 'cap'} of {cap} would fit the winner at {key}={larger['size']:.0f}, "
+            f"A {limit} of {cap} would fit the winner at {key}={larger['size']:.0f}, "
             f"for {change} in throughput (predicted, not measured)."
         )
     return sentences
