@@ -49,7 +49,7 @@ tune:
   max_accumulation: 32    # bounds the search when global_batch_size is not given
   max_trials: 60          # most screening trials, the baseline included
   finalists: 3            # most settings to confirm
-  repeats: 3              # fresh processes that confirm the winner
+  repeats: 3              # fresh processes that confirm the winner; if not given, two may do
   sampler: model          # what chooses the screening trials: model, tpe, random or grid
   storage: null           # an Optuna storage URL; null: optuna.journal in the run folder
   explain: false          # also measure what each of the winner's changes gave

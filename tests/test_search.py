@@ -10,13 +10,14 @@ import pytest
 from sweep.commands.tune import plan_for
 from sweep.config.request import Request
 from sweep.records.record import Facts
-from sweep.records.verdict import Standing
-from sweep.search.confirm import may_beat
+from sweep.records.verdict import Entry, Standing
+from sweep.search.confirm import is_settled, may_beat
 from sweep.search.cost_model import CostModel
 from sweep.search.proposals import propose
 from sweep.search.seen import seen_in
 from sweep.search.space import Point, Seen, Space, leader_of
 from tests.landscapes import Landscape, recorded, search, synthetic, tpe, typed, with_a_loader
+from tests.runs import CPU, repeated
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 
@@ -272,6 +273,22 @@ def test_a_rival_is_repeated_only_while_it_may_win(
 ):
     leader, rival = Standing(100, changes=3, peak_bytes=1), Standing(rate, changes, peak_bytes=1)
     assert may_beat(rival, leader, confirmations=confirmations, is_steady=is_steady) == expected
+
+
+@pytest.mark.parametrize(
+    ("rates", "options", "expected"),
+    [
+        ([1000, 1001], {}, True),
+        ([1000], {}, False),
+        ([1000, 1003], {}, False),
+        ([1000, 1001], {"host_share": 0.98}, False),
+        ([1000, 1001], {"environment": CPU}, False),
+        ([1000, 1001], {"shares": {"data": 0.3, "forward": 0.7}}, False),
+        ([1000, 1001], {"memory": {"held_bytes": (2**30, 2**30 + 9, 2**30 + 99)}}, False),
+    ],
+)
+def test_two_attempts_are_enough_only_where_a_gpu_is_the_limit(rates, options, expected):
+    assert is_settled(Entry(tuple(repeated("batch_size=8", rates, **options)))) == expected
 
 
 def test_a_simpler_rival_whose_screening_was_uneven_gets_its_turn():

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from sweep.config.overrides import Setting
 from sweep.config.request import Trial
-from sweep.records.record import HOST_BOUND, Record
+from sweep.records.record import DATA_BOUND, HOST_BOUND, Record
 from sweep.records.verdict import SMALL_BATCH_TOLERANCE, TIE, Entry, Standing, preferred
 from sweep.search.cost_model import CostModel
 from sweep.search.larger_cap import larger_cap
@@ -26,6 +26,7 @@ _WARMING_SECONDS, _WARMING_MICRO_BATCHES = 1.5, 4
 # confirmations agree within about 0.1%.
 _DEVICE_DOUBT, _HOST_DOUBT = 0.004, 0.04
 _START_DISAGREES = 1.05  # the start gets more than two attempts if those differ by this factor
+_REPEATS_KEYS = ("repeats", "tune.repeats")
 _MOST_WAVES = 3  # if three sets of finalists fail, the cause is not in the settings
 
 
@@ -43,6 +44,16 @@ def may_beat(rival: Standing, leader: Standing, *, confirmations: int, is_steady
     hoped = rival._replace(rate=rival.rate * (1 + max(doubt, rival.error)))
     matters = hoped.rate > leader.rate * (1 + TIE) or hoped.changes < leader.changes
     return matters and preferred({"leader": leader, "rival": hoped}) == "rival"
+
+
+def is_settled(entry: Entry) -> bool:
+    """Whether more attempts would add nothing: a GPU is the limit, and the rate is known to 1%."""
+    is_steady = all(
+        each.on_gpu and (each.host_share or 1) < HOST_BOUND and each.share_of("data") <= DATA_BOUND
+        for each in entry.attempts
+    )
+    is_known = (entry.rate.low or 0) >= entry.rate.value * (1 - TIE)
+    return entry.is_sound and not entry.creeps and is_steady and is_known
 
 
 def _for_long_steps(seconds: float, accumulation: int | None) -> list[Setting]:
@@ -121,13 +132,17 @@ class Confirmation:
         rivals = [each for each in alive if each != leader and self._may_beat(each, leader)]
         if alive:
             rivals += [each for each in waiting if self._may_beat(each, leader)][:1]
-        due: list[_Candidate | None] = [
-            each for each in (leader, *rivals) if self._count(each) < self._repeats
-        ]
+        due: list[_Candidate | None] = [c for c in (leader, *rivals) if self._needs_more(c)]
         if self._trial(leader).varied != self._start.varied and self._start_needs_more():
             due.append(None)
         due = [each for each in due if self._has_time_for(self._entry(each), each == leader)]
         return sorted(due, key=self._count)[: self._ledger.run.launcher.slots]
+
+    def _needs_more(self, candidate: _Candidate) -> bool:
+        entry, is_given = self._entry(candidate), any(map(self._plan.gives, _REPEATS_KEYS))
+        return self._count(candidate) < self._repeats and (
+            is_given or entry is None or not is_settled(entry)
+        )
 
     def _start_needs_more(self) -> bool:
         start = self._entry(None)
