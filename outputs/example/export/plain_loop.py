@@ -1,7 +1,7 @@
 # Not carried over:
 #   data.pin_memory=true (pass pin_memory to your DataLoader)
 # The promised throughput and memory do not hold without them.
-# Global batch: 128 = 64 samples x 2 accumulated x 1 device.
+# Global batch: 512 = 32 samples x 16 accumulated x 1 device.
 from pathlib import Path
 
 import sweep

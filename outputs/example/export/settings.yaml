@@ -1,25 +1,13 @@
 model:
-  preset: llama-50m
-  kind: hf
-  name: null
-  config:
-    model_type: llama
-    num_hidden_layers: 12
-    hidden_size: 512
-    intermediate_size: 1408
-    num_attention_heads: 8
-    num_key_value_heads: 4
-    vocab_size: 32000
-    max_position_embeddings: 2048
-    tie_word_embeddings: true
-  task: auto
-  pretrained: false
-  trust_remote_code: false
-  imports: []
-  lora: {}
+  preset: gpt2-124m
+  kind: gpt
+  layers: 12
+  width: 768
+  heads: 12
+  vocab_size: 50304
+  context: 1024
   seq_len: 1024
-  parameters: 51786240
-  quantize: null
+  parameters: 124475904
 optimizer:
   preset: adamw
   _target_: torch.optim.AdamW
@@ -36,8 +24,8 @@ precision:
   tf32: auto
   fp8_width: null
 compile:
-  preset: 'true'
-  scope: model
+  preset: blocks
+  scope: blocks
   mode: default
   memory_budget: null
   options: {}
@@ -48,9 +36,9 @@ data:
   max_items: 1024
   workers: 0
   pin_memory: true
+  prefetch: 2
   kind: synthetic
   min_len: null
-  prefetch: 2
 scheduler:
   preset: constant
   kind: constant
@@ -61,21 +49,24 @@ parallel:
   preset: none
   kind: none
   world_size: 1
-batch_size: 64
-accumulation: 2
-global_batch_size: 128
+batch_size: 32
+accumulation: 16
+global_batch_size: 512
 token_budget: null
 seq_len: null
 seed: 0
 device: auto
 devices: null
-memory_cap: 40GiB
+memory_cap: 16GiB
 memory_margin: 2%
 grad_clip: 1.0
 activation_checkpointing: false
-fused_loss: false
+fused_loss: true
 attention: auto
 allocator: default
+channels_last: false
+cudnn_benchmark: false
+cuda_graph: false
 repeats: null
 profile: false
 timeout: 900
@@ -85,8 +76,8 @@ out: null
 measure:
   warmup_steps: null
   steps: null
-  blocks: 3
-  seconds: 1.0
+  blocks: 2
+  seconds: 2.0
   block_seconds: 0.2
   settle_seconds: 3.0
 tune:
@@ -117,6 +108,3 @@ report:
   - 5000000000.0
   - 10000000000.0
   price_per_hour: null
-channels_last: false
-cudnn_benchmark: false
-cuda_graph: false

@@ -1,13 +1,17 @@
 # Every setting is carried over.
-# Global batch: 128 = 64 samples x 2 accumulated x 1 device.
+# Global batch: 512 = 32 samples x 16 accumulated x 1 device.
 # Each visible GPU adds to the Trainer's batch, so set CUDA_VISIBLE_DEVICES.
 # Use:
 #     arguments = transformers.TrainingArguments(output_dir=..., max_steps=STEPS, **ARGUMENTS)
 #     transformers.Trainer(prepare(model), arguments, ...)
+from pathlib import Path
+
+import sweep
+
 STEPS = 1000
 ARGUMENTS = {
-    'per_device_train_batch_size': 64,
-    'gradient_accumulation_steps': 2,
+    'per_device_train_batch_size': 32,
+    'gradient_accumulation_steps': 16,
     'bf16': True,
     'fp16': False,
     'tf32': True,
@@ -16,8 +20,6 @@ ARGUMENTS = {
     'lr_scheduler_type': 'constant_with_warmup',
     'warmup_steps': 0,
     'gradient_checkpointing': False,
-    'torch_compile': True,
-    'torch_compile_mode': 'default',
     'dataloader_num_workers': 0,
     'seed': 0,
     'optim': 'adamw_torch_fused',
@@ -29,5 +31,7 @@ ARGUMENTS = {
 
 
 def prepare(model):
-    """The figures are for fp32 weights, and a checkpoint may load in another type."""
-    return model.float()
+    """Set what no argument can. Without it, the model is slower and may not fit."""
+    # compile=blocks fused_loss=true
+    sweep.apply(Path(__file__).with_name("settings.yaml"), model)
+    return model
