@@ -11,7 +11,7 @@ from sweep.base.stats import Estimate, ratio_interval
 from sweep.records.verdict import Entry
 
 from .blocks import Cell, Table, counted, interval, settings_of
-from .insight import environment_table, is_data_bound
+from .insight import environment_table
 from .load import Run, load_runs
 from .pairing import configuration_of, configurations, studies
 from .terminal import print_table, say, warn
@@ -67,7 +67,7 @@ def noise_of(entry: Entry) -> Noise:
         return Noise(process=_CPU_PROCESS, run=max(GPU_BOUND.run, spread))
     # A training run does not measure `host_share`, so the host may be its limit.
     share = max(1.0 if each.host_share is None else each.host_share for each in entry.attempts)
-    return HOST_BOUND if share > _NEAR_HOST_BOUND or is_data_bound(record) else GPU_BOUND
+    return HOST_BOUND if share > _NEAR_HOST_BOUND or record.is_data_bound else GPU_BOUND
 
 
 def _word(ratio: Estimate, *, above: str, below: str) -> str:

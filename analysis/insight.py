@@ -12,7 +12,7 @@ from sweep.base.text import number
 from sweep.base.tree import flatten
 from sweep.catalog.settings import SETTINGS
 from sweep.catalog.spec import Report, situation_of, spec_of
-from sweep.records.record import DATA_BOUND, HOST_BOUND, Kernel, Record
+from sweep.records.record import HOST_BOUND, Kernel, Record
 from sweep.records.verdict import Entry
 
 from .blocks import Cell, Part, Table, counted, figure, settings_of
@@ -47,10 +47,6 @@ def _shares(record: Record) -> dict[str, float]:
     if not total:
         return {}
     return {phase: seconds / total for phase, seconds in record.phase_seconds.items()}
-
-
-def is_data_bound(record: Record) -> bool:
-    return record.share_of("data") > DATA_BOUND
 
 
 def with_phases(run: Run, entry: Entry) -> Record:
@@ -88,7 +84,7 @@ def diagnose(record: Record, tried: Collection[str] = ()) -> list[str]:
     if not (share := _shares(record)):
         return []
     limits = _limits(record, share, tried)
-    if not is_data_bound(record):
+    if not record.is_data_bound:
         return limits or [_own_work(record, share)]
     waiting = _waiting(record, share, tried)
     if share["data"] > _MAINLY_DATA:

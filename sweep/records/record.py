@@ -281,6 +281,10 @@ class Record:
         return self.phase_seconds.get(phase, 0.0) / total if total else 0.0
 
     @property
+    def is_data_bound(self) -> bool:
+        return self.share_of("data") > DATA_BOUND
+
+    @property
     def seconds_per_step(self) -> float | None:
         return self.seconds / self.steps if self.ok and self.blocks else None
 

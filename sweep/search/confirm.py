@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from sweep.config.overrides import Setting
 from sweep.config.request import Trial
-from sweep.records.record import DATA_BOUND, HOST_BOUND, Record
+from sweep.records.record import HOST_BOUND, Record
 from sweep.records.verdict import SMALL_BATCH_TOLERANCE, TIE, Entry, Standing, preferred
 from sweep.search.cost_model import CostModel
 from sweep.search.larger_cap import larger_cap
@@ -49,7 +49,7 @@ def may_beat(rival: Standing, leader: Standing, *, confirmations: int, is_steady
 def is_settled(entry: Entry) -> bool:
     """Whether more attempts would add nothing: a GPU is the limit, and the rate is known to 1%."""
     is_steady = all(
-        each.on_gpu and (each.host_share or 1) < HOST_BOUND and each.share_of("data") <= DATA_BOUND
+        each.on_gpu and (each.host_share or 1) < HOST_BOUND and not each.is_data_bound
         for each in entry.attempts
     )
     is_known = (entry.rate.low or 0) >= entry.rate.value * (1 - TIE)
