@@ -58,7 +58,7 @@ class Observer:
         untimed steps do not use them up, since the workers go on. So a driver whose loader may
         have got far ahead gives `empty_loader`.
         """
-        self.empty_loader = empty_loader
+        self._empty_loader = empty_loader
         self._prefetched = period * math.ceil(prefetched_steps / period)
         # Reading a CPU's memory is slow enough for them to get ahead again.
         self.catch_up_steps = 0 if meter.always_on else self._prefetched
@@ -88,7 +88,7 @@ class Observer:
         self.held_bytes.append(self._meter.held_bytes())
         timing = time_blocks(measure, period, seconds_per_step, after_block=self._after_block)
         self.blocks, clean = yield from after_untimed(
-            timing, self._prefetched, self.catch_up_steps, self.empty_loader
+            timing, self._prefetched, self.catch_up_steps, self._empty_loader
         )
         seconds = time.perf_counter() - start
         watts = math.nan

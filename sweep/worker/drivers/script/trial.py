@@ -83,7 +83,7 @@ class _Trial:
         meter.release()
         channel.enter("phases")
         if observer.catch_up_steps:
-            observer.empty_loader()
+            LOADERS.empty()
         for _ in range(observer.catch_up_steps):
             yield from self._step()
         yield from self._time_phases(observer.blocks[-1].steps)
