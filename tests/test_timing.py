@@ -73,6 +73,13 @@ def test_a_rate_that_never_settles_does_not_hold_the_trial_up():
     assert machine.now <= 3.2
 
 
+@pytest.mark.parametrize(("pace", "steps"), [(0.4, 2), (0.6, 1)])
+def test_one_long_step_is_a_whole_warm_up(pace, steps):
+    machine = Machine(lambda _: pace)
+    follow(warm_up(AUTOMATIC, 1), machine)
+    assert machine.steps == steps
+
+
 def test_a_late_compile_restarts_the_timing():
     blocks, clean = measured(Machine(lambda _: 0.01, compiles={70}))
     assert clean

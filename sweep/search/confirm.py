@@ -19,7 +19,7 @@ CONFIRM_SECONDS = 2.0  # twice a screening trial's, since this figure is the pro
 # Steps of this length are timed for twice as long, so that a stall in every twentieth is seen.
 # Shorter ones reach that count anyway, and longer ones would cost too much.
 _CHEAP_STEP_SECONDS = (0.05, 0.2)
-_LONG_STEP_SECONDS = 1.0  # two such steps fill a confirmation
+_LONG_STEP_SECONDS = 0.5  # such steps need no third block, unless to fill the least timed time
 # The second step still reserves some memory, and CUDA graphs take three micro-batches to record.
 _WARMING_SECONDS, _WARMING_MICRO_BATCHES = 1.5, 4
 # How far a rate may be too low. Where a GPU is the limit, that holds only for a screening trial:

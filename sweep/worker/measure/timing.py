@@ -10,7 +10,7 @@ from sweep.catalog.spec import Measure
 from sweep.records.record import Block
 
 _SETTLED = 0.03  # warm-up is over when two windows in a row agree this well
-_LONG_WINDOW = 1 / 3  # of `settle_seconds`; one window this long outlasts a slow start by itself
+_LONG_WINDOW = 1 / 6  # of `settle_seconds`; one window this long outlasts a slow start by itself
 _MARGIN = 1.1  # aim a little past the least block time, so that few blocks fall short
 # A model that never stops compiling must not hold its trial up for ever.
 _MOST_EXCUSED_WINDOWS, _MOST_RESTARTS = 30, 5

@@ -11,7 +11,7 @@ from sweep.worker.measure.modules import ModuleCosts
 from sweep.worker.measure.step_memory import MemoryTimeline
 from sweep.worker.measure.timeline import profiler_for, top_kernels
 
-_PHASED_MICRO_BATCHES = 16
+_PHASED_MICRO_BATCHES = 8
 _PROFILED_MICRO_BATCHES = 8  # keeps a trace small enough to open
 
 
