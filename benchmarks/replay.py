@@ -58,7 +58,7 @@ def made_up(name: str, landscape_of: Callable[[int], Landscape]) -> None:
 def main() -> None:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     print_row("Grid", "Replays within 2%", "Trials in a whole search", "Needed", "Needed by TPE")
-    for job in "ABC":
+    for job in "ABCHI":
         replay(job)
     print_row("Made-up spaces", "Within 2%, of 200", "Trials on average", "The others lost")
     made_up("Cliffs and failures", synthetic)
