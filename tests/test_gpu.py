@@ -175,6 +175,12 @@ def test_a_step_that_waits_for_the_gpu_cannot_be_replayed(measure):
     assert (record.status, ".item()" in record.message) == ("unsupported", True), record.message
 
 
+def test_a_model_that_compiles_again_while_it_is_recorded_says_so(measure):
+    """transformers 5.17 makes other masks then."""
+    record = measure(*GPU, *LLAMA, "compile=blocks", "cuda_graph=true")
+    assert record.ok or "must compile again" in record.message, record.message
+
+
 @pytest.mark.parametrize("compiled", ["compile=false", "compile=true"])
 def test_a_study_replays_a_small_model_and_checks_its_maths(tmp_path, compiled):
     vision = ("model=custom", f"model.factory={ROOT}/examples/vision.py:build")

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._dynamo.exc import BackendCompilerFailed
 
 from sweep.base.errors import Unsupported
 from sweep.catalog.spec import TrialSpec
@@ -123,6 +124,11 @@ class ReplayedStep:
             # A loader's thread may pin memory meanwhile.
             with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
                 yield
+        except BackendCompilerFailed as error:
+            raise Unsupported(
+                f"cuda_graph cannot record the {name}, which takes another path while it is "
+                "recorded and must compile again; use compile=blocks-reduce-overhead."
+            ) from error
         except RuntimeError as error:
             raise Unsupported(
                 f"cuda_graph cannot record the {name}, which waits for the GPU or copies from "
