@@ -16,7 +16,16 @@ from sweep.search.cost_model import CostModel
 from sweep.search.proposals import propose
 from sweep.search.seen import seen_in
 from sweep.search.space import Point, Seen, Space, leader_of
-from tests.landscapes import Landscape, recorded, search, synthetic, tpe, typed, with_a_loader
+from tests.landscapes import (
+    ON_GPU,
+    Landscape,
+    recorded,
+    search,
+    synthetic,
+    tpe,
+    typed,
+    with_a_loader,
+)
 from tests.runs import CPU, repeated
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -54,6 +63,15 @@ def test_on_a_recorded_grid_the_search_is_right_in_half_of_tpes_trials(job):
     # TPE has no rule for stopping, so both are judged by the trials that 95% of runs need.
     needed = next(n for n in range(1, 60) if is_reliable(search(landscape, s, n)[0] for s in seeds))
     assert not is_reliable(tpe(landscape, seed, 2 * needed) for seed in seeds)
+
+
+@pytest.mark.parametrize("job", ["H", "I"])
+def test_the_search_is_right_on_the_grids_of_other_families(job):
+    landscape = recorded(job)
+    for seed in range(10):
+        winner, screened = search(landscape, seed)
+        assert share_of_best(landscape, winner) >= 0.98
+        assert len(screened) <= 10
 
 
 @pytest.mark.parametrize("job", ["A", "B", "C"])
@@ -198,6 +216,32 @@ def test_a_refusal_is_blamed_on_the_setting_that_it_names(measure):
     model = CostModel(space, history, [point.variant for point in alone])
     refused, other = np.isfinite(model.draw(256)[model.points.rows(alone)]).mean(axis=1)
     assert refused < 0.1 < 0.9 < other
+
+
+def test_a_setting_that_has_run_is_still_blamed_for_its_refusals():
+    """As with transformers, whose compiled layers can seldom be recorded as a CUDA graph."""
+    choices = typed({"compile": ("false", "blocks"), "cuda_graph": ("false", "true")})
+    start = Point(2, tuple(dict.fromkeys(choices, "false").items()))
+    space = Space(sizes=(1, 2, 4, 8), choices=choices, start=start, **ON_GPU)
+    compiled, both = start.but(compile="blocks"), start.but(compile="blocks", cuda_graph="true")
+    ok, refused = Seen(status="ok", rate=1), Seen(status="unsupported", refused="cuda_graph")
+    history = {start: ok, start.but(cuda_graph="true"): ok, both: refused}
+
+    def chance(point):
+        model = CostModel(space, history, [point.variant])
+        return np.isfinite(model.draw(256)[model.points.row(point)]).mean()
+
+    assert chance(compiled) == 1
+    history[both.but(1)] = ok
+    assert chance(both.but(8)) < 0.1
+
+
+def test_buffers_of_one_size_are_not_expected_to_grow_with_the_batch():
+    landscape = recorded("I")
+    small = landscape.space.start.but(4, compile="blocks", fused_loss="true")
+    model = CostModel(landscape.space, {small: landscape.truth[small]})
+    needed = landscape.truth[small.but(8)].peak_bytes
+    assert model.peak_bytes(small.but(8)) == pytest.approx(needed, rel=0.1)
 
 
 def image_model(seen, *overrides, **facts):

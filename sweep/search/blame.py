@@ -11,11 +11,15 @@ from sweep.search.space import History
 _ONE_VALUE, _ONE_TRAIT, _THAT_VARIANT, _THAT_POINT = 1.0, 0.5, 0.05, 0.001
 _TOO_LARGE, _TOO_SMALL = 2.0, 0.5
 _THE_VALUE_NAMED = 100.0  # by the trial's own message
+_NAMED_ELSEWHERE = 2.0  # that value has run, but it fails wherever else it is tried
 _EACH_FAILURE = 8.0  # a cause is this many times as likely for each failure that it explains
 
 
 def chance_of_running(points: Points, history: History) -> np.ndarray:
-    """Blame each error on what no good trial has: a setting, a size, or that very variant."""
+    """Blame each error on what no good trial has: a setting, a size, or that very variant.
+
+    A refusal that names a setting casts no doubt on points without it.
+    """
     failed = [point for point, seen in history.items() if seen.status not in ("ok", "oom")]
     good = points.rows(point for point, seen in history.items() if seen.ok)
     bad, sizes = points.rows(failed), points.space.sizes
@@ -27,14 +31,17 @@ def chance_of_running(points: Points, history: History) -> np.ndarray:
     chance = np.ones(len(points))
     for point, row in zip(failed, bad, strict=True):
         # Each cause is its weight, and the rows that it would make fail.
-        weights = {history[point].refused: _THE_VALUE_NAMED}
-        causes = [(weights.get(pair[0], _ONE_VALUE), having(pair)) for pair in point.variant]
+        causes = [(_ONE_VALUE, having(pair)) for pair in point.variant]
         causes += [(_ONE_TRAIT, column > 0) for column in points.traits.values()]
         causes.append((_THAT_VARIANT, having(*point.variant)))
         if history[point].status != "unsupported":  # which no size can cure
             causes += [(_TOO_LARGE / len(sizes), points.sizes >= size) for size in sizes]
             causes += [(_TOO_SMALL / len(sizes), points.sizes <= size) for size in sizes]
         causes.append((_THAT_POINT, np.arange(len(points)) == row))
+        if named := [pair for pair in point.variant if pair[0] == history[point].refused]:
+            elsewhere = ~np.isin(np.arange(len(points)), good)
+            causes += [(_THE_VALUE_NAMED, having(*named)), (_NAMED_ELSEWHERE, elsewhere)]
+            causes = [(weight, hit & having(*named)) for weight, hit in causes]
         fitting = [
             (weight * _EACH_FAILURE ** hit[bad].sum(), hit)
             for weight, hit in causes

@@ -18,7 +18,7 @@ from sweep.records.record import DATA_BOUND, HOST_BOUND
 from sweep.search.belief import Belief, Evidence
 from sweep.search.blame import chance_of_running
 from sweep.search.points import Points
-from sweep.search.space import History, Point, Space, Variant, declaration
+from sweep.search.space import History, Point, Seen, Space, Variant, declaration
 
 # All of these are standard deviations of logarithms, so 0.01 is about 1%.
 _GPU_NOISE, _CPU_NOISE = 0.008, 0.025  # of a screening trial's rate
@@ -32,6 +32,7 @@ _LOOSE_STEP = 0.15  # lets a first fit put a cliff between any two sizes
 
 _CLIFF = 0.06  # a rise in the time for a sample that is too large to be noise
 _LEAST_ACTIVATIONS = 1e-3  # of the peak; keeps the logarithm finite
+_SCRATCH_OF_FIXED, _SCRATCH_OF_REST = 1 / 2, 1 / 3  # the lesser is about right for recorded grids
 _LIGHT_SAMPLES = 48  # a GPU's overheads are judged by the work of at least so many images
 _UNKNOWN = Effect(loader=(0, 0.02))  # a key of the user's may be one of the loader's
 _GAIN_DRAWS = 256
@@ -149,7 +150,8 @@ class CostModel:
             if seen.fixed_bytes
         }
         hopeful = min(known.values(), default=0) / 2  # so that an untried state gets a trial
-        return self.points.by_variant(lambda variant: known.get(state(variant), hopeful))
+        scratch = min(map(_scratch_bytes, self._good.values()))
+        return scratch + self.points.by_variant(lambda variant: known.get(state(variant), hopeful))
 
     @functools.cached_property
     def _memory(self) -> Belief | None:
@@ -221,6 +223,15 @@ class CostModel:
         works[self.points.rows(self._history)] = False
         works[self.points.rows(self._good)] = True
         return np.where(works, self._log_rates(values), -np.inf)
+
+
+def _scratch_bytes(seen: Seen) -> float:
+    """A guess at the buffers of one size, such as the weights' casts and the fused loss's chunk.
+
+    Taken for activations, they would make a larger batch seem not to fit.
+    """
+    fixed = seen.fixed_bytes or 0
+    return min(fixed * _SCRATCH_OF_FIXED, ((seen.peak_bytes or 0) - fixed) * _SCRATCH_OF_REST)
 
 
 def _means(belief: Belief) -> np.ndarray:
