@@ -34,6 +34,10 @@ _GEMMA = (  # the shape of Gemma 3 270M
     "model_type:gemma3_text,num_hidden_layers:18,hidden_size:640,intermediate_size:2048,"
     "num_attention_heads:4,num_key_value_heads:1,vocab_size:262144,sliding_window:512"
 )
+_PHI = (  # the shape of Phi-1.5
+    "model_type:phi,num_hidden_layers:24,hidden_size:2048,intermediate_size:8192,"
+    "num_attention_heads:32,vocab_size:51200"
+)
 JOBS = {
     "A": "model=gpt2-124m global_batch_size=512 memory_cap=16GiB",
     "B": "model=llama-50m global_batch_size=128",
@@ -41,6 +45,7 @@ JOBS = {
     "D": "model=gpt2-124m global_batch_size=512",
     "H": f"model=hf model.config={{{_NEOX}}} seq_len=2048 global_batch_size=32 memory_cap=24GiB",
     "I": f"model=hf model.config={{{_GEMMA}}} seq_len=1024 global_batch_size=64 memory_cap=16GiB",
+    "J": f"model=hf model.config={{{_PHI}}} seq_len=1024 global_batch_size=32 memory_cap=48GiB",
 }
 LORA_JOBS = {
     "F": f"model=llama-1b {_LORA}",

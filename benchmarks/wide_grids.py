@@ -91,6 +91,17 @@ GRIDS = {
         ],
         32,
     ),
+    "J": Grid(
+        [4, 8, 16],
+        "compile=false,blocks,blocks-lean fused_loss=false,true allocator=default,expandable",
+        [
+            "batch_size=8 compile=true",
+            "batch_size=8 attention=flash",
+            "batch_size=8 compile=blocks-reduce-overhead",
+            "batch_size=16 activation_checkpointing=0.5",
+        ],
+        16,
+    ),
 }
 
 
