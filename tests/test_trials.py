@@ -7,7 +7,10 @@ import pytest
 from sweep.analysis.table import row_of
 from sweep.catalog.declaration import Situation
 from sweep.catalog.settings import ATTENTION
+from sweep.launch.progress import Progress
+from sweep.runs.coordinator import Coordinator
 from tests.commands import LLAMA, ROOT, SENTENCES, workload, write_jsonl
+from tests.conftest import trial_of
 
 MIB = 2**20
 SMALL = "num_hidden_layers:1,hidden_size:32,num_attention_heads:2,intermediate_size:32"
@@ -271,6 +274,14 @@ def test_a_compile_that_no_cache_can_hold_is_cold(measure):
     record = measure(*small, "+compile.options.fx_graph_cache=false")
     assert (record.compile_cache, record.compile_seconds) == ("cold", record.first_step_seconds)
     assert [measure(*small).compile_cache for _ in range(2)][1] == "warm"
+
+
+@pytest.mark.slow
+def test_a_run_knows_which_trials_must_compile_again(launcher, tmp_path):
+    run = Coordinator(tmp_path, launcher, {}, Progress(quiet=True))
+    trials = [trial_of(*workload(name), "compile=true") for name in ("linear", "uncached")]
+    run.compile_ahead(trials)
+    assert [run.must_compile_again(trial) for trial in trials] == [False, True]
 
 
 def test_a_batch_function_that_ignores_its_size_is_warned_of(measure):

@@ -374,3 +374,9 @@ def unnamed_parts(stateful=False):
 
 def waiting():
     return _before_loss(lambda batch: batch[0].sum().item())
+
+
+def uncached():
+    """The compile cache refuses graphs that a pass without a name has seen."""
+    torch._inductor.config.post_grad_custom_post_pass = lambda graph: None
+    return linear()

@@ -88,6 +88,7 @@ class Coordinator:
         self._marks = _marks_of(folder)
         self._attempts: Counter[int] = Counter()
         self._compiled: dict[str, dict[str, Any]] = {}
+        self._refused: set[str] = set()  # by the compile cache
         self._sources: dict[str, str] = {}
         self._script_data: dict[str, dict[str, Any]] = {}  # parts of a work order, by the command
 
@@ -135,6 +136,12 @@ class Coordinator:
             self.progress.forget(launch.label)
             kept = ("compile_seconds", "compile_contended") if fields.get("compile_seconds") else ()
             self._compiled[launches[launch]] = {name: fields[name] for name in kept}
+            if fields.get("cache_refused"):
+                self._refused.add(launches[launch])
+
+    def must_compile_again(self, trial: Trial) -> bool:
+        """Whether the cache refused what was compiled ahead for it."""
+        return _identity(trial, _COMPILED) in self._refused
 
     def measure(self, attempts: Iterable[Attempt]) -> Iterator[Record]:
         started: dict[Launch, tuple[Attempt, int]] = {}

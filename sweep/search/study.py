@@ -241,7 +241,7 @@ class _Study:
             for point, trial in trials.items()
         }
         self._run.compile_ahead(trials.values(), lambda trial: memory[trial.command], ends)
-        self._compiled.update(trials)
+        self._compiled.update(p for p in trials if not self._run.must_compile_again(trials[p]))
 
     def _measure_need(self) -> None:
         """A GPU trial that hits the cap cannot say how much it needed, so lift the cap once."""

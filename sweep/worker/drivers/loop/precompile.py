@@ -3,6 +3,8 @@
 import contextlib
 import os
 
+from torch._dynamo.utils import counters
+
 from sweep.base.host import host_cores
 from sweep.worker.channel import Channel
 from sweep.worker.drivers.loop.assembly import assemble
@@ -29,6 +31,7 @@ def fill_compile_cache(order: WorkOrder, channel: Channel) -> None:
             seconds += runner.block(feed.typical(), feed.period).block.seconds
             seconds += sum(runner.block(micros, 1).block.seconds for micros in feed.worst())
     channel.send(compile_seconds=seconds if cache_was_cold() else None)
+    channel.send(cache_refused=bool(counters["inductor"]["fxgraph_cache_bypass"]))
 
 
 def _fork_kernel_compilers() -> None:
