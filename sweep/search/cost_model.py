@@ -14,7 +14,7 @@ import numpy as np
 
 from sweep.catalog.declaration import Effect, Normal
 from sweep.catalog.settings import EVERY_SETTING
-from sweep.records.record import DATA_BOUND, HOST_BOUND
+from sweep.records.record import DATA_BOUND
 from sweep.search.belief import Belief, Evidence
 from sweep.search.blame import chance_of_running
 from sweep.search.points import Points
@@ -82,7 +82,7 @@ class CostModel:
         noise, seen = _GPU_NOISE if on_gpu else _CPU_NOISE, []
         for point, trial in self._good.items():
             # A device that was waiting for the host needs less than the time that was measured.
-            side = -1 if (trial.host_share or 0) > HOST_BOUND else 0
+            side = -1 if trial.is_host_bound else 0
             seconds, doubt = 1 / trial.rate, noise
             if trial.data_share > DATA_BOUND:
                 seconds, doubt = seconds * (1 - trial.data_share), _LOADER_NOISE
@@ -121,7 +121,7 @@ class CostModel:
             seconds, noise = point.size / trial.rate, _HOST_NOISE
             if trial.data_share > DATA_BOUND:
                 seconds, noise = seconds * (1 - trial.data_share), _LOADER_NOISE
-            if trial.host_share <= HOST_BOUND:
+            if not trial.is_host_bound:
                 seconds, noise = seconds * trial.host_share, _HOST_GUESS_NOISE
             seen.append(Evidence(self.points.row(point), math.log(seconds), noise))
         return self._belief("host", [(self._octaves, (0, 0.02))], seen) if seen else None

@@ -8,7 +8,6 @@ import numpy as np
 
 from sweep.base.checking import spell
 from sweep.catalog.settings import LOADER_SETTINGS, LOADER_WORKERS
-from sweep.records.record import HOST_BOUND
 from sweep.records.verdict import TIE
 from sweep.search.ablation import without_each_change
 from sweep.search.cost_model import CostModel
@@ -208,7 +207,7 @@ def _just_below(space: Space, history: History, best: Point) -> list[Point]:
     Cliffs are too rare to compile a whole model for. Where the host is the limit, a smaller size
     takes as long for fewer samples.
     """
-    if (history[best].host_share or 0) > HOST_BOUND:
+    if history[best].is_host_bound:
         return []
     measured = {point.size for point, seen in history.items() if seen.ok}
     smaller = [size for size in space.sizes if size < best.size]
