@@ -32,11 +32,16 @@ def compile_in_this_process(setting: Compile, device: torch.device) -> None:
         config.compile_threads = 1
 
 
+def cache_refused() -> bool:
+    """Whether it would not take a graph, as torch 2.11's will not take recomputed attention."""
+    return bool(counters["inductor"]["fxgraph_cache_bypass"])
+
+
 def cache_was_cold() -> bool:
-    """Also if the cache is off, or refuses a graph, as torch 2.11 does recomputed attention."""
+    """Also if the cache is off, or refuses a graph."""
     graphs = counters["inductor"]
     found = graphs["fxgraph_cache_hit"] or counters["aot_autograd"]["autograd_cache_hit"]
-    return bool(graphs["fxgraph_cache_miss"] or graphs["fxgraph_cache_bypass"] or not found)
+    return bool(graphs["fxgraph_cache_miss"] or cache_refused() or not found)
 
 
 class Stopwatch:

@@ -3,15 +3,13 @@
 import contextlib
 import os
 
-from torch._dynamo.utils import counters
-
 from sweep.base.host import host_cores
 from sweep.worker.channel import Channel
 from sweep.worker.drivers.loop.assembly import assemble
 from sweep.worker.drivers.loop.feed import shortened
 from sweep.worker.drivers.loop.forgetting import forgetting
 from sweep.worker.drivers.loop.runner import Runner
-from sweep.worker.measure.stopwatch import cache_was_cold
+from sweep.worker.measure.stopwatch import cache_refused, cache_was_cold
 from sweep.worker.order import WorkOrder
 
 _KERNEL_COMPILERS = 8  # more seldom have a kernel to work on
@@ -31,7 +29,7 @@ def fill_compile_cache(order: WorkOrder, channel: Channel) -> None:
             seconds += runner.block(feed.typical(), feed.period).block.seconds
             seconds += sum(runner.block(micros, 1).block.seconds for micros in feed.worst())
     channel.send(compile_seconds=seconds if cache_was_cold() else None)
-    channel.send(cache_refused=bool(counters["inductor"]["fxgraph_cache_bypass"]))
+    channel.send(cache_refused=cache_refused())
 
 
 def _fork_kernel_compilers() -> None:
