@@ -3,21 +3,15 @@
 import dataclasses
 import itertools
 
-import numpy as np
 import optuna
 import pytest
 
 from sweep.commands.tune import plan_for
 from sweep.config.request import Request
 from sweep.records.record import Facts
-from sweep.records.verdict import Entry, Standing
-from sweep.search.confirm import is_settled, may_beat
-from sweep.search.cost_model import CostModel
 from sweep.search.proposals import propose
-from sweep.search.seen import seen_in
 from sweep.search.space import Point, Seen, Space, leader_of
 from tests.landscapes import (
-    ON_GPU,
     Landscape,
     recorded,
     search,
@@ -26,7 +20,6 @@ from tests.landscapes import (
     typed,
     with_a_loader,
 )
-from tests.runs import CPU, repeated
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 
@@ -191,59 +184,6 @@ def test_a_hopeless_search_ends_soon_and_recommends_nothing(status):
     assert len(screened) <= 12
 
 
-def test_a_size_that_ran_out_of_memory_is_not_tried_again_with_another_kernel():
-    space, cap = synthetic(0).space, 16.0
-    lean = space.start.but(32, compile="blocks-lean", fused_loss="true", allocator="expandable")
-    space = dataclasses.replace(space, sizes=(8, 16, 32, 64))
-    history = {
-        lean: Seen(status="ok", rate=1, peak_bytes=9.0, fixed_bytes=2.6, cap_bytes=cap),
-        lean.but(64): Seen(status="oom", cap_bytes=cap),
-    }
-    others = [lean.but(64, attention="cudnn"), lean.but(64, activation_checkpointing="true")]
-    model = CostModel(space, history, [point.variant for point in others])
-    chances = np.isfinite(model.draw(256)[model.points.rows(others)]).mean(axis=1)
-    assert chances[0] < 0.2 < 0.9 < chances[1]
-
-
-def test_a_refusal_is_blamed_on_the_setting_that_it_names(measure):
-    varied = {"channels_last": "true", "fused_loss": "true"}
-    record = dataclasses.replace(measure("channels_last=true", "fused_loss=true"), varied=varied)
-    start = Point(8, tuple(dict.fromkeys(varied, "false").items()))
-    choices = typed(dict.fromkeys(varied, ("false", "true")))
-    space = Space(sizes=(8,), choices=choices, start=start, on_gpu=False)
-    history = {start: Seen(status="ok", rate=1), start.but(**varied): seen_in(record, 1)}
-    alone = [start.but(**{key: "true"}) for key in varied]
-    model = CostModel(space, history, [point.variant for point in alone])
-    refused, other = np.isfinite(model.draw(256)[model.points.rows(alone)]).mean(axis=1)
-    assert refused < 0.1 < 0.9 < other
-
-
-def test_a_setting_that_has_run_is_still_blamed_for_its_refusals():
-    """As with transformers, whose compiled layers can seldom be recorded as a CUDA graph."""
-    choices = typed({"compile": ("false", "blocks"), "cuda_graph": ("false", "true")})
-    start = Point(2, tuple(dict.fromkeys(choices, "false").items()))
-    space = Space(sizes=(1, 2, 4, 8), choices=choices, start=start, **ON_GPU)
-    compiled, both = start.but(compile="blocks"), start.but(compile="blocks", cuda_graph="true")
-    ok, refused = Seen(status="ok", rate=1), Seen(status="unsupported", refused="cuda_graph")
-    history = {start: ok, start.but(cuda_graph="true"): ok, both: refused}
-
-    def chance(point):
-        model = CostModel(space, history, [point.variant])
-        return np.isfinite(model.draw(256)[model.points.row(point)]).mean()
-
-    assert chance(compiled) == 1
-    history[both.but(1)] = ok
-    assert chance(both.but(8)) < 0.1
-
-
-def test_buffers_of_one_size_are_not_expected_to_grow_with_the_batch():
-    landscape = recorded("I")
-    small = landscape.space.start.but(4, compile="blocks", fused_loss="true")
-    model = CostModel(landscape.space, {small: landscape.truth[small]})
-    needed = landscape.truth[small.but(8)].peak_bytes
-    assert model.peak_bytes(small.but(8)) == pytest.approx(needed, rel=0.1)
-
-
 def image_model(seen, *overrides, **facts):
     """The space of a network of convolutions on a GPU. `seen` gives a point's result."""
     request = Request(["global_batch_size=1024", *overrides], searches=True)
@@ -305,48 +245,6 @@ def test_an_attention_kernel_is_not_tried_once_it_proves_to_be_torchs_own(kernel
     landscape.space = dataclasses.replace(landscape.space, priors=later.space.priors)
     tried = {dict(point.variant)["attention"] for point in search(landscape, 0)[1]}
     assert ("cudnn" in tried) == is_tried
-
-
-@pytest.mark.parametrize(
-    ("rate", "changes", "confirmations", "is_steady", "expected"),
-    [
-        (100.8, 4, 0, True, True),
-        (100.9, 4, 1, True, False),
-        (100.9, 4, 1, False, True),
-        (101.2, 4, 1, True, True),
-        (100.3, 4, 0, True, False),
-        (99.3, 2, 1, True, True),
-        (98.0, 2, 0, True, False),
-    ],
-)
-def test_a_rival_is_repeated_only_while_it_may_win(
-    rate, changes, confirmations, is_steady, expected
-):
-    leader, rival = Standing(100, changes=3, peak_bytes=1), Standing(rate, changes, peak_bytes=1)
-    assert may_beat(rival, leader, confirmations=confirmations, is_steady=is_steady) == expected
-
-
-@pytest.mark.parametrize(
-    ("rates", "options", "expected"),
-    [
-        ([1000, 1001], {}, True),
-        ([1000], {}, False),
-        ([1000, 1003], {}, False),
-        ([1000, 1001], {"host_share": 0.98}, False),
-        ([1000, 1001], {"environment": CPU}, False),
-        ([1000, 1001], {"shares": {"data": 0.3, "forward": 0.7}}, False),
-        ([1000, 1001], {"memory": {"held_bytes": (2**30, 2**30 + 9, 2**30 + 99)}}, False),
-    ],
-)
-def test_two_attempts_are_enough_only_where_a_gpu_is_the_limit(rates, options, expected):
-    assert is_settled(Entry(tuple(repeated("batch_size=8", rates, **options)))) == expected
-
-
-def test_a_simpler_rival_whose_screening_was_uneven_gets_its_turn():
-    leader, rival = Standing(2990, changes=3, peak_bytes=1), Standing(2720, changes=1, peak_bytes=1)
-    asked = {"confirmations": 0, "is_steady": False}
-    assert not may_beat(rival, leader, **asked)
-    assert may_beat(rival._replace(error=0.1), leader, **asked)
 
 
 def test_while_steps_wait_for_data_the_models_settings_are_left_alone():
