@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch._dynamo.exc import BackendCompilerFailed
+from torch._dynamo.utils import counters
 
 from sweep.base.errors import Unsupported
 from sweep.catalog.spec import TrialSpec
@@ -20,6 +20,11 @@ from sweep.worker.drivers.loop.feed import Micro
 from sweep.worker.drivers.loop.step import Mark, Step, Tally, named
 
 _CAPTURABLE = (torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD)  # where they are fused
+_WAITS = "waits for the GPU or copies from the host, as `.item()` does"
+_COMPILES = (
+    "takes another path while it is recorded and must compile again; "
+    "use compile=blocks-reduce-overhead"
+)
 
 
 def check_replay(spec: TrialSpec, device: torch.device, varied: bool) -> None:
@@ -120,20 +125,14 @@ class ReplayedStep:
     def _recording(self, name: str) -> Iterator[None]:
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         pool = self._graphs["forward"].pool() if self._graphs else None
+        compilations = counters["frames"]["total"]  # those that fail count too
         try:
             # A loader's thread may pin memory meanwhile.
             with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
                 yield
-        except BackendCompilerFailed as error:
-            raise Unsupported(
-                f"cuda_graph cannot record the {name}, which takes another path while it is "
-                "recorded and must compile again; use compile=blocks-reduce-overhead."
-            ) from error
         except RuntimeError as error:
-            raise Unsupported(
-                f"cuda_graph cannot record the {name}, which waits for the GPU or copies from "
-                "the host, as `.item()` does."
-            ) from error
+            cause = _COMPILES if counters["frames"]["total"] > compilations else _WAITS
+            raise Unsupported(f"cuda_graph cannot record the {name}, which {cause}.") from error
         self._graphs[name] = graph
 
 
