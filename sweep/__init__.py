@@ -26,7 +26,7 @@ __all__ = [
     "run",
     "tune",
 ]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # A wheel holds `conf` and `analysis` inside this package. In a checkout they sit beside it.
 if not (Path(__file__).parent / "conf").is_dir():
