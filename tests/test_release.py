@@ -1,7 +1,7 @@
-"""What version 0.1.0 offered, and the folders that it wrote, still work.
+"""What the released versions offered, and the folders that they wrote, still work.
 
 Additions are allowed; removals and changed defaults are not. Only public names, the command line
-and files are used here, so these tests pass on that version too. See stored/README.md.
+and files are used here. See stored/README.md.
 """
 
 import dataclasses
@@ -24,6 +24,7 @@ STORED = ROOT / "tests/stored"
 RELEASED = json.loads((ROOT / "tests/released_interface.json").read_text())
 GRID, STUDY, MUON = "format-1-grid", "format-1-stopped-study", "format-1-muon"
 FSDP = "format-1-fsdp"
+FINISHED, SCRIPT, ADAMW = "format-2-study", "format-2-script", "format-2-train"
 
 
 def read(path):
@@ -184,7 +185,7 @@ def test_the_optimizer_that_released_configs_name_still_imports():
     assert issubclass(optimizer, torch.optim.Optimizer)
 
 
-@pytest.mark.parametrize("name", ["format-1", GRID, STUDY, MUON])
+@pytest.mark.parametrize("name", ["format-1", GRID, STUDY, MUON, FINISHED, SCRIPT, ADAMW])
 def test_a_stored_run_opens_whole(name, tmp_path):
     folder, expected = copy_of(name, tmp_path), rows(STORED / name)
     (folder / "results.csv").unlink()
@@ -197,6 +198,15 @@ def test_a_stored_run_opens_whole(name, tmp_path):
     figures = expected.select_dtypes("number").dropna(axis="columns", how="all").astype(float)
     assert_holds(table[figures.columns].astype(float), figures)
     assert record_files(folder) == record_files(STORED / name)
+
+
+def test_a_stored_study_keeps_its_winner(tmp_path):
+    folder = copy_of(FINISHED, tmp_path)
+    (folder / "best.json").unlink()
+    sweep("report", folder)
+    stored, rebuilt = (dotted(read(each / "best.json")) for each in (STORED / FINISHED, folder))
+    del stored["format_version"]
+    assert as_json(rebuilt, stored) == as_json(stored, stored)
 
 
 def test_a_stored_grid_measures_only_what_it_lacks(resume):
@@ -228,21 +238,14 @@ def test_a_stopped_study_reaches_a_winner_without_screening_a_point_again(resume
     assert best["confirmations"] >= 2
 
 
-def test_a_muon_checkpoint_goes_on_with_the_losses_of_the_release(resume):
-    folder = resume(MUON, "train.steps=10")
+@pytest.mark.parametrize("name", [MUON, FSDP, ADAMW])
+def test_a_checkpoint_goes_on_with_the_losses_of_the_release(resume, name):
+    folder = resume(name, "train.steps=10")
     # Starting over would give the same losses, but not the same timings in these lines.
-    stored = (STORED / MUON / "metrics.jsonl").read_text()
+    stored = (STORED / name / "metrics.jsonl").read_text()
     assert (folder / "metrics.jsonl").read_text().startswith(stored)
     # Other CPU kernels move a loss by about 1e-5, and a lost momentum by 4e-3.
-    expected = losses(STORED / MUON / "expected-metrics.jsonl")
-    assert losses(folder / "metrics.jsonl") == pytest.approx(expected, abs=5e-4)
-
-
-def test_a_sharded_checkpoint_goes_on_with_the_losses_of_the_release(resume):
-    folder = resume(FSDP, "train.steps=10")
-    stored = (STORED / FSDP / "metrics.jsonl").read_text()
-    assert (folder / "metrics.jsonl").read_text().startswith(stored)
-    expected = losses(STORED / FSDP / "expected-metrics.jsonl")
+    expected = losses(STORED / name / "expected-metrics.jsonl")
     assert losses(folder / "metrics.jsonl") == pytest.approx(expected, abs=5e-4)
 
 
