@@ -12,7 +12,7 @@ from sweep.base.text import number
 from sweep.base.tree import flatten
 from sweep.catalog.settings import SETTINGS
 from sweep.catalog.spec import Report, situation_of, spec_of
-from sweep.records.record import HOST_BOUND, Kernel, Record
+from sweep.records.record import Kernel, Record, waits_for_host
 from sweep.records.verdict import Entry
 
 from .blocks import Cell, Part, Table, counted, figure, settings_of
@@ -36,10 +36,6 @@ class ScalingPoint(NamedTuple):
     devices: int
     rate: float
     efficiency: float
-
-
-def is_host_bound(record: Record) -> bool:
-    return (record.host_share or 0) > HOST_BOUND
 
 
 def _shares(record: Record) -> dict[str, float]:
@@ -135,7 +131,7 @@ def _limits(record: Record, share: dict[str, float], tried: Collection[str]) -> 
             f"Bound by the script's own work between passes, such as logging: {share['other']:.0%} "
             "of the step. Try doing it less often."
         )
-    if is_host_bound(record):
+    if waits_for_host(record.host_share):
         size_key = "token_budget" if spec.token_budget else "batch_size"
         remedies = {size_key: f"a larger {size_key}"}
         if not (spec.replays or spec.script):

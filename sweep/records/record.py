@@ -19,6 +19,10 @@ Status = Literal["ok", "oom", "diverged", "unsupported", "timeout", "interrupted
 Role = Literal["grid", "baseline", "screen", "confirm", "train"]
 
 
+def waits_for_host(host_share: float | None) -> bool:
+    return (host_share or 0) > HOST_BOUND
+
+
 @dataclass(frozen=True, kw_only=True)
 class Block:
     """Whole optimizer steps between two synchronizations. Counts cover all ranks."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from sweep.catalog.declaration import Effect, SpeedSetting
 from sweep.catalog.settings import EVERY_SETTING
-from sweep.records.record import HOST_BOUND
+from sweep.records.record import waits_for_host
 from sweep.records.verdict import Standing, preferred
 
 Variant = tuple[tuple[str, str], ...]  # every searched setting but the size, as key and label
@@ -42,7 +42,7 @@ class Seen:
 
     @property
     def is_host_bound(self) -> bool:
-        return (self.host_share or 0) > HOST_BOUND
+        return waits_for_host(self.host_share)
 
 
 @dataclass(frozen=True, kw_only=True)
