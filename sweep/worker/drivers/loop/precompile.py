@@ -28,8 +28,8 @@ def fill_compile_cache(order: WorkOrder, channel: Channel) -> None:
         if feed.varied:  # a second shape compiles once more, for all shapes
             seconds += runner.block(feed.typical(), feed.period).block.seconds
             seconds += sum(runner.block(micros, 1).block.seconds for micros in feed.worst())
-    channel.send(compile_seconds=seconds if cache_was_cold() else None)
-    channel.send(cache_refused=cache_refused())
+    compile_seconds = seconds if cache_was_cold() else None
+    channel.send(compile_seconds=compile_seconds, cache_refused=cache_refused())
 
 
 def _fork_kernel_compilers() -> None:
