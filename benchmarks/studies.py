@@ -27,7 +27,7 @@ from harness import (
     rate,
     words_of,
 )
-from wide_grids import GRIDS, RECORDED, best_recorded
+from wide_grids import GRIDS, best_recorded
 
 from sweep.analysis.load import load_runs
 from sweep.records.verdict import Entry
@@ -48,8 +48,7 @@ def hold(bench: Bench, job: str, winner: Entry) -> None:
 
 def compare(bench: Bench, job: str, winner: Entry) -> None:
     own = {key: value for key, value in winner.record.varied.items() if key != "accumulation"}
-    rivals = best_recorded(job, _RIVALS) if (RECORDED / f"{job}.csv").exists() else []
-    points = list(dict.fromkeys([words_of(own), *rivals]))
+    points = list(dict.fromkeys([words_of(own), *best_recorded(job, _RIVALS)]))
     trials = {point: f"{JOBS[job]} {point} measure.seconds={_SECONDS}" for point in points}
     bench.compile(trials.values())
     rates = {point: bench.trial(trial).rate or math.nan for point, trial in trials.items()}

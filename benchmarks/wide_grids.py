@@ -153,8 +153,11 @@ def record(bench: Bench, job: str, path: Path) -> None:
 
 
 def best_recorded(job: str, count: int) -> list[str]:
-    """The overrides of a recorded grid's fastest points."""
-    with (RECORDED / f"{job}.csv").open() as file:
+    """The overrides of a recorded grid's fastest points, if the job has such a grid."""
+    path = RECORDED / f"{job}.csv"
+    if not path.exists():
+        return []
+    with path.open() as file:
         rows = sorted(csv.DictReader(file), key=lambda row: -float(row["rate"]))[:count]
     keys = ("batch_size", *PLAIN)
     return [words_of({key: row[key] for key in keys if row[key] != PLAIN.get(key)}) for row in rows]
