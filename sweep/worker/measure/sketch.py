@@ -18,6 +18,7 @@ _TF32_ROUNDING = 2**-11
 # Moving one weight in this many by its last digit changes the gradients about as bf16 does. In
 # fp32, long sums drift further, so there all weights are moved.
 _JITTERED_ONE_IN = 16
+_FILLED_SHARE = 0.1  # of the size that a matrix is usually initialised with
 
 
 def prepare(
@@ -25,6 +26,7 @@ def prepare(
 ) -> float:
     """Make the next step comparable. Gives the relative rounding step of the narrowest type."""
     _turn_off_dropout(model)
+    _fill_zero_matrices(model)
     # Compiled code then draws the numbers that eager code does. It must be compiled anew for that.
     torch._inductor.config.fallback_random = order.draws_random_numbers
     own = {each.dtype for each in model.parameters() if each.is_floating_point()}
@@ -71,9 +73,19 @@ def _turn_off_dropout(model: nn.Module) -> None:
 
 
 @torch.no_grad()
-def _jitter(model: nn.Module, share: float) -> None:
+def _fill_zero_matrices(model: nn.Module) -> None:
+    """A matrix that starts at zero, as in LoRA, would hide every error in the layers before it."""
     for number, weight in enumerate(model.parameters()):
-        if weight.requires_grad:
+        local = local_part(weight)
+        if weight.requires_grad and local.ndim > 1 and local.numel() and not local.any():
+            local.copy_(_signs(local, number) * _FILLED_SHARE / local[0].numel() ** 0.5)
+
+
+@torch.no_grad()
+def _jitter(model: nn.Module, share: float) -> None:
+    """Frozen weights too: under an adapter, nearly all the rounding happens in their products."""
+    for number, weight in enumerate(model.parameters()):
+        if weight.is_floating_point() and getattr(weight, "quant_state", None) is None:
             local = local_part(weight)
             signs = _signs(local, number)
             if share >= _TF32_ROUNDING:
