@@ -9,7 +9,7 @@ from .blocks import Headline, counted, interval, settings_of
 from .contributions import contributions
 from .insight import epoch_figure, main_limit, memory_figure
 from .load import Run
-from .no_winner import headline_without_best
+from .no_winner import NOTHING_SEARCHED, headline_without_best, hold_sentences
 from .ranking import fastest_study, is_tie
 from .table import gain_over_start
 
@@ -26,7 +26,8 @@ def headline_of(run: Run) -> Headline:
     if best is None:
         return headline_without_best(run)
     if run.kind == "tune":
-        title, sentences = "Recommended", _study_sentences(run, best)
+        title = "Not searched" if run.searched_nothing else "Recommended"
+        sentences = _study_sentences(run, best)
     else:
         title, sentences = _title(run), _against_slowest(run, best.card)
     return Headline(
@@ -90,9 +91,8 @@ def _split_warning(best: Entry) -> list[str]:
     if maths.get("split") is None:
         return []
     return [
-        f"At another batch_size, a step's gradients differ by {maths['split']:.2%}. So the data "
-        "depends on how a step is split, or the loss does. A contrastive loss does, and so does a "
-        "mean over tokens that is not weighted by their count. Give batch_size to hold it."
+        f"At the start's batch_size, a step's gradients differ by {maths['split']:.2%}, so this "
+        "is another training. Give no batch_size, or the start's alone, to keep the start's."
     ]
 
 
@@ -198,9 +198,12 @@ def _study_sentences(run: Run, best: Entry) -> list[str]:
     if start and start.started_slowly and not run.start_won:
         first = f"{number(start.attempts[0].rate)} {start.record.unit}/s"
         sentences.append(f"The start's first attempt made only {first}, and is not counted.")
-    if run.start_won:
+    sentences += hold_sentences(run)
+    if run.searched_nothing:
+        sentences.append(NOTHING_SEARCHED)
+    elif run.start_won:
         sentences.append("The starting settings are the best that it found.")
-    if note and note.cut_short:
+    if note and note.cut_short and not run.searched_nothing:
         sentences.append(
             "A limit ended the search early, so faster or simpler settings may be untried."
         )

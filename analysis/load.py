@@ -66,6 +66,13 @@ class Run:
         return next((entry for entry in self.entries if entry.record.role == "baseline"), None)
 
     @property
+    def searched_nothing(self) -> bool:
+        """Whether a limit ended a study before it had measured anything but its start."""
+        roles = {record.role for record in self.records if record.finished}
+        notes = (record.study for record in self.records if record.study)
+        return "screen" not in roles and any(note.cut_short for note in notes)
+
+    @property
     def start_won(self) -> bool:
         best, start = self.best, self.baseline
         return bool(best and start and best.record.varied == start.record.varied)

@@ -8,15 +8,24 @@ from sweep.base.text import number
 from sweep.records.record import WayOut
 from sweep.records.verdict import Entry
 
-from .blocks import Headline, settings_of
+from .blocks import Headline, counted, settings_of
 from .insight import main_limit, memory_figure
 from .load import Run
 from .ranking import screened_rate, unconfirmed_leader
 
 _UNCONFIRMED = (
-    "The study ended before a setting was confirmed. "
+    "The study ended before a setting was confirmed and checked. "
     "The same command with the same out= goes on; raise time_budget if it ran out."
 )
+NOTHING_SEARCHED = (
+    "A limit ended the study before it had tried anything but the starting settings, so faster "
+    "ones may well exist. Raise time_budget or tune.max_trials, and give the same out=."
+)
+
+
+def hold_sentences(run: Run) -> list[str]:
+    holds = (record.study.hold for record in run.records if record.study)
+    return [hold.describe() for hold in holds if hold][:1]
 
 
 def headline_without_best(run: Run) -> Headline:
@@ -30,7 +39,7 @@ def headline_without_best(run: Run) -> Headline:
     if _why_no_best(run) == _UNCONFIRMED and (leader := unconfirmed_leader(run)):
         return _unconfirmed(run, leader)
     title = "No recommendation" if any(entry.ok for entry in run.entries) else "No trial succeeded"
-    sentences = [_why_no_best(run)]
+    sentences = [_why_no_best(run), *hold_sentences(run)]
     tried = [(entry, way) for entry in run.entries if (way := _way_out(entry))]
     fitting = [(entry, way) for entry, way in tried if entry.is_sound]
     if fitting:
@@ -48,16 +57,20 @@ def headline_without_best(run: Run) -> Headline:
 
 def _unconfirmed(run: Run, leader: Entry) -> Headline:
     record, start, rate = leader.record, run.baseline, screened_rate(leader)
-    figures = [("Throughput", f"{number(rate)} {record.unit}/s", "unconfirmed")]
+    basis = "confirmed" if record.role == "confirm" else "unconfirmed"
+    if leader.awaits_check:
+        basis += f" in {counted(len(leader.attempts), 'attempt')}, maths not checked"
+    figures = [("Throughput", f"{number(rate)} {record.unit}/s", basis)]
+    is_alone = not any(each.finished and each.role == "screen" for each in run.records)
     figures += memory_figure(leader)
     if start and start.ok and start is not leader:
         remark = f"from {number(start.rate.value)} {record.unit}/s"
         figures.append(("Gain over the start", f"{rate / start.rate.value:.2f}x", remark))
     return Headline(
-        title="Best so far, unconfirmed",
+        title="Not searched" if is_alone else "Best so far, unconfirmed",
         settings=settings_of(leader),
         figures=figures,
-        sentences=[_UNCONFIRMED],
+        sentences=[NOTHING_SEARCHED if is_alone else _UNCONFIRMED, *hold_sentences(run)],
         limit=main_limit(run, leader),
         warnings=[*run.damage, *leader.warnings.values()],
         command=(record.study and record.study.real_command) or record.command,
@@ -75,7 +88,8 @@ def _why_no_best(run: Run) -> str:
     judged = [e for e in entries if e.ok and e.record.role in ("confirm", "grid")]
     if any(entry.creeps for entry in judged):
         judged += [entry for entry in entries if entry.record.role == "baseline" and entry.leaks]
-    if doubted := [entry for entry in judged if entry.doubts]:
+    is_waiting = any(entry.is_sound and entry.awaits_check for entry in judged)
+    if (doubted := [entry for entry in judged if entry.doubts]) and not is_waiting:
         doubtful = max(doubted, key=lambda entry: entry.rate.value)
         reason = f"{settings_of(doubtful)} ran, but {' and '.join(doubtful.doubts)}."
         return " ".join([reason, *doubtful.warnings.values()])

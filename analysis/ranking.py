@@ -52,9 +52,12 @@ def _leader(entries: list[Entry]) -> Entry:
 def unconfirmed_leader(run: Run) -> Entry | None:
     """The best of a study that has no winner yet. A point that has failed since is left out."""
     noted = [(entry, note.point) for entry in run.entries if (note := entry.record.study)]
-    failed = [point for entry, point in noted if entry.record.finished and not entry.is_sound]
-    sound = [entry for entry, point in noted if entry.is_sound and point and point not in failed]
-    return _leader(sound) if sound else None
+    failed = [p for e, p in noted if e.record.finished and (not e.ok or why_out(run, e))]
+    sound = [(e, point) for e, point in noted if e.is_sound and point and point not in failed]
+    confirmed = [point for entry, point in sound if entry.record.role == "confirm"]
+    # A confirmation replaces the screening of its point, which may have been lucky.
+    left = [e for e, point in sound if e.record.role == "confirm" or point not in confirmed]
+    return _leader(left) if left else None
 
 
 def is_tie(entry: Entry, leader: Entry) -> bool:
@@ -69,7 +72,7 @@ def ranked(run: Run) -> Iterator[tuple[str, Entry]]:
     """Each kind of card has its own ranks. A tie with the rank's leader is marked `=`."""
     groups: dict[tuple[str, str], list[Entry]] = {}
     for entry in run.entries:
-        if entry.ok and entry.record.role not in ("screen", "baseline"):
+        if _has_rank(run, entry):
             groups.setdefault((entry.card, entry.record.unit), []).append(entry)
     for group in groups.values():
         ties: list[list[Entry]] = []
@@ -84,9 +87,30 @@ def ranked(run: Run) -> Iterator[tuple[str, Entry]]:
             for entry in tied:
                 yield f"{rank}{mark}", entry
             rank += len(tied)
-    rest = [e for e in run.entries if not e.ok or e.record.role in ("screen", "baseline")]
-    for entry in sorted(rest, key=screened_rate, reverse=True):
+    rest = [entry for entry in run.entries if not _has_rank(run, entry)]
+    for entry in sorted(rest, key=lambda e: (bool(why_out(run, e)) or not e.ok, -screened_rate(e))):
         yield "", entry
+
+
+def _has_rank(run: Run, entry: Entry) -> bool:
+    return entry.ok and entry.record.role not in ("screen", "baseline") and not why_out(run, entry)
+
+
+def why_out(run: Run, entry: Entry) -> str | None:
+    """Why it cannot win, although it ran. A screening trial is out if its confirmation is."""
+    if not entry.ok or run.kind == "train":
+        return None
+    if entry.doubts:
+        return entry.doubts[0]
+    if entry.loses_to(run.baseline):
+        return "it is slower than the start"
+    if entry.record.role == "screen" and (note := entry.record.study):
+        for other in run.entries:
+            theirs = other.record.study
+            if other.record.role == "confirm" and theirs and theirs.point == note.point:
+                failed = other.record.finished and not other.ok
+                return "its confirmation failed" if failed else why_out(run, other)
+    return None
 
 
 def pareto_front(run: Run) -> list[Entry]:
@@ -161,10 +185,12 @@ def _memory_cell(run: Run, entry: Entry) -> Cell:
     return Cell(format_estimate(needed), needed)
 
 
-def _remark(entry: Entry) -> str:
+def _remark(run: Run, entry: Entry) -> str:
     record = entry.record
     if not entry.ok:
         return f"{record.status}: {record.message}"
+    if reason := why_out(run, entry):
+        return f"ruled out ({reason})"
     return ", ".join(["ok", *(name.replace("_", " ") for name in entry.warnings)])
 
 
@@ -188,7 +214,7 @@ def ranking_table(run: Run) -> Table:
                 "ms/step": figure(step and step * 1000),
                 "Peak memory": _memory_cell(run, entry),
                 "MFU": figure(entry.mean("mfu"), "{:.1%}"),
-                "Status": Cell(_remark(entry)),
+                "Status": Cell(_remark(run, entry)),
             }
         )
     header = [name for name in rows[0] if any(row[name].text for row in rows)]

@@ -17,7 +17,7 @@ from .load import Run, load_runs
 from .overview import overview_page
 from .pages import method_section, run_page, subtitle, trial_details
 from .render import to_html, to_markdown
-from .table import best_config, best_figures, results_frame, to_csv
+from .table import answer_config, best_figures, results_frame, to_csv
 from .terminal import show_runs
 from .train_report import training_page
 
@@ -32,7 +32,7 @@ def _write_run(run: Run, folder: Path) -> None:
     # With a record missing, the answer that was written before is the better one.
     keeps_answer = bool(run.damage) and (folder / "best.yaml").exists()
     if run.best and run.kind != "train" and not keeps_answer:
-        settings = yaml.safe_dump(best_config(run), sort_keys=False)
+        settings = yaml.safe_dump(answer_config(run), sort_keys=False)
         files |= {f"export/{name}": text for name, text in exports(run.best.record).items()}
         files["export/settings.yaml"] = settings
         if best := best_figures(run):

@@ -1,5 +1,6 @@
 """Turn records into the rows of results.csv, the DataFrame and best.json."""
 
+import dataclasses
 import functools
 import re
 from typing import Any
@@ -11,6 +12,7 @@ from sweep.base.sizes import GIB
 from sweep.base.stats import Estimate
 from sweep.base.text import printable
 from sweep.base.tree import lookup
+from sweep.catalog.script import BATCH_KEYS, Checked
 from sweep.catalog.spec import spec_of
 from sweep.records.defaults import BUILT_IN, SCRIPT, option_of
 from sweep.records.record import FORMAT_VERSION, Record
@@ -213,6 +215,29 @@ def best_figures(run: Run) -> dict[str, Any] | None:
 def best_config(run: Run) -> dict[str, Any]:
     assert run.best is not None
     return run.best.record.config | {"out": None, "time_budget": None, "repeats": None}
+
+
+def answer_config(run: Run) -> dict[str, Any]:
+    """What best.yaml holds. A script's also says what the study has checked."""
+    config = best_config(run)
+    if checked := checked_in(run):
+        config["script"] = config["script"] | {"checked": dataclasses.asdict(checked)}
+    return config
+
+
+def checked_in(run: Run) -> Checked | None:
+    best, start = run.best and run.best.record, run.baseline and run.baseline.record
+    if not (run.kind == "tune" and best and start and best.facts and (script := best.facts.script)):
+        return None
+    has_own_sizes = run.manifest.get("settings", {}).get("searched sizes", "[]") != "[]"
+    samples = start.facts and start.facts.samples_per_step
+    is_freed = has_own_sizes or samples not in (None, best.facts.samples_per_step)
+    return Checked(
+        files=script.code_files,
+        model=script.model_signature,
+        own_global_batch=script.own_global_batch,
+        start_batch=None if is_freed else {key: start.config[key] for key in BATCH_KEYS},
+    )
 
 
 def gain_over_start(run: Run) -> Estimate | None:

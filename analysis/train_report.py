@@ -2,12 +2,17 @@
 
 import json
 import math
+import shlex
 from collections import Counter
 from typing import Any
 
 from sweep.base.sizes import GIB, format_size
 from sweep.base.text import number
+from sweep.catalog.declaration import label_of
+from sweep.catalog.script import BATCH_KEYS
 from sweep.catalog.spec import spec_of
+from sweep.records.defaults import SCRIPT
+from sweep.records.record import Record
 
 from .blocks import Cell, Code, Headline, Page, Part, Plot, Section, Table, figure
 from .canvas import COLOURS, DARK_GREY, finish, memory_unit, new_axes
@@ -54,6 +59,8 @@ def training_headline(run: Run) -> Headline:
         sentences.append(f"{record.status}: {record.message}")
     elif record.message:
         sentences.append(record.message)
+    if record.status in ("error", "oom", "unsupported"):
+        sentences += _without_our_settings(record)
     if spec.script and record.peak_bytes and not record.on_gpu:
         sentences.append("On a CPU, the peak is that of one early step, without evaluation.")
     if promise.get("changed"):
@@ -68,6 +75,25 @@ def training_headline(run: Run) -> Headline:
         sentences=sentences,
         warnings=[*run.damage, *record.warnings.values()],
     )
+
+
+def _without_our_settings(record: Record) -> list[str]:
+    """For a script that has failed."""
+    spec = spec_of(record)
+    if not spec.script:
+        return []
+    keys = [key for key in spec.speed if not spec.leaves(key)]
+    given = {key: label_of(spec.speed[key]) for key in keys}
+    given |= {k: getattr(spec, k) for k in BATCH_KEYS[:2] if not spec.script.takes(k)}
+    given["memory_cap"] = spec.memory_cap
+    if not (in_place := " ".join(f"{key}={value}" for key, value in given.items() if value)):
+        return []
+    first = next(key for key, value in given.items() if value)
+    return [
+        f"These settings were in place: {in_place}. To go on without one, add it to the command "
+        f"as in {first}={'null' if first == 'memory_cap' else SCRIPT}. To go on without any, run "
+        f"the script by itself: {shlex.join(spec.script.words(record.config))}"
+    ]
 
 
 def _curve(

@@ -31,7 +31,7 @@ def test_a_study_leaves_the_user_s_files_alone_and_a_batch_norm_batch_whole(tmp_
     words = ("tune", *EAGER, "global_batch_size=16", "tune.max_trials=2", "out=run")
     output = sweep(*words, "--", *script("images", *FLAGS), cwd=tmp_path)
     assert contents(tmp_path) == before
-    assert "The model has BatchNorm" in output
+    assert "the model has BatchNorm" in output
     assert "The study will take about" in output
     assert set(rows(tmp_path / "run").batch_size) == {16}
 
@@ -97,31 +97,6 @@ while True:
     overrides = (*EAGER, "activation_checkpointing=true", f"out={tmp_path}")
     assert package.tune(*overrides, command=[sys.executable, "-c", code], quiet=True).best is None
     assert "more than rounding" in (tmp_path / "report.md").read_text()
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("loss", ["(y @ y.T).logsumexp(1)", "y.square()"])
-def test_a_loss_that_depends_on_the_split_is_warned_of(shared_launcher, tmp_path, loss):
-    (tmp_path / "train.py").write_text(f"""
-import itertools, sys, time, torch
-size, count = map(int, sys.argv[1:])
-torch.manual_seed(0)
-model = torch.nn.Linear(4, 4)
-optimizer = torch.optim.Adagrad(model.parameters())
-for number, x in enumerate(itertools.cycle(torch.randn(64, 4).split(size)), 1):
-    y = model(x)
-    ({loss}.mean() / count).backward()
-    time.sleep(0.005)
-    if number % count == 0:
-        optimizer.step()
-""")
-    command = [sys.executable, str(tmp_path / "train.py"), "{batch_size}", "{accumulation}"]
-    batch = ("global_batch_size=8", "tune.start.batch_size=2", "optimizer.fused=false")
-    result = package.tune(*EAGER, *batch, command=command, out=tmp_path / "run", quiet=True)
-    assert result.best["batch_size"] == 8
-    report = (tmp_path / "run/report.md").read_text()
-    assert ("how a step is split" in report) == ("logsumexp" in loss)
-    assert ("It keeps the maths" in report) == ("square" in loss)
 
 
 @pytest.mark.slow

@@ -22,7 +22,7 @@ class Estimate:
         return not self.low <= value <= self.high
 
 
-def _t_quantile(freedom: float, alpha: float) -> float:
+def t_quantile(freedom: float, alpha: float) -> float:
     from scipy.special import stdtrit  # deferred: input errors must not wait for SciPy
 
     return float(stdtrit(freedom, 1 - alpha / 2))
@@ -34,7 +34,7 @@ def mean_interval(values: Sequence[float], alpha: float = 0.05) -> Estimate:
     if len(values) < 2:
         return Estimate(mean)
     error = statistics.stdev(values) / math.sqrt(len(values))
-    half = _t_quantile(len(values) - 1, alpha) * error
+    half = t_quantile(len(values) - 1, alpha) * error
     return Estimate(mean, max(0.0, mean - half), mean + half)
 
 
@@ -65,5 +65,5 @@ def ratio_interval(
         else:
             variance += assumed_noise**2
     freedom = min(variance**2 / doubt, _MAX_FREEDOM) if doubt else _MAX_FREEDOM
-    half = math.exp(min(_t_quantile(freedom, alpha) * math.sqrt(variance), _MAX_LOG_HALF_WIDTH))
+    half = math.exp(min(t_quantile(freedom, alpha) * math.sqrt(variance), _MAX_LOG_HALF_WIDTH))
     return Estimate(ratio, ratio / half, ratio * half)

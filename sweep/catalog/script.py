@@ -17,10 +17,22 @@ _DEAF_FLAG = re.compile(r"-[A-VYZabd-ln-z]*[EIS][A-Za-z]*")
 
 
 @dataclass(frozen=True, kw_only=True)
+class Checked:
+    """What a study's answer was checked for. `train` checks again if the script has changed."""
+
+    files: dict[str, str] = field(default_factory=dict)  # the script's code, by its hash
+    model: str | None = None  # as `ScriptFacts.model_signature`
+    own_global_batch: int | None = None  # that the script gave its trainer
+    # The batch settings that the answer must train as. None: the user has freed the batch size.
+    start_batch: dict[str, int | str] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Script:
     command: tuple[str, ...]
     samples_per_batch: Count | Literal["{batch_size}"] | None = None
     values: dict[str, str] = field(default_factory=dict)  # of its placeholders, spelt as typed
+    checked: Checked | None = None  # only in a study's best.yaml
 
     def takes(self, key: str) -> bool:
         """Whether the command has a placeholder for `key`."""
@@ -36,6 +48,11 @@ class Script:
 
     def possible_files(self) -> list[str]:
         return [word for word in self.command if Path(word).suffix in _SOURCE_SUFFIXES]
+
+    def named_files(self) -> list[str]:
+        """Also those in words such as `--config=base.json`."""
+        values = (word.rpartition("=")[2] for word in self.command)
+        return [each for each in values if Path(each).suffix in (*_SOURCE_SUFFIXES, ".json")]
 
 
 def placeholders_in(command: Sequence[str]) -> set[str]:

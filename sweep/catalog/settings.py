@@ -266,7 +266,9 @@ LOADER_WORKERS = SpeedSetting(
     key="data.workers",
     title="Loader workers",
     values=Natural,
-    candidates=lambda situation: situation.facts.worker_counts,
+    candidates=lambda situation: (
+        () if situation.facts.workers_held_by else situation.facts.worker_counts
+    ),
     needs="an indexed data set",
     is_free=True,
     traits=_worker_traits,
@@ -362,4 +364,5 @@ def unsearched(situation: Situation) -> dict[str, str]:
         key: setting.needs
         for key, setting in settings.items()
         if setting.needs and setting.candidates and not setting.candidates(situation)
+        if not (setting is LOADER_WORKERS and situation.facts.workers_held_by)
     }

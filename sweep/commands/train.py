@@ -13,9 +13,11 @@ from sweep.base.tree import differences
 from sweep.config.request import Request, Trial
 from sweep.launch.progress import Progress
 from sweep.records.defaults import filled
+from sweep.records.folder import record_paths
 from sweep.records.record import Record
 from sweep.runs.coordinator import Attempt, folder_for, open_run
 from sweep.runs.resume import measured_settings
+from sweep.search.recheck import check_answer
 
 
 def run_training(request: Request, progress: Progress) -> Path:
@@ -38,6 +40,7 @@ def run_training(request: Request, progress: Progress) -> Path:
 
     folder = folder_for(trial.spec.out, "train")
     with open_run(request, "train", [trial], folder, progress) as run:
+        guards = _check_answer(request, folder, progress) if request.script else {}
         earlier = list(run.earlier_records())
         done = max((record.training.steps for record in earlier if record.training), default=0)
         is_finished = False  # a script runs again, and decides for itself whether it resumes
@@ -58,8 +61,22 @@ def run_training(request: Request, progress: Progress) -> Path:
             saved = yaml.safe_dump(trial.config | {"out": None}, sort_keys=False)
             write_atomically(folder / "config.yaml", saved)
             run.compile_ahead([trial])
-            list(run.measure([Attempt(number=0, trial=trial, role="train", amend=with_promise)]))
+            attempt = Attempt(number=0, trial=trial, role="train", amend=with_promise, order=guards)
+            list(run.measure([attempt]))
     return folder
+
+
+def _check_answer(request: Request, folder: Path, progress: Progress) -> dict[str, Any]:
+    """Settings that no study chose are the user's own, and are applied as they are."""
+    assert request.script is not None
+    checked, example, path = request.script.checked, None, Path(request.config_file or "")
+    if path.name == "best.yaml" and record_paths(path.parent):
+        from sweep.analysis.load import load_runs  # deferred: pandas is slow to import
+        from sweep.analysis.table import checked_in
+
+        (study,) = load_runs([path.parent])
+        checked, example = checked or checked_in(study), study.best and study.best.record
+    return check_answer(request, checked, example, folder, progress) if checked else {}
 
 
 def _promise(request: Request, trial: Trial) -> dict[str, Any]:

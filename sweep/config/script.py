@@ -47,6 +47,8 @@ class ScriptRequest:
         self._stored = build(Script, given, "script")
         self.command = self._stored.command
         self.placeholders = placeholders_in(self.command)
+        self.checked = self._stored.checked
+        self.is_stored_command = list(self.command) == stored.get("command")
         if not self.command:
             raise BadInput("script.command is empty; give the command that trains your model.")
         for key, text in self._stored.values.items():

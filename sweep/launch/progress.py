@@ -22,7 +22,8 @@ def describe_attempt(record: Record) -> str:
         return "ok"
     memory = f", {format_size(record.peak_bytes)}" if record.peak_bytes else ""
     rate = (record.study and record.study.projected_rate) or record.rate
-    return f"ok, {number(rate)} {record.unit}/s{memory}"
+    outcome = "ruled out" if "other_training" in record.warnings else "ok"
+    return f"{outcome}, {number(rate)} {record.unit}/s{memory}"
 
 
 class _Console(Console):

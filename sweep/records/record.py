@@ -11,7 +11,7 @@ from typing import Any, Literal
 from sweep.base.checking import Count, Natural, Positive, build
 from sweep.base.errors import BadInput
 
-FORMAT_VERSION = 2  # a record of version 1 only lacks fields that have defaults
+FORMAT_VERSION = 3  # a record of an earlier version only lacks fields that have defaults
 HOST_BOUND = 0.9  # above this `host_share`, the device was waiting for the host
 DATA_BOUND = 0.05  # above this share of a step, the loader is a limit
 _LEAK = 0.01  # less growth than this within one trial may be the allocator settling
@@ -84,6 +84,10 @@ class ScriptFacts:
     accumulation: int | None = None
     world_size: int = 1
     batch_held_by: str | None = None  # why only placeholders can change the batch
+    split_matters: str | None = None  # why its trainer would learn otherwise at another batch size
+    own_global_batch: int | None = None  # that it gives its trainer, whatever we make of it
+    model_signature: str | None = None  # a hash of the model's classes and its weights' shapes
+    code_files: dict[str, str] = field(default_factory=dict)  # its code and configs, by their hash
     own: dict[str, str] = field(default_factory=dict)  # the settings that it turns on itself
     fixed: tuple[str, ...] = ()  # the settings that a study cannot change in it
     learning_rates: tuple[float, ...] = ()  # of its first steps
@@ -117,6 +121,7 @@ class Facts:
     has_param_groups: bool = False
     own_optimizer: str | None = None  # the class that `Workload.optimizer` made
     worker_counts: tuple[int, ...] = ()  # the loader workers that the machine has room for
+    workers_held_by: str | None = None  # why other loader workers would give other data
     module_kinds: tuple[str, ...] = ()  # the classes of torch.nn that it is made of, as "Conv2d"
     source_files: dict[str, str] = field(default_factory=dict)  # the user's code, by its hash
     script: ScriptFacts | None = None
@@ -158,6 +163,20 @@ class WayOut:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Hold:
+    """A study keeps to one batch size, because another would change the training."""
+
+    size: int
+    reason: str
+
+    def describe(self) -> str:
+        return (
+            f"The batch size is held at {self.size}, because another would change the training: "
+            f"{self.reason}. To search it all the same, list sizes, as in batch_size=16,32."
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
 class StudyNote:
     """What `tune` made of an attempt."""
 
@@ -175,6 +194,10 @@ class StudyNote:
     # `noise` is what rounding alone does to the gradients, and `split` what the winner's split of
     # the batch does, unless the loss is random. None: not checked.
     maths: dict[str, float | None] | None = None
+    awaits_check: bool = False  # a confirmation that may win only once it has `maths`
+    must_beat_start: bool = False  # the start could be recommended in place of this confirmation
+    split_checked: bool = False  # in a baseline: another batch size was seen to train alike
+    hold: Hold | None = None
     # After nothing has fitted, an attempt with these overrides is no point of the search.
     way_out: WayOut | None = None
 

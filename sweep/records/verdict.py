@@ -125,12 +125,26 @@ class Entry:
             "its allocator had to retry": self.retried,
             "it compiled again while it was timed": "recompiled" in self.warnings,
             "it does not train as the start does": "other_training" in self.warnings,
+            "its maths could not be checked": "unchecked" in self.warnings,
         }
         return [doubt for doubt, applies in found.items() if applies]
 
     @property
     def is_sound(self) -> bool:
         return self.ok and not self.doubts
+
+    @property
+    def awaits_check(self) -> bool:
+        notes = [record.study for record in self.attempts if record.study]
+        is_checked = any(note.maths is not None for note in notes)
+        return not is_checked and any(note.awaits_check for note in notes)
+
+    def loses_to(self, start: "Entry | None") -> bool:
+        """Whether this finalist is slower than a start that could be recommended in its place."""
+        note = self.attempts[-1].study
+        if not (start and start.is_sound and note and note.must_beat_start):
+            return False
+        return self.record.varied != start.record.varied and self.rate.value < start.rate.value
 
     @property
     def started_slowly(self) -> bool:
@@ -173,8 +187,15 @@ def entries_of(records: Iterable[Record]) -> list[Entry]:
 
 
 def choose_winner(entries: Iterable[Entry]) -> Entry | None:
-    """The confirmed finalist to recommend. Screening figures never count: they favour the lucky."""
+    """The finalist to recommend. There is none until the best one's maths has been checked."""
+    best = best_finalist(entries)
+    return None if best is None or best.awaits_check else best
+
+
+def best_finalist(entries: Iterable[Entry]) -> Entry | None:
+    """By confirmations alone. Screening figures never count: they favour the lucky."""
     judged = [entry for entry in entries if entry.record.role in ("baseline", "confirm")]
+    start = next((entry for entry in judged if entry.record.role == "baseline"), None)
     # A leak for each micro-batch is smaller with fewer of them, but it is the same leak.
     leaky = any(entry.leaks for entry in judged)
     finalists = [
@@ -183,6 +204,7 @@ def choose_winner(entries: Iterable[Entry]) -> Entry | None:
         if entry.record.role == "confirm"
         and entry.is_sound
         and not (leaky and entry.creeps)
+        and not entry.loses_to(start)
         and len(entry.attempts) >= _attempts_needed(entry.record)
     ]
     if not finalists:

@@ -8,7 +8,7 @@ import math
 import shutil
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -54,6 +54,7 @@ class Attempt:
     stop_below: float | None = None
     deadline: float | None = None
     amend: Callable[[Record], Record] | None = None  # applied before the record is saved
+    order: dict[str, Any] = field(default_factory=dict)  # more parts of its `WorkOrder`
 
 
 def label_of(trial: Trial, shown: dict[str, str] | None = None) -> str:
@@ -192,6 +193,7 @@ class Coordinator:
                 trace_path=str(log.with_suffix(".trace.json")),
                 folder=str(self.folder.resolve()),
                 **self._script_data.get(json.dumps(trial.config.get("script")), {}),
+                **attempt.order,
             ),
             spec=trial.spec,
             label=role + label_of(trial, attempt.shown) + (f" #{count}" if count > 1 else ""),

@@ -8,11 +8,19 @@ from typing import NamedTuple
 from sweep.config.overrides import Setting
 from sweep.config.request import Trial
 from sweep.records.record import HOST_BOUND, Record
-from sweep.records.verdict import SMALL_BATCH_TOLERANCE, TIE, Entry, Standing, preferred
+from sweep.records.verdict import (
+    SMALL_BATCH_TOLERANCE,
+    TIE,
+    Entry,
+    Standing,
+    best_finalist,
+    entries_of,
+    preferred,
+)
+from sweep.search.checks import Checks
 from sweep.search.cost_model import CostModel
 from sweep.search.larger_cap import larger_cap
 from sweep.search.ledger import Ledger
-from sweep.search.same_maths import winner_that_changes_the_maths
 from sweep.search.space import History, Point, Space
 
 CONFIRM_SECONDS = 2.0  # twice a screening trial's, since this figure is the promise
@@ -27,6 +35,9 @@ _WARMING_SECONDS, _WARMING_MICRO_BATCHES = 1.5, 4
 _DEVICE_DOUBT, _HOST_DOUBT = 0.004, 0.04
 _START_DISAGREES = 1.05  # the start gets more than two attempts if those differ by this factor
 _REPEATS_KEYS = ("repeats", "tune.repeats")
+CHECK_ATTEMPTS = (
+    1  # the check's two processes time nothing, and take about as long as one that does
+)
 _MOST_WAVES = 3  # if three sets of finalists fail, the cause is not in the settings
 
 
@@ -75,20 +86,46 @@ class Confirmation:
         self._trial = functools.cache(self._trial_of)
         self._repeats = self._plan.start.spec.repeats or self._plan.tune.repeats
         self._start = self._plan.baseline()
+        self._of_the_start: list[_Candidate] = []  # empty if the start cannot be recommended
 
-    def run(self) -> None:
-        """If the winner does not hold up, the next best gets its turn."""
-        plan, candidates = self._plan, self._candidates()
-        for record in [record for record in self._ledger.records if record.role == "confirm"]:
-            self._ledger.revise(record, self._larger_cap(plan.point_of(record)))
-        while True:
-            while due := self._due(candidates):
+    def run(self, checks: Checks) -> None:
+        """If the winner does not hold up, the next best gets its turn. A new hold ends this."""
+        plan, ledger, candidates = self._plan, self._ledger, self._candidates()
+        self._of_the_start = [c for c in candidates if self._is_the_start(c)]
+        for record in [record for record in ledger.records if record.role == "confirm"]:
+            if (point := plan.point_of(record)).size in self._space.sizes:
+                ledger.note(record, cut_short=ledger.cut_short, larger_cap=self._larger_cap(point))
+        while plan.sizes == self._space.sizes:
+            if due := self._due(candidates):
                 if not any(record.finished for record in self._measure(due)):
                     return
-            if (failed := winner_that_changes_the_maths(self._ledger)) is None:
+            elif (best := best_finalist(entries_of(ledger.records))) is None:
+                if candidates == self._of_the_start or not self._is_the_start_ahead(candidates):
+                    return
+                candidates = self._of_the_start
+            elif self._is_checked(best) or (ledger.is_late and not self._is_untouched(best)):
                 return
-            if suspects := set(self._space.graph(failed).variant) - set(self._space.start.variant):
-                candidates = [c for c in candidates if not suspects <= set(c.point.variant)]
+            elif not checks.passes(best):
+                failed = self._space.graph(plan.point_of(best.record))
+                if suspects := set(failed.variant) - set(self._space.start.variant):
+                    candidates = [c for c in candidates if not suspects <= set(c.point.variant)]
+
+    def _is_checked(self, finalist: Entry) -> bool:
+        return any(each.study and each.study.maths is not None for each in finalist.attempts)
+
+    def _is_untouched(self, finalist: Entry) -> bool:
+        """Its check then takes no time."""
+        point = self._plan.point_of(finalist.record)
+        plain, changed = self._plan.to_compare(point, None)
+        return point.size == self._plan.start_point.size and plain.config == changed.config
+
+    def _is_the_start(self, candidate: _Candidate) -> bool:
+        is_there = candidate.point == self._space.start
+        return is_there and self._trial(candidate).varied == self._start.varied
+
+    def _is_the_start_ahead(self, candidates: list[_Candidate]) -> bool:
+        entries = filter(None, map(self._entry, candidates))
+        return any(each.is_sound and each.loses_to(self._entry(None)) for each in entries)
 
     def _measure(self, due: list[_Candidate | None]) -> list[Record]:
         attempts = []
@@ -97,8 +134,11 @@ class Confirmation:
                 start = self._plan.start_point, self._start_again()
                 attempts.append(self._ledger.attempt("baseline", *start))
                 continue
-            larger = self._larger_cap(each.point)
-            attempts.append(self._ledger.attempt("confirm", each.point, self._trial(each), larger))
+            noted = {
+                "larger_cap": self._larger_cap(each.point),
+                "must_beat_start": bool(self._of_the_start),
+            }
+            attempts.append(self._ledger.attempt("confirm", each.point, self._trial(each), **noted))
         return self._ledger.measure(attempts)
 
     def _start_again(self) -> Trial:
@@ -213,5 +253,7 @@ class Confirmation:
             return True
         walls = [each.wall_seconds for each in self._ledger.records if each.role == "confirm"]
         seconds = entry.attempts[-1].wall_seconds if entry else max(walls, default=0)
-        # The others must leave time for the leader's next attempt.
-        return time.monotonic() + seconds * (1 if is_leader else 2) < deadline
+        # The others must leave time for the leader's next attempt, and all but a first attempt for
+        # the check of its maths.
+        attempts = (1 if is_leader else 2) + (CHECK_ATTEMPTS if walls else 0)
+        return time.monotonic() + seconds * attempts < deadline

@@ -1,11 +1,13 @@
 """A study's records so far, and how new attempts are numbered and annotated."""
 
 import dataclasses
+import time
 from collections.abc import Iterable
+from typing import Any
 
 from sweep.config.request import Trial
 from sweep.records.folder import save_record
-from sweep.records.record import Record, Role, StudyNote
+from sweep.records.record import Hold, Record, Role, StudyNote
 from sweep.records.verdict import Entry
 from sweep.runs.coordinator import Attempt, Coordinator
 from sweep.search.plan import StudyPlan
@@ -18,15 +20,36 @@ class Ledger:
         self.records = [plan.reviewed(record) for record in run.earlier_records()]
         self.cut_short = False
         self._numbers = {_key(record.role, record.varied): record.trial for record in self.records}
+        plan.hold = next((r.study.hold for r in self.records if r.study and r.study.hold), None)
+        for record in list(self.records):
+            self._hold_if_split_matters(record)
+
+    @property
+    def is_late(self) -> bool:
+        return self.deadline is not None and time.monotonic() > self.deadline
+
+    def hold_batch(self, reason: str) -> None:
+        """From now on there is one size. What was measured at the others cannot win."""
+        hold = self.plan.hold = Hold(size=self.plan.size_to_hold(self.records), reason=reason)
+        self.run.progress.note(hold.describe())
+        for record in [each for each in self.records if each.study and not each.study.way_out]:
+            assert record.study is not None
+            note, warnings = dataclasses.replace(record.study, hold=hold), record.warnings
+            if record.role != "baseline" and self.plan.point_of(record).size != hold.size:
+                warnings = {"other_training": f"At this batch size, {reason}."} | warnings
+            self.replace(record, dataclasses.replace(record, study=note, warnings=warnings))
+
+    def _hold_if_split_matters(self, record: Record) -> None:
+        if self.plan.may_hold_batch and (reason := self.plan.why_split_matters(record)):
+            self.hold_batch(reason)
 
     def entry(self, role: Role, trial: Trial) -> Entry | None:
         number = self._numbers.get(_key(role, trial.varied))
         own = tuple(record for record in self.records if record.trial == number and record.finished)
         return Entry(own) if own else None
 
-    def attempt(
-        self, role: Role, point: Point, trial: Trial, larger_cap: dict[str, float] | None = None
-    ) -> Attempt:
+    def attempt(self, role: Role, point: Point, trial: Trial, **noted: Any) -> Attempt:
+        """`noted` are more fields of its `StudyNote`."""
         is_projected = role == "screen" and not trial.spec.script
         real = trial
         if is_projected:
@@ -48,7 +71,9 @@ class Ledger:
                 else None,
                 prefer_small_batch=self.plan.open_batch,
                 cut_short=self.cut_short,
-                larger_cap=larger_cap or {},
+                awaits_check=role == "confirm",
+                hold=self.plan.hold,
+                **noted,
             )
             return dataclasses.replace(record, study=note)
 
@@ -63,11 +88,10 @@ class Ledger:
             amend=annotate,
         )
 
-    def revise(self, record: Record, larger_cap: dict[str, float]) -> None:
-        """Note in an earlier record what is known now: after a resume, or once a search ends."""
+    def note(self, record: Record, **noted: Any) -> None:
+        """Add to an earlier record's `StudyNote` what is known now."""
         assert record.study is not None
-        note = dataclasses.replace(record.study, cut_short=self.cut_short, larger_cap=larger_cap)
-        if note != record.study:
+        if (note := dataclasses.replace(record.study, **noted)) != record.study:
             self.replace(record, dataclasses.replace(record, study=note))
 
     def replace(self, record: Record, revised: Record) -> None:
@@ -78,6 +102,8 @@ class Ledger:
         known = len(self.records)
         for record in self.run.measure(attempts):
             self.records.append(record)
+        for record in self.records[known:]:
+            self._hold_if_split_matters(record)
         return self.records[known:]
 
 

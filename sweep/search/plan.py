@@ -14,7 +14,7 @@ from sweep.catalog.settings import PREFETCH, SETTINGS
 from sweep.catalog.spec import Tune, situation_of
 from sweep.config.overrides import Setting, parse_override
 from sweep.config.request import Request, Trial
-from sweep.records.record import Facts, Record
+from sweep.records.record import Facts, Hold, Record
 from sweep.search.batches import Batches, Split, split_in
 from sweep.search.space import Point, Space, Variant, next_above
 
@@ -31,6 +31,7 @@ class StudyPlan:
 
     Attributes:
         notes: What the user should know about the search.
+        hold: It is set once another batch size is known to change the training.
     """
 
     def __init__(self, request: Request, settings: Sequence[Setting], searched: Sequence[str]):
@@ -77,6 +78,7 @@ class StudyPlan:
         self._fixed = [s for s in settings if s.key not in (*_BATCH, *searched)]
         self.lists_steps = bool({"accumulation", "global_batch_size"} & {*searched})
         self.notes: list[str] = []
+        self.hold: Hold | None = None
 
     def _spelt_alike(self, values: list[Setting]) -> list[Setting]:
         """The search knows `true`, and not `True`. A script gets its values as they were typed."""
@@ -124,9 +126,37 @@ class StudyPlan:
             self._batches.stay_within(record.facts.epoch_samples, self.gives("batch_size"))
         return record
 
+    @property
+    def every_size(self) -> tuple[int, ...]:
+        """Whether or not the batch is held."""
+        return self._batches.sizes
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return (self.hold.size,) if self.hold else self._batches.sizes
+
+    @property
+    def may_hold_batch(self) -> bool:
+        """Sizes that the user has listed stand."""
+        return len(self.sizes) > 1 and not self.gives(self.size_key)
+
+    def why_split_matters(self, record: Record) -> str | None:
+        """Without a start of the user's, BatchNorm has no batch size yet that must be kept."""
+        if record.ok and "split_changes_loss" in record.warnings:
+            return "the loss of a batch is not the mean of its parts' losses"
+        if "batch_norm" in record.warnings and self._start_is_given:
+            return "the model has BatchNorm"
+        return None
+
+    def size_to_hold(self, records: Sequence[Record]) -> int:
+        """The start's. If that is only our default and did not run, the first size that did."""
+        ran = (self.point_of(each).size for each in records if each.ok and each.study)
+        size = self._start_size if self._start_is_given else next(ran, self._start_size)
+        return _at_most(self.sizes, size)
+
     def stands_for_its_point(self, record: Record) -> bool:
         """Without accumulation there is one set of gradients fewer, which understates memory."""
-        if self.point_of(record).size not in self._batches.sizes:
+        if self.point_of(record).size not in self.sizes:
             return False
         understates = record.ok and record.config["accumulation"] == 1
         point = self.point_of(record)
@@ -174,13 +204,13 @@ class StudyPlan:
 
     def leanest_size(self, size: int | None) -> Point:
         """The start at `size`, or else at the smallest that the study may try."""
-        return self.start_point.but(size or self._batches.sizes[0])
+        return self.start_point.but(size or self.sizes[0])
 
     def command_with(self, settings: Sequence[Setting]) -> str:
         return self._request.command_with("tune", settings)
 
     def size_above(self, size: int) -> int | None:
-        return next_above(size, self._batches.sizes)
+        return next_above(size, self.sizes)
 
     def point_of(self, record: Record) -> Point:
         assert record.study is not None
@@ -217,9 +247,9 @@ class StudyPlan:
             labels = labels or [*self._candidates(SETTINGS[key], situation), self._defaults[key]]
             choices[key] = {label: self._value(key, label) for label in [first, *labels]}
         return Space(
-            sizes=self._batches.sizes,
+            sizes=self.sizes,
             choices=choices,
-            start=start.but(_at_most(self._batches.sizes, start.size)),
+            start=start.but(_at_most(self.sizes, start.size)),
             on_gpu=on_gpu,
             always_compiles=None if "compile" in choices else spec.compile.scope,
             always_has_workers="data.workers" not in choices and spec.data.workers > 0,
@@ -238,13 +268,17 @@ class StudyPlan:
             return []
         return [spell(each) for each in setting.candidates(situation)] if setting.candidates else []
 
-    def to_compare(self, point: Point, samples: int | None) -> tuple[Trial, Trial]:
-        """The point without and with its changes to the model.
+    def reference(self, point: Point, samples: int | None = None) -> Trial:
+        """The untouched model at the point's size."""
+        return self.to_compare(point, samples)[0]
+
+    def to_compare(self, point: Point, samples: int | None, *both: Setting) -> tuple[Trial, Trial]:
+        """The point without and with its changes to the model. `both` are set on either side.
 
         A step has `samples` on each rank. Loader workers would draw other random numbers.
         """
         count = samples // point.size if samples and self.size_key == "batch_size" else None
-        extra = [Setting.of("memory_cap", None), Setting.of("data.workers", 0)]
+        extra = [Setting.of("memory_cap", None), Setting.of("data.workers", 0), *both]
         changed = self.trial(point, count, *extra)
         undone = [
             self._setting(key, setting.default_label)

@@ -1,20 +1,13 @@
-"""Check a winner against the untouched model, by its first step's loss, gradients and buffers.
+"""Compare two ways to run a job, each in a process of its own, with one seed and no dropout."""
 
-Both run in a process of their own, with the same seed and without dropout.
-"""
-
-import dataclasses
 import math
-import time
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from sweep.base.errors import BadInput
 from sweep.config.request import Trial
 from sweep.records.record import Record
-from sweep.records.verdict import choose_winner, entries_of
-from sweep.search.ledger import Ledger
-from sweep.search.space import Point
+from sweep.runs.coordinator import Coordinator
+from sweep.search.same_steps import why_steps_differ
 
 Fields = Mapping[str, Any]  # what a worker sent
 Maths = dict[str, float | None]  # as in `StudyNote`
@@ -24,131 +17,111 @@ _ROUNDING_STEPS = 4
 _LEAST_TOLERANCE = 1e-4  # long sums in fp32 drift by far more than one rounding step
 # In some models, such as deep ones with BatchNorm, any rounding moves the gradients far more.
 _TIMES_THE_NOISE = 3
-_SPLIT_MATTERS = {"batch_norm", "split_changes_loss"}  # warnings
+# A script is followed for about this long. Few steps show little where they are random.
+_PROBE_SECONDS, _FEWEST_STEPS, _MOST_STEPS = 2.0, 8, 24
+_LONG_EPOCH_STEPS = 100  # its short last step is then under 1% of the training
 
 
-class _Unchecked(Exception):
+class Unchecked(Exception):
     """One of the two could not run."""
 
 
-def winner_that_changes_the_maths(ledger: Ledger) -> Point | None:
-    """Check the winner, and note the result in its records. One that fails can no longer win."""
-    winner = choose_winner(entries_of(ledger.records))
-    is_late = ledger.deadline is not None and time.monotonic() > ledger.deadline
-    if not winner or is_late or all(r.study and r.study.maths is not None for r in winner.attempts):
-        return None
-    try:
-        maths, is_same = _Check(ledger, winner.record).run()
-    except (_Unchecked, BadInput) as error:
-        ledger.run.progress.warn(f"The winner's maths could not be checked. {error}")
-        return None
-    warnings = {}
-    if not is_same:
-        settings = " ".join(f"{key}={value}" for key, value in winner.record.varied.items())
-        warnings["other_training"] = (
-            f"{settings} changes the first loss by {maths['loss']:.2%}, the gradients by "
-            f"{maths['gradients']:.2%} and the buffers by {maths['buffers']:.2%}. That is more "
-            "than rounding, so it cannot win."
+class Comparison(NamedTuple):
+    maths: Maths
+    is_same: bool
+
+    def describe(self) -> str:
+        loss, gradients, buffers = (self.maths[part] for part in _PARTS)
+        return (
+            f"the first loss by {loss:.2%}, the gradients by {gradients:.2%} and the buffers by "
+            f"{buffers:.2%}. That is more than rounding"
         )
-        ledger.run.progress.warn(warnings["other_training"])
-    for record in winner.attempts:
-        assert record.study is not None
-        note = dataclasses.replace(record.study, maths=maths)
-        revised = dataclasses.replace(record, study=note, warnings=record.warnings | warnings)
-        ledger.replace(record, revised)
-    return None if is_same else ledger.plan.point_of(winner.record)
 
 
-class _Check:
-    def __init__(self, ledger: Ledger, winner: Record) -> None:
-        self._plan, self._run, self._winner = ledger.plan, ledger.run, winner
-        self._point = self._plan.point_of(winner)
-        self._fitting_size = _size_that_runs_untouched(ledger)
-        # Both sizes divide this, and both accumulate.
-        self._samples = 2 * math.lcm(self._point.size, self._fitting_size)
+class Probes:
+    """Each trial is run once, however often it is compared.
+
+    A script's probes are planned from `example`, one of its records. `parts` go into each order.
+    """
+
+    def __init__(self, run: Coordinator, example: Record | None = None, **parts: Any) -> None:
+        self._run, self._parts = run, parts | {"probe_steps": _FEWEST_STEPS}
         self._answers: dict[tuple[object, ...], Fields] = {}
+        self._is_epoch_long = False
+        if example and example.facts and (script := example.facts.script):
+            steps = round(_PROBE_SECONDS / (example.seconds_per_step or _PROBE_SECONDS))
+            self._parts["probe_steps"] = min(_MOST_STEPS, max(_FEWEST_STEPS, steps))
+            if (examples := script.examples) and (samples := example.facts.samples_per_step):
+                self._is_epoch_long = examples >= _LONG_EPOCH_STEPS * samples
+                if examples % samples and not script.trainer:  # how a trainer ends one is known
+                    self._parts["ragged_epoch"] = examples, samples
 
-    def run(self) -> tuple[Maths, bool]:
-        """The differences, and whether they are rounding. There are none if nothing was changed.
-
-        One size is known to fit and the winner's is compiled, so those two are tried first.
-        """
-        size, fitting = self._point.size, self._fitting_size
-        plain, changed = self._trials(size)
-        has_changes = plain.config != changed.config
-        # A user's loss may be the same for a split batch, and still have other gradients.
-        spec = self._plan.start.spec
-        is_in_doubt = has_changes or spec.script is not None or spec.model.runs_user_code
-        split: Maths = {}
-        may_split = is_in_doubt and size != fitting and self._splits_alike()
-        if may_split and (found := self._compare(fitting, size)):
-            if found[1]:
+    def maths(self, pairs: Iterable[tuple[Trial, Trial]]) -> Comparison:
+        """Compare the first pair whose untouched side fits the device."""
+        for untouched, changed in pairs:
+            if found := self.first_step(untouched, changed):
                 return found
-            # Each size draws other random numbers. Our own trials judge such a loss by its mean.
-            is_chance = not spec.script and _is_random(self._untouched(fitting))
-            split = {"split": None if is_chance else found[0]["gradients"]}
-        if not has_changes:
-            return split, True
-        for same in dict.fromkeys([size, min(size, fitting), self._plan.leanest_size(None).size]):
-            if found := self._compare(same, same):
-                return (found[0] | split, True) if found[1] else found
-        raise _Unchecked("The untouched model does not fit, even at the smallest batch.")
+        raise Unchecked("The untouched model does not fit, even at the smallest batch.")
 
-    def _splits_alike(self) -> bool:
-        """Whether both sizes make a step of the same samples."""
-        plan, point = self._plan, self._point
-        sizes = point.size, self._fitting_size
-        counts = [plan.accumulation(size, point.variant) for size in sizes]
-        if self._winner.warnings.keys() & _SPLIT_MATTERS or not (counts[0] and counts[1]):
-            return False
-        if plan.start.spec.script:
-            return counts[0] * point.size == counts[1] * self._fitting_size
-        # `Workload.batch` and streams give each size other samples. Neither has workers to search.
-        has_indices = bool(self._winner.facts and self._winner.facts.worker_counts)
-        return has_indices or not plan.start.spec.model.runs_user_code
-
-    def _compare(self, plain_size: int, size: int) -> tuple[Maths, bool] | None:
+    def first_step(self, untouched: Trial, changed: Trial) -> Comparison | None:
         """None if the untouched model does not fit."""
-        untouched, changed = self._untouched(plain_size), self._trials(size)[1]
-        if untouched["status"] == "oom":
+        if (answers := self._both(untouched, changed)) is None:
             return None
-        ours = self._ask(changed, "with the changes", draws_random_numbers=_is_random(untouched))
-        if failed := next((each for each in (untouched, ours) if each["status"] != "ok"), None):
-            raise _Unchecked(failed["message"])
-        found = differences(ours, untouched)
-        worst, allowed = max(found.values()), tolerance(untouched)
-        if worst > allowed:
-            noisy = self._ask(self._trials(plain_size)[0], "for rounding alone", kind="noise")
-            if noisy["status"] == "ok":
-                found["noise"] = differences(noisy, untouched)["gradients"]
-                allowed = tolerance(untouched, found["noise"])
-        return dict(found), worst <= allowed
+        theirs, ours = answers
+        found = differences(ours, theirs)
+        worst, allowed = max(found.values()), tolerance(theirs)
+        if worst > allowed and (noisy := self._noisy(untouched)):
+            found["noise"] = differences(noisy, theirs)["gradients"]
+            allowed = tolerance(theirs, found["noise"])
+        return Comparison(dict(found), worst <= allowed)
 
-    def _untouched(self, size: int) -> Fields:
-        return self._ask(self._trials(size)[0], "untouched")
+    def why_split_matters(self, untouched: Trial, other: Trial) -> str | None:
+        """For a script at two batch sizes."""
+        if (answers := self._both(untouched, other)) is None:
+            raise Unchecked("The untouched model does not fit.")
+        theirs, ours = answers
 
-    def _trials(self, size: int) -> tuple[Trial, Trial]:
-        return self._plan.to_compare(self._point.but(size), math.lcm(size, self._samples))
+        def allowed(measures_rounding: bool) -> float:
+            noisy = self._noisy(untouched) if measures_rounding else None
+            pairs = zip(noisy["steps"], theirs["steps"], strict=False) if noisy else ()
+            sketches = ((a["gradients"], b["gradients"]) for a, b in pairs)
+            noise = max((_distance(a, b) for a, b in sketches if a and b), default=0.0)
+            return tolerance(theirs, noise)
 
-    def _ask(self, trial: Trial, what: str, kind: str = "gradients", **parts: Any) -> Fields:
-        key = trial.command, kind, *parts.values()
+        return why_steps_differ(ours, theirs, allowed=allowed, is_epoch_long=self._is_epoch_long)
+
+    def fits(self, untouched: Trial) -> bool:
+        return bool(self._ask(untouched, "untouched")["status"] != "oom")
+
+    def is_random(self, untouched: Trial) -> bool:
+        """Whether its step drew random numbers, even without dropout."""
+        return bool(self._ask(untouched, "untouched").get("draws_random_numbers"))
+
+    def _both(self, untouched: Trial, changed: Trial) -> tuple[Fields, Fields] | None:
+        if not self.fits(untouched):
+            return None
+        theirs = self._ask(untouched, "untouched")
+        if theirs["status"] != "ok":
+            raise Unchecked(theirs["message"])
+        # Only compiled code must be told to draw as eager code does.
+        draws = self.is_random(untouched) and changed.spec.compile.enabled
+        ours = self._ask(changed, "with the changes", draws_random_numbers=draws)
+        if ours["status"] != "ok":
+            raise Unchecked(ours["message"])
+        return theirs, ours
+
+    def _noisy(self, untouched: Trial) -> Fields | None:
+        answer = self._ask(untouched, "for rounding alone", kind="noise")
+        return answer if answer["status"] == "ok" else None
+
+    def _ask(
+        self, trial: Trial, what: str, kind: str = "gradients", draws_random_numbers: bool = False
+    ) -> Fields:
+        key = repr(trial.config), kind, draws_random_numbers
         if key not in self._answers:
-            label = f"Checking the maths, {what}"
-            self._answers[key] = self._run.ask(trial, label, kind=kind, **parts)
+            parts = self._parts | {"kind": kind, "draws_random_numbers": draws_random_numbers}
+            self._answers[key] = self._run.ask(trial, f"Checking the maths, {what}", **parts)
         return self._answers[key]
-
-
-def _is_random(answer: Fields) -> bool:
-    """Whether its step drew random numbers, even without dropout."""
-    return bool(answer.get("draws_random_numbers"))
-
-
-def _size_that_runs_untouched(ledger: Ledger) -> int:
-    """The start's, or if that failed, one at which the start's other settings ran."""
-    plan, start = ledger.plan, ledger.plan.start_point
-    good = (each for each in ledger.records if each.ok and each.study and not each.study.way_out)
-    points = map(plan.point_of, good)
-    return next((point.size for point in points if point.variant == start.variant), start.size)
 
 
 def tolerance(untouched: Fields, noise: float = 0.0) -> float:

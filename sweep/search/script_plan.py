@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from sweep.base.checking import Count, build, check, spell
 from sweep.base.errors import BadInput
@@ -13,7 +13,7 @@ from sweep.catalog.spec import Tune, situation_of
 from sweep.config.overrides import Setting
 from sweep.config.request import Request, Trial
 from sweep.records.defaults import SCRIPT
-from sweep.records.record import Facts, Record, ScriptFacts
+from sweep.records.record import Facts, Hold, Record, ScriptFacts
 from sweep.search.batches import Batches, batch_range
 from sweep.search.plan import StudyPlan, priors_in
 from sweep.search.space import Point, Space
@@ -53,6 +53,8 @@ class ScriptPlan(StudyPlan):
         self._own: tuple[int, int] | None = None  # the baseline's batch size and accumulation
         self._reference: Record | None = None  # the first good attempt, which others must match
         self._holds_batch = self._can_accumulate = False
+        self._start_is_given = True
+        self._other_sizes: dict[int, str] = {}  # at which a trial trained otherwise, and how
         self._own_settings: dict[str, str] = {}  # those that the script turns on itself
         self.start = self.baseline()
         self._check_lists()
@@ -107,11 +109,25 @@ class ScriptPlan(StudyPlan):
         if record.role == "baseline" and not self._baseline_is_a_point():
             return record
         self._reference = self._reference or record
-        if difference := _difference(record, self._reference):
-            return dataclasses.replace(
-                record, warnings=record.warnings | {"other_training": difference}
-            )
-        return record
+        if not (difference := _difference(record, self._reference)):
+            return record
+        size, ours, theirs = record.facts.script.batch_size, record.config, self._reference.config
+        if ours["script"] == theirs["script"] and ours["batch_size"] != theirs["batch_size"]:
+            size = ours["batch_size"] if ours["batch_size"] != SCRIPT else size
+            self._other_sizes[size or 0] = difference
+        warning = f"{difference[0].upper()}{difference[1:]}."
+        return dataclasses.replace(record, warnings=record.warnings | {"other_training": warning})
+
+    @property
+    def may_hold_batch(self) -> bool:
+        return super().may_hold_batch and not self._is_freed
+
+    def why_split_matters(self, record: Record) -> str | None:
+        script = record.facts.script if record.facts else None
+        return (script and script.split_matters) or next(iter(self._other_sizes.values()), None)
+
+    def allows(self, point: Point) -> bool:
+        return point.size not in self._other_sizes
 
     def _learn(self, facts: Facts | None) -> None:
         """Settle the sizes to search. A baseline that failed early gives few facts, or none."""
@@ -135,10 +151,7 @@ class ScriptPlan(StudyPlan):
         if not self._can_accumulate or (has_batch_norm and not self._listed):
             batches.held = batches.held or count
             if has_batch_norm and self._can_accumulate and not self._is_freed:
-                self.notes.append(
-                    "The model has BatchNorm, so splitting its batch would change the training. "
-                    "batch_size is held. To search it all the same, list sizes: batch_size=16,32."
-                )
+                self.notes.append(Hold(size=size, reason="the model has BatchNorm").describe())
         if self._listed:
             self.notes += batches.allow_only(self._listed)
         else:
@@ -161,7 +174,9 @@ class ScriptPlan(StudyPlan):
         return self._own == (self._start_size, self.accumulation(self._start_size))
 
     def stands_for_its_point(self, record: Record) -> bool:
-        return record.role != "baseline" or self._baseline_is_a_point()
+        if record.role == "baseline":
+            return self._baseline_is_a_point()
+        return self.point_of(record).size in self.sizes
 
     def _start_variant(self) -> tuple[tuple[str, str], ...]:
         variant = {
@@ -197,7 +212,7 @@ class ScriptPlan(StudyPlan):
                 for label in [first, *labels]
             }
         return Space(
-            sizes=self._batches.sizes,
+            sizes=self.sizes,
             choices=choices,
             start=self.start_point,
             on_gpu=on_gpu,
@@ -208,6 +223,7 @@ class ScriptPlan(StudyPlan):
             light_samples=not situation.has_large_head,
             listed=tuple(key for key in choices if key in self._lists),
             placeholders=frozenset(self._takes),
+            allows=self.allows,
         )
 
     def trial(self, point: Point, accumulation: int | None, *extra: Setting) -> Trial:
@@ -220,18 +236,16 @@ class ScriptPlan(StudyPlan):
             batch["accumulation"] = count
         return self._trial(point, batch, *extra)
 
-    def to_compare(self, point: Point, samples: int | None) -> tuple[Trial, Trial]:
+    def reference(self, point: Point, samples: int | None = None) -> Trial:
+        """Of the point it keeps only what the user has listed, so that few of them differ."""
+        listed = {key: label for key, label in point.variant if key in self._lists}
+        return super().reference(self.start_point.but(point.size, **listed))
+
+    def to_compare(self, point: Point, samples: int | None, *both: Setting) -> tuple[Trial, Trial]:
         """A step has the script's own samples, whatever `samples` says."""
-        uncapped = Setting.of("memory_cap", None)
-        changed = self.trial(point, None, uncapped)
-        undone = [
-            Setting.of(key, SCRIPT)
-            for key, setting in SCRIPT_SETTINGS.items()
-            if setting.is_checked
-            and not changed.spec.leaves(key)
-            and (key in self._own_settings or not setting.is_default(changed.spec.speed[key]))
-        ]
-        return self.trial(point, None, *undone, uncapped), changed
+        extra = Setting.of("memory_cap", None), *both
+        changed = self.trial(point, None, *extra)
+        return self.trial(point, None, *undoing(changed, self._own_settings), *extra), changed
 
     def _trial(self, point: Point, batch: dict[str, int], *extra: Setting) -> Trial:
         every = [self._setting(key, label) for key, label in point.variant]
@@ -248,17 +262,28 @@ class ScriptPlan(StudyPlan):
         return self._trial(self.start_point.but(None, **{key: label}), self._start_batch)
 
 
+def undoing(trial: Trial, own: Collection[str]) -> list[Setting]:
+    """What leaves the model to the script again. `own` are the keys that it turns on itself."""
+    return [
+        Setting.of(key, SCRIPT)
+        for key, setting in SCRIPT_SETTINGS.items()
+        if setting.is_checked
+        and not trial.spec.leaves(key)
+        and (key in own or not setting.is_default(trial.spec.speed[key]))
+    ]
+
+
 def _difference(record: Record, reference: Record) -> str | None:
     """How `record` trains otherwise than `reference`, if it does."""
     ours, theirs = record.facts, reference.facts
     assert ours and ours.script and theirs and theirs.script
     if ours.samples_per_step != theirs.samples_per_step:
         return (
-            f"A step has {ours.samples_per_step} samples here, and {theirs.samples_per_step} at "
-            "the start. Check how the script uses its batch size and accumulation."
+            f"a step has {ours.samples_per_step} samples here, and {theirs.samples_per_step} at "
+            "the start"
         )
     pairs = zip(ours.script.learning_rates, theirs.script.learning_rates, strict=False)
     has_same_words = record.config["script"] == reference.config["script"]
     if has_same_words and not all(math.isclose(*pair, rel_tol=_SAME_RATE) for pair in pairs):
-        return "The script's learning rate differs from the start's, so it follows the batch size."
+        return "the script's learning rate differs from the start's"
     return None

@@ -15,7 +15,8 @@ from sweep.launch.progress import describe_attempt
 from sweep.records.record import Record
 from sweep.records.verdict import Entry, choose_winner, entries_of
 from sweep.runs.coordinator import Coordinator, label_of
-from sweep.search.confirm import CONFIRM_SECONDS, Confirmation
+from sweep.search.checks import Checks
+from sweep.search.confirm import CHECK_ATTEMPTS, CONFIRM_SECONDS, Confirmation
 from sweep.search.cost_model import CostModel
 from sweep.search.importance import importances
 from sweep.search.journal import Journal, open_storage
@@ -58,20 +59,31 @@ def run_study(plan: StudyPlan, run: Coordinator, deadline: float | None) -> None
         needs = unsearched(situation_of(plan.start.spec, first.facts, first.on_gpu))
         if missing := [f"{key} (needs {needs[key]})" for key in needs if not plan.gives(key)]:
             run.progress.note(f"Not searched: {', '.join(missing)}.")
+        if first.facts.workers_held_by and not plan.gives("data.workers"):
+            run.progress.note(f"data.workers is held, because {first.facts.workers_held_by}.")
     if isinstance(plan, ScriptPlan):
         run.progress.note(_duration(plan, first))
+    checks = Checks(ledger, first)
+    checks.check_split()
+
+    def search() -> None:
+        sizes: tuple[int, ...] = ()
+        while sizes != plan.sizes:  # a batch that is held meanwhile leaves another space
+            sizes = plan.sizes
+            _Study(ledger, first, storage).run(checks)
+
     if _typical(ledger, first) is first:
-        _Study(ledger, first, storage).run()
+        search()
     if _typical(ledger, first) is not first:
         run.progress.note("The start's first attempt was far too slow, so its later ones count.")
-        _Study(ledger, first, storage).run()
+        search()
 
 
 def _duration(plan: StudyPlan, start: Record) -> str:
     repeats = plan.start.spec.repeats or plan.tune.repeats
     fewest, most = (min(count, plan.tune.max_trials) for count in _USUAL_SCREENINGS)
     fewest += repeats + 1  # the leader, and the start once more
-    most += 2 * repeats + 3  # also a rival, and two that check the winner's maths
+    most += 2 * repeats + 4  # also a rival, and three that check the maths
     low, high = (math.ceil(count * start.wall_seconds / 60) for count in (fewest, most))
     minutes = f"{low} to {high} minutes" if high > low else f"{high} minute{'s' * (high > 1)}"
     return (
@@ -86,6 +98,10 @@ def _typical(ledger: Ledger, first: Record) -> Record:
     return entry.record if first.ok and (entry := Entry(tuple(own))).started_slowly else first
 
 
+def _is_same_attempt(one: Record, other: Record) -> bool:
+    return (one.trial, one.attempt) == (other.trial, other.attempt)
+
+
 class _Study:
     def __init__(self, ledger: Ledger, start: Record, storage: BaseStorage) -> None:
         self._ledger, self._plan, self._run = ledger, ledger.plan, ledger.run
@@ -93,7 +109,8 @@ class _Study:
         name = (
             f"{self._run.folder.resolve().name} {start.ended}" if self._plan.tune.storage else None
         )
-        self._journal = Journal(storage, name, self._space, self._plan.size_key)
+        whole = dataclasses.replace(self._space, sizes=self._plan.every_size)
+        self._journal = Journal(storage, name, whole, self._plan.size_key)
         self._history: History = {}
         self._compiled: set[Point] = set()
         self._screened: dict[Point, Record] = {}
@@ -101,22 +118,28 @@ class _Study:
         self._was_misled = typical is not start
         for record in ledger.records:
             if (point := self._point_of(record)) and point not in self._screened:
-                self._tell(point, typical if record == start else record)
+                self._tell(point, typical if _is_same_attempt(record, start) else record)
 
-    def run(self) -> None:
+    def run(self, checks: Checks) -> None:
         # A study that a limit cut short may go on, once the user has raised the limit.
         now, limits = self._plan.start.config, ("time_budget", "tune")
-        confirmed = [record.config for record in self._ledger.records if record.role == "confirm"]
+        confirmed = [
+            record.config
+            for record in self._ledger.records
+            if record.role == "confirm" and self._plan.point_of(record).size in self._space.sizes
+        ]
         ended = any(all(before[key] == now[key] for key in limits) for before in confirmed)
         if self._was_misled or not ended:
             self._screen()
+        if self._plan.sizes != self._space.sizes:
+            return
         self._ledger.cut_short = bool(self._upcoming())
         if not self._leader():
             last = max(self._ledger.records, key=lambda record: (record.trial, record.attempt))
-            self._ledger.revise(last, {})
+            self._ledger.note(last, cut_short=self._ledger.cut_short, larger_cap={})
             return
         try:
-            Confirmation(self._ledger, self._space, self._history, self._screened).run()
+            Confirmation(self._ledger, self._space, self._history, self._screened).run(checks)
         finally:  # a report after Ctrl-C may have a winner too
             self._tell_finalists()
 
@@ -184,7 +207,7 @@ class _Study:
         seconds += _STEPS_OF_A_TRIAL * longer * (record.seconds_per_step or 0)
         if record.compile_cache == "cold":
             seconds -= _CACHED_SHARE * (record.first_step_seconds or 0)
-        return deadline - _CONFIRMATIONS * seconds
+        return deadline - (_CONFIRMATIONS + CHECK_ATTEMPTS) * seconds
 
     def _screen(self) -> None:
         run = self._run
@@ -209,7 +232,10 @@ class _Study:
                 attempt = self._ledger.attempt("screen", point, trials[point])
                 attempts.append(dataclasses.replace(attempt, stop_below=floor, deadline=ends))
                 asked[attempt.number] = point
-            for record in self._ledger.measure(attempts):
+            records = self._ledger.measure(attempts)
+            if self._plan.sizes != self._space.sizes:
+                return None
+            for record in records:
                 if record.finished:
                     self._tell(asked.pop(record.trial), record)
             if (best := self._leader()) and best != leader:

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from sweep.speed.structure import Forward, wrap_forward
 from sweep.speed.target import Target
 
+_CACHES = ("past_key_values", "past_key_value", "layer_past")  # as transformers' layers name it
 _ROUNDING = 1e-9  # so that 0.3 of 10 layers is 3, although the product is a little more
 
 
@@ -29,7 +30,8 @@ def apply(share: float, target: Target) -> None:
 
 def _recomputed(forward: Forward) -> Forward:
     def recomputed(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
+        # A second pass would add to a cache of keys and values again.
+        if not torch.is_grad_enabled() or any(kwargs.get(name) is not None for name in _CACHES):
             return forward(module, *args, **kwargs)
         if not torch.compiler.is_compiling():  # a compiled graph changes its buffers only once
             kwargs["context_fn"] = functools.partial(_contexts, module)

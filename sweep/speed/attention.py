@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.compiler.config
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend
 from torch.utils._pytree import tree_leaves
 
 from sweep.base.errors import Unsupported
@@ -53,3 +54,14 @@ def apply(name: str, target: Target) -> None:
     torch.backends.cuda.enable_flash_sdp(name == "flash")
     torch.backends.cuda.enable_mem_efficient_sdp(name == "efficient")
     torch.backends.cuda.enable_math_sdp(name == "math")
+
+
+def allow_other_kernels(name: str) -> None:
+    """Keep `name` first, and let the others take the inputs that it cannot, as in generation."""
+    if name == "math":  # it takes every input
+        return
+    for kernel in ("cudnn", "flash", "mem_efficient", "math"):
+        getattr(torch.backends.cuda, f"enable_{kernel}_sdp")(True)
+    first = int(getattr(SDPBackend, f"{name.upper()}_ATTENTION"))
+    order = torch._C._get_sdp_priority_order()
+    torch._C._set_sdp_priority_order(sorted(order, key=lambda kernel: kernel != first))

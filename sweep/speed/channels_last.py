@@ -2,11 +2,18 @@
 
 A 2D or 3D convolution gives its output the format of its weight, and most other operations keep the
 format that they are given. torch has no such format for 1D, so those run as 2D ones of height 1.
+
+A user's script may `view` any weight or activation at any time, which fails in that format. So its
+weights keep theirs, each convolution's input is converted instead, and `view` copies where it must.
 """
+
+import functools
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from sweep.base.errors import Unsupported
 from sweep.speed.structure import Forward, wrap_forward
@@ -25,11 +32,57 @@ def apply(value: bool, target: Target) -> None:
         )
     if target.spec.parallel.kind == "fsdp":
         raise Unsupported("FSDP cannot shard channels_last weights; use parallel=ddp.")
+    for module in in_1d:
+        wrap_forward(module, _as_2d)
+    if target.spec.script:
+        for module in convolutions:
+            wrap_forward(module, _with_converted_input)
+        for entry in target.entries:
+            wrap_forward(entry, _with_contiguous_outputs)
+        _let_views_copy()
+        return
     for weight in (weight for module in convolutions for weight in module.parameters()):
         if weight.ndim in _FORMATS:
             weight.data = weight.data.to(memory_format=_FORMATS[weight.ndim])
-    for module in in_1d:
-        wrap_forward(module, _as_2d)
+
+
+def _with_converted_input(forward: Forward) -> Forward:
+    def call(conv: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if input.ndim == len(conv.kernel_size) + 2:  # it has an axis for the batch
+            input = input.to(memory_format=_FORMATS[input.ndim])
+        return forward(conv, input, *args, **kwargs)
+
+    return call
+
+
+def _with_contiguous_outputs(forward: Forward) -> Forward:
+    def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        result = forward(module, *args, **kwargs)
+        is_plain = not any(map(_is_converted, tree_leaves(result)))
+        return result if is_plain else tree_map_only(_is_converted, Tensor.contiguous, result)
+
+    return call
+
+
+def _is_converted(value: Any) -> bool:
+    is_dense = isinstance(value, Tensor) and value.layout is torch.strided
+    return is_dense and value.ndim > 2 and not value.is_contiguous()
+
+
+@functools.cache
+def _let_views_copy() -> None:
+    view = Tensor.view
+
+    def view_or_copy(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        try:
+            return view(tensor, *args, **kwargs)
+        except (RuntimeError, ValueError):  # the compiler's fake tensors raise the second
+            if tensor.is_contiguous():
+                raise
+        return view(tensor.contiguous(), *args, **kwargs)
+
+    Tensor.view = view_or_copy  # type: ignore[method-assign, assignment]
+    Tensor.view_as = lambda tensor, other: tensor.view(other.shape)  # type: ignore[method-assign, assignment]
 
 
 def _is_plain_1d(module: nn.Module) -> bool:

@@ -29,6 +29,9 @@ def apply(setting: Compile, target: Target) -> None:
     torch._dynamo.config.recompile_limit = max(
         torch._dynamo.config.recompile_limit, 8 + 2 * len(parts)
     )
+    if target.spec.script:
+        torch._dynamo.config.skip_nnmodule_hook_guards = False  # it may add hooks at any time
+        torch._functorch.config.donated_buffer = False  # or it could never use `retain_graph`
     options = inductor_options(setting)
     if setting.memory_budget is not None:
         torch._functorch.config.activation_memory_budget = setting.memory_budget

@@ -5,12 +5,15 @@ reshapes and slices, projection and loss run fused. Any other use computes the r
 the result is right for every model, and the model's own code stays as it is.
 """
 
+import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_map_only
 
 from sweep.base.errors import Unsupported
@@ -27,6 +30,8 @@ def apply(value: bool, target: Target) -> None:
     if target.head is None:
         raise Unsupported("fused_loss needs the output projection; name it in `head`.")
     fuse_head(target.head)
+    if target.spec.script:
+        _keep_weights_for_placeholders()
     target.eager_part = target.head  # the compiler must not trace the placeholder
 
 
@@ -42,18 +47,44 @@ def fuse_head(head: nn.Module) -> None:
     if type(head) is not nn.Linear:
         kind = f"{type(head).__module__}.{type(head).__name__}"
         raise Unsupported(f"fused_loss needs a plain nn.Linear head, not {kind}.")
-    head.fused_calls = 0  # type: ignore[assignment]
+    head._fused_calls = 0  # type: ignore[assignment]
     wrap_forward(head, lambda _: torch.compiler.disable(_deferred_forward))
 
 
 def fused_calls(head: nn.Module) -> int:
-    return getattr(head, "fused_calls", 0)
+    return getattr(head, "_fused_calls", 0)
 
 
 def _deferred_forward(head: nn.Linear, hidden: Tensor) -> Tensor:
     kind = hidden.device.type
     compute = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
-    return _Logits.of(head, hidden, compute, compute)
+    return _Logits.of(_Projection(head), hidden, compute, compute)
+
+
+class _Projection:
+    """A head's weights as they were in one call, for as long as a placeholder needs them."""
+
+    def __init__(self, head: nn.Linear) -> None:
+        self.module, self.weight, self.bias = head, head.weight, head.bias
+        _IN_USE.add(self)
+
+
+_IN_USE: weakref.WeakSet[_Projection] = weakref.WeakSet()
+
+
+@functools.cache
+def _keep_weights_for_placeholders() -> None:
+    """A script may read its logits after the update, which has changed the head by then."""
+
+    def copy_weights(*_: Any) -> None:
+        copy = functools.cache(lambda weight: weight.detach().clone())
+        while _IN_USE:
+            each = _IN_USE.pop()
+            if each.weight.requires_grad:
+                each.weight = copy(each.weight)
+                each.bias = each.bias if each.bias is None else copy(each.bias)
+
+    register_optimizer_step_pre_hook(torch.compiler.disable(copy_weights))
 
 
 class _Logits(Tensor):
@@ -65,7 +96,7 @@ class _Logits(Tensor):
 
     @staticmethod
     def of(head: Any, hidden: Tensor, compute: torch.dtype, dtype: torch.dtype) -> "_Logits":
-        empty = hidden.new_empty((), dtype=dtype).expand(*hidden.shape[:-1], head.out_features)
+        empty = hidden.new_empty((), dtype=dtype).expand(*hidden.shape[:-1], len(head.weight))
         logits = empty.as_subclass(_Logits)
         logits.head, logits.hidden, logits.compute, logits.dense = head, hidden, compute, None
         logits.tracked = torch.is_grad_enabled()
@@ -142,7 +173,7 @@ def _cross_entropy(
     if not (plain and classes and logits.ndim == 2 and reduction in ("mean", "sum")):
         return NotImplemented
     head = logits.head
-    head.fused_calls += 1
+    head.module._fused_calls += 1
     total = linear_cross_entropy(
         logits.hidden, head.weight, head.bias, target, ignore_index, logits.compute
     )

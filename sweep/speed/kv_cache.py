@@ -4,6 +4,7 @@ Only generation reads it. In training it breaks checkpointing, which would fill 
 makes the compiler build a graph for each layer.
 """
 
+import functools
 import inspect
 from typing import Any
 
@@ -20,16 +21,19 @@ def leave_out_cache(module: nn.Module) -> None:
         config.get_text_config(), "use_cache", False
     )
     if caches and "use_cache" in inspect.signature(type(module).forward).parameters:
-        wrap_forward(module, _without_cache)
+        wrap_forward(module, functools.partial(_without_cache, in_any_mode=not module.training))
         return
     for child in module.children():
         leave_out_cache(child)
 
 
-def _without_cache(forward: Forward) -> Forward:
+def _without_cache(forward: Forward, in_any_mode: bool) -> Forward:
+    """A script may generate without `no_grad`. One that trains in eval mode shows no difference."""
+
     def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         is_open = kwargs.get("use_cache") is None and kwargs.get("past_key_values") is None
-        if is_open and len(args) <= 1 and torch.is_grad_enabled():
+        trains = torch.is_grad_enabled() and (module.training or in_any_mode)
+        if is_open and len(args) <= 1 and trains:
             kwargs["use_cache"] = False
         return forward(module, *args, **kwargs)
 

@@ -36,7 +36,7 @@ def work(order: WorkOrder, stream: IO[str]) -> None:
             channel.send(longest=longest_example(order.configs[0]))
         elif order.kind == "compile":
             fill_compile_cache(order, channel)
-        elif order.kind in ("gradients", "noise"):
+        elif order.is_probe:
             sketch_gradients(order, channel)
         elif order.kind == "trial":
             run_trial(order, channel)

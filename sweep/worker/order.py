@@ -22,6 +22,13 @@ class WorkOrder:
     rendezvous: str | None = None  # torch.distributed's init_method
     stop_below: float | None = None  # one block suffices if throughput is under this
     draws_random_numbers: bool = False  # for `gradients`: the untouched model did so
+    # For a script's `gradients` and `noise`: how many steps to follow. `ragged_epoch` has the
+    # examples in an epoch and in a step. If it is set, the epoch is cut to end after those steps.
+    probe_steps: int = 1
+    ragged_epoch: tuple[int, int] | None = None
+    # For a script under a study's answer: what that study saw, as in `ScriptFacts`.
+    own_global_batch: int | None = None
+    model_signature: str | None = None
     trace_path: str | None = None
     folder: str | None = None  # the run folder, for `train`
     scratch: str | None = None  # a folder that the launcher removes after the attempt
@@ -29,3 +36,7 @@ class WorkOrder:
     # samples before and within its timing. Where lengths vary, all trials time the same samples.
     longest_index: int | None = None
     timed_samples: tuple[int, int] | None = None
+
+    @property
+    def is_probe(self) -> bool:
+        return self.kind in ("gradients", "noise")

@@ -116,6 +116,8 @@ class _Fused(torch.autograd.Function):
         to_hidden, to_weight, to_bias, scales = ctx.saved_tensors
         # A mean over no targets gives an infinite factor for gradients that are all zero.
         factor = (upstream / ctx.gain).nan_to_num(nan=float("nan"), posinf=0.0)
+        if to_weight is not None and torch._C._autograd._get_current_graph_task_keep_graph():
+            to_weight = to_weight.clone()  # it is scaled in place, and another pass may follow
         by_row = (scales * factor).unsqueeze(1)
         return (
             None if to_hidden is None else (to_hidden * by_row).to(ctx.hidden_type),

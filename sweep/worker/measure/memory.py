@@ -22,6 +22,8 @@ from sweep.worker.channel import Channel
 from sweep.worker.failures import OverCap
 from sweep.worker.nvml import Nvml, Usage
 
+_NEARLY_ALL = 0.999
+
 
 def tensor_bytes(tensors: Iterable[Any]) -> int:
     """This rank's bytes behind `tensors`, looking inside sharded and quantized ones."""
@@ -193,6 +195,21 @@ class GpuMeter(Meter):
 
     def release(self) -> None:
         torch.cuda.set_per_process_memory_fraction(1.0, self._device)
+
+    def hold_loosely(self) -> None:
+        """Have the allocator give back its cache above the cap, but refuse nothing that fits."""
+        self.read()
+        # The threshold is a share of the allocator's limit, and works only if there is one.
+        torch.cuda.set_per_process_memory_fraction(_NEARLY_ALL, self._device)
+        share = min((self.limits.cap_bytes - self._context) / self._total, _NEARLY_ALL)
+        earlier = torch._C._accelerator_getAllocatorSettings()
+        setting = f"garbage_collection_threshold:{max(share, 1 - _NEARLY_ALL):.4f}"
+        torch._C._accelerator_setAllocatorSettings(",".join(filter(None, [earlier, setting])))
+
+    def trim(self) -> None:
+        """Give the cache back if it has taken the process over the cap."""
+        if torch.cuda.memory_reserved(self._device) + self._context > self.limits.cap_bytes:
+            torch.cuda.empty_cache()
 
 
 class CpuMeter(Meter):

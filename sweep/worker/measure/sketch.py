@@ -50,12 +50,20 @@ def random_state(device: torch.device) -> list[int]:
 
 def sketches(model: nn.Module) -> dict[str, list[float]]:
     """The keys are those that the worker sends."""
-    state = model.state_dict(keep_vars=True)
-    buffers = (each for name, each in model.named_buffers() if name in state)
     return {
         "gradients": _sketch(each.grad for each in model.parameters()),
-        "buffers": _sketch(buffers),
+        "buffers": _sketch(saved_buffers(model)),
     }
+
+
+def saved_buffers(model: nn.Module) -> list[Tensor]:
+    """Those that a checkpoint holds. The others are caches, such as a rotary embedding's."""
+    return [
+        buffer
+        for module in model.modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if name not in module._non_persistent_buffers_set
+    ]
 
 
 def local_part(tensor: Tensor) -> Tensor:

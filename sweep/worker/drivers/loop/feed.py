@@ -1,5 +1,6 @@
 """Micro-batches, and how they are loaded, counted and weighted."""
 
+import functools
 import itertools
 import math
 import random
@@ -19,6 +20,7 @@ from sweep.data.examples import Examples
 from sweep.data.nested import move, tensors_in
 from sweep.data.plan import MicroPlan
 from sweep.models.workload import Workload
+from sweep.worker.dataset_state import Findings, examine, generators_in, reseed_own
 
 
 class Loaded(NamedTuple):
@@ -89,10 +91,21 @@ class Fetcher:
     workload: Workload
     examples: Examples
 
+    @functools.cached_property
+    def findings(self) -> Findings:
+        """Ask for these before the workers start. Our own data sets keep no state."""
+        is_ours = self.workload.dataset is None and self.workload.collate is None
+        return Findings() if is_ours else examine(self.examples.dataset, self.examples.collate)
+
+    @functools.cached_property
+    def _generators(self) -> list[Any]:
+        return generators_in(self.examples.dataset, self.examples.collate)
+
     def __getitem__(self, request: tuple[MicroPlan, tuple[int, ...], bool]) -> Loaded:
         indices, seed, widest = request
         if get_worker_info() is not None:
             seed_everything(*seed)  # so that augmentation does not depend on which process loads
+            reseed_own(self._generators, self.findings, *seed)
         source = self.examples
         try:
             if fetch_many := getattr(source.dataset, "__getitems__", None):
@@ -125,6 +138,8 @@ def _outlive_sigterm(_worker: int) -> None:
 def make_loader(dataset: Any, spec: TrialSpec, place: Place, **options: Any) -> DataLoader[Loaded]:
     """Without `options`, each item of `dataset` is a whole micro-batch."""
     workers = spec.data.workers
+    if workers and isinstance(dataset, Fetcher):
+        _ = dataset.findings  # a worker cannot start the process that finds them
     options = {"batch_size": None, "collate_fn": lambda loaded: loaded, **options}
     return DataLoader(
         dataset,

@@ -78,7 +78,8 @@ class StreamFeed:
     """Batches that are loaded as they are needed, as in a real run."""
 
     def __init__(self, workload: Workload, examples: Examples, spec: TrialSpec, place: Place):
-        self._workload, self._examples, self._spec, self._place = workload, examples, spec, place
+        self._workload, self._spec, self._place = workload, spec, place
+        self.fetcher = Fetcher(workload, examples)
         self.planner = make_planner(examples, spec)
         self.samples_per_step = self.planner.samples_per_step
         lengths, real = examples.lengths, examples.real_tokens()
@@ -120,8 +121,7 @@ class StreamFeed:
                 for number, indices in enumerate(plan):
                     yield indices, (spec.seed, step, place.rank, number), widest
 
-        fetcher = Fetcher(self._workload, self._examples)
-        loader = iter(make_loader(fetcher, spec, place, sampler=requests()))
+        loader = iter(make_loader(self.fetcher, spec, place, sampler=requests()))
         for first in loader:
             plan = pending.popleft()
             if not self.bytes_per_sample:

@@ -11,7 +11,7 @@ from sweep.worker.channel import Channel
 from sweep.worker.drivers.loop.assembly import Assembly, assemble
 from sweep.worker.drivers.loop.facts import room_for_workers
 from sweep.worker.drivers.loop.feed import Micro
-from sweep.worker.drivers.loop.feeds import held_out_batches
+from sweep.worker.drivers.loop.feeds import StreamFeed, held_out_batches
 from sweep.worker.drivers.loop.flops import utilization
 from sweep.worker.drivers.loop.phases import profile_step, time_phases
 from sweep.worker.drivers.loop.runner import Runner
@@ -60,6 +60,8 @@ def run_trial(order: WorkOrder, channel: Channel) -> None:
         channel.enter("profile")
         channel.send(**profile_step(assembly, runner, micros, order.trace_path))
     channel.send(mfu=utilization(assembly, blocks))
+    if isinstance(assembly.feed, StreamFeed) and (reason := assembly.feed.fetcher.findings.held_by):
+        channel.send(facts=dataclasses.replace(facts, workers_held_by=reason))
     if spec.model.runs_user_code and assembly.ranks.size == 1:
         warn_if_splitting_matters(assembly)
 

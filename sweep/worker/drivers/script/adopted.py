@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import sys
 from collections.abc import Callable, Generator, Sequence, Sized
 from typing import Any
 
@@ -22,6 +23,7 @@ from sweep.speed.structure import Forward, facts_of, find_layers, wrap_forward
 from sweep.speed.target import Target
 from sweep.worker.drivers.script import link, trainers
 from sweep.worker.drivers.script.finding import Found
+from sweep.worker.drivers.script.loader_settings import loader_settings
 from sweep.worker.drivers.script.loaders import LOADER_KEYS, LOADERS
 from sweep.worker.drivers.script.own import OwnSettings
 from sweep.worker.drivers.script.patching import around
@@ -32,6 +34,7 @@ from sweep.worker.environment import describe_environment
 from sweep.worker.loader_room import worker_counts
 from sweep.worker.measure.memory import CpuMeter, GpuMeter, Meter
 from sweep.worker.measure.stopwatch import compile_in_this_process, compiled_graphs
+from sweep.worker.user_code import code_files
 
 # An observer is a generator that is sent each step. `ScriptEnded` is thrown into it at the end.
 Observing = Generator[None, Step, None]
@@ -45,7 +48,13 @@ class ScriptEnded(Exception):
 
 class Adopted:
     def __init__(
-        self, found: Found, optimizers: Sequence[Any], watcher: Watcher, compiles_a_function: bool
+        self,
+        found: Found,
+        optimizers: Sequence[Any],
+        watcher: Watcher,
+        *,
+        compiles_a_function: bool,
+        is_first: bool,
     ) -> None:
         self.found, self.optimizers, self.watcher = found, optimizers, watcher
         self.spec, self.channel, self.device = link.spec(), link.channel(), found.device
@@ -66,6 +75,7 @@ class Adopted:
             )
         self._own = OwnSettings(found, optimizers, self.spec, compiles_a_function)
         self.facts = self._first_facts()
+        self._compare_with_the_study(is_first)
         self._target = Target(
             model=found.model,
             spec=self.spec,
@@ -92,7 +102,13 @@ class Adopted:
 
     def _first_facts(self) -> Facts:
         model, files, trainer = self.found.model, self.found.source_files(), self.trainer
-        script = ScriptFacts(world_size=self.totals.ranks, batch_held_by=_NO_TRAINER)
+        assert self.spec.script is not None
+        script = ScriptFacts(
+            world_size=self.totals.ranks,
+            batch_held_by=_NO_TRAINER,
+            model_signature=self.found.signature(),
+            code_files=code_files(self.spec.script.named_files()),
+        )
         if trainer:
             script = dataclasses.replace(
                 script,
@@ -100,6 +116,8 @@ class Adopted:
                 batch_size=trainer.batch_size,
                 accumulation=trainer.accumulation,
                 batch_held_by=trainer.batch_held_by,
+                split_matters=trainer.split_matters(),
+                own_global_batch=trainer.own_global_batch,
             )
         return dataclasses.replace(
             facts_of(model, find_layers(model), self.found.head),
@@ -107,6 +125,23 @@ class Adopted:
             source_files={path: fingerprint(path) for path in files},
             script=script,
         )
+
+    def _compare_with_the_study(self, is_first: bool) -> None:
+        """Its files are as they were, but a config or a variable may have changed the script."""
+        order, script = link.order(), self.facts.script
+        assert script is not None
+        if is_first and order.model_signature not in (None, script.model_signature):
+            raise BadInput(
+                "The script builds another model than the one that these settings were checked "
+                "for; run `sweep tune` again."
+            )
+        if trainers.is_another_training(script.own_global_batch):
+            message = (
+                f"The script now has a global batch of {script.own_global_batch}, and was tuned "
+                f"with {order.own_global_batch}. It keeps its own batch size and accumulation."
+            )
+            self.channel.warn("own_batch", message)
+            print(f"stepsweep: {message}", file=sys.stderr)
 
     def report(self, **script_facts: Any) -> None:
         assert self.facts.script is not None
@@ -204,6 +239,8 @@ class Adopted:
 
     def _check_loader(self) -> None:
         stream = LOADERS.training
+        if stream and (reason := loader_settings().why_held(stream.dataset)):
+            raise Unsupported(f"data.workers would change what the script learns from: {reason}.")
         for key in (key for key in LOADER_KEYS if not self.spec.leaves(key)):
             if stream is None or stream.settings[key] != self.spec.speed[key]:
                 needs = (
@@ -222,6 +259,10 @@ class Adopted:
             self.facts = dataclasses.replace(self.facts, worker_counts=counts)
         if stream.has_plain_batches and isinstance(stream.dataset, Sized):
             self.report(examples=len(stream.dataset))
+
+    def hold_workers(self, reason: str) -> None:
+        self.facts = dataclasses.replace(self.facts, workers_held_by=reason)
+        self.report()
 
     def _doubt_count(self, step: Step, size: int) -> None:
         """Without a loader, samples are the rows of the model's first input."""

@@ -29,6 +29,9 @@ def boot() -> None:
         _part("guard").install(link.SCRATCH, also_writable=link.order().trace_path)
         random.seed(_SEED)
         after_import("numpy.random", lambda module: module.seed(_SEED))
+    if link.order().is_probe:
+        _part("probe.bars").watch_bars()
+        after_import("torch", lambda _: _part("probe.data").make_data_repeatable())
     if _lacks_stepsweep():
         link.send_plainly(lacks_stepsweep=sys.executable)
     after_import("torch", _watch_torch)
@@ -53,6 +56,7 @@ def _watch_torch(torch: ModuleType) -> None:
     if link.order().kind != "train":
         torch.manual_seed(_SEED)
     _part("loaders").watch_loaders()
+    _part("loader_settings").apply_to_loaders()
     _part("saving").watch_torch()
 
     def make_optimizer(

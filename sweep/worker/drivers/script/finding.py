@@ -1,8 +1,8 @@
 """Find the script's model: the outermost modules that hold an optimizer's parameters."""
 
 import gc
+import hashlib
 import inspect
-import sysconfig
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +12,7 @@ from torch import nn
 from torch._dynamo import OptimizedModule
 
 from sweep.speed.structure import find_head, parts_beside
+from sweep.worker.user_code import is_users_file
 
 _WRAPPERS = ("DistributedDataParallel", "DataParallel", "FullyShardedDataParallel")
 
@@ -39,11 +40,13 @@ class Found:
         for kind in {type(module) for module in self.model.modules()}:
             if code := getattr(inspect.unwrap(kind.forward), "__code__", None):
                 files.add(str(Path(code.co_filename).resolve()))
-        libraries = (sysconfig.get_path("stdlib"), str(Path(torch.__file__).parent))
-        own = (
-            file for file in files if "-packages/" not in file and not file.startswith(libraries)
-        )
-        return sorted(file for file in own if Path(file).is_file())
+        return sorted(filter(is_users_file, files))
+
+    def signature(self) -> str:
+        """It changes with the kinds of layers, the shapes of the weights, and which ones train."""
+        kinds = sorted({type(module).__name__ for module in self.model.modules()})
+        weights = [(*each.shape, each.requires_grad) for each in self.model.parameters()]
+        return hashlib.sha256(repr((kinds, weights)).encode()).hexdigest()[:16]
 
 
 def holds(module: nn.Module, parameters: Collection[int]) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch.utils._pytree import tree_unflatten
 from torch.utils.data import DataLoader, IterableDataset
 
 from sweep.worker.drivers.script import link, trainers
@@ -59,10 +60,19 @@ def _batch_holder(loader: Any, trainer: Any) -> str | None:
     return None
 
 
+def _split_matters(trainer: Any, loader: Any, samples_per_step: int) -> str | None:
+    for schedule in trainer.lr_scheduler_configs:
+        if schedule.interval == "step" and schedule.frequency > 1:
+            return f"its scheduler's frequency={schedule.frequency} is counted in micro-batches"
+    dataset, drops_last = getattr(loader, "dataset", None), getattr(loader, "drop_last", False)
+    return trainers.drops_other_examples(dataset, drops_last, samples_per_step)
+
+
 def _resized(loader: Any, trainer: Any) -> Any:
     holder = _batch_holder(loader, trainer)
     own = getattr(loader, "batch_size", None)
     size, accumulation = own, trainer.accumulate_grad_batches
+    own_global_batch = own and own * accumulation * trainer.world_size
     if own:
         size, accumulation = trainers.batch_for(own, accumulation, trainer.world_size, holder)
         trainer.accumulate_grad_batches = accumulation
@@ -73,6 +83,10 @@ def _resized(loader: Any, trainer: Any) -> Any:
             batch_size=None if holder else size,
             accumulation=None if holder else accumulation,
             batch_held_by=holder,
+            own_global_batch=own_global_batch,
+            split_matters=functools.partial(
+                _split_matters, trainer, loader, (size or 1) * accumulation * trainer.world_size
+            ),
             computes_in=_HALF_TYPES.get(trainer.precision.partition("-")[0]),
             evaluate=functools.partial(_evaluate, trainer) if evaluates else None,
         )
@@ -88,22 +102,32 @@ def _resized(loader: Any, trainer: Any) -> Any:
 
 def _evaluate(trainer: Any) -> None:
     """Run `validation_step` on the longest batch of each loader, and let it log nothing."""
-    module, loaders = (
-        trainer.lightning_module,
-        trainer.fit_loop.epoch_loop.val_loop._data_source.dataloader(),
-    )
-    if isinstance(loaders, dict):
-        loaders = list(loaders.values())
-    loaders = loaders if isinstance(loaders, list | tuple) else [loaders]
-    takes = len(inspect.signature(module.validation_step).parameters)
+    module, loop = trainer.lightning_module, trainer.fit_loop.epoch_loop.val_loop
+    given = loop._data_source.dataloader()
+    loaders = _loaders_in(getattr(given, "flattened", given))  # a CombinedLoader has `flattened`
+    is_combined = getattr(given, "_mode", "sequential") != "sequential"
+    parameters = list(inspect.signature(module.validation_step).parameters)
     with (
         mock.patch.object(module, "log", lambda *_, **__: None),
+        mock.patch.object(trainer.state, "stage", type(trainer.state.stage).VALIDATING),
         torch.no_grad(),
-        trainer.precision_plugin.val_step_context(),
     ):
-        for number, loader in enumerate(loaders):
-            for batch in trainers.longest_batch(loader):
-                batch = trainer.precision_plugin.convert_input(batch)
-                batch = module._apply_batch_transfer_handler(batch, dataloader_idx=number)
-                indices = [0, number] if len(loaders) > 1 else [0]
-                module.validation_step(batch, *indices[: takes - 1])
+        module.on_validation_start()
+        module.on_validation_epoch_start()
+        batches = [batch for each in loaders for batch in trainers.longest_batch(each)]
+        if is_combined:  # each step gets a batch of every loader
+            batches = [tree_unflatten(batches, given._spec)]
+        for number, batch in enumerate(batches):
+            batch = trainer.precision_plugin.convert_input(batch)
+            batch = module._on_before_batch_transfer(batch, dataloader_idx=number)
+            batch = module._apply_batch_transfer_handler(batch, dataloader_idx=number)
+            indices = [0, number] if len(batches) > 1 else [0]
+            if parameters[0] == "dataloader_iter":
+                batch, indices = iter([(batch, 0, number)]), []
+            with trainer.precision_plugin.val_step_context():
+                module.validation_step(batch, *indices[: len(parameters) - 1])
+
+
+def _loaders_in(given: Any) -> list[Any]:
+    given = list(given.values()) if isinstance(given, dict) else given
+    return list(given) if isinstance(given, list | tuple) else [given]

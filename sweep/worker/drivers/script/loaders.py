@@ -8,16 +8,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.utils._pytree import tree_leaves
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from sweep.worker.drivers.script import link
 from sweep.worker.drivers.script.counts import Counted, count, first_tensor
 from sweep.worker.drivers.script.patching import around
 
 LOADER_KEYS = ("data.workers", "data.pin_memory", "data.prefetch")
 _MOST_KEPT = 2**14  # bounds what is kept in a process that draws batches but never steps
-_PREFETCH_FACTOR = 2  # torch's default, which it leaves unset without workers
 # Of two batches in a row, one adds to gradients that are already there, if a step accumulates.
 _LONGEST_BATCHES = 2
 
@@ -33,7 +31,9 @@ class Stream:
     """One pass over one loader."""
 
     dataset: Any
+    collate: Callable[[Any], Any]
     settings: dict[str, Any]  # by the keys in `LOADER_KEYS`
+    is_batched: bool
     has_plain_batches: bool  # all have one size, so any example may be in any of them
     # The batches that were asked for and have not arrived.
     asked: deque[_Asked] = field(default_factory=lambda: deque(maxlen=_MOST_KEPT))
@@ -52,7 +52,6 @@ class Loaders:
         self._lookahead: dict[int, int] = {}  # by the id of a data set
         self._longest: tuple[Any, int] = None, 0  # a data set, and an index in it
         self._longest_left = 0
-        self.has_indexed_data = False
         self.waited_seconds = 0.0  # by the host, for all batches so far
 
     @property
@@ -73,13 +72,13 @@ class Loaders:
         if self.training and not isinstance(self.training.dataset, IterableDataset):
             self.training.to_drop = len(self.training.asked)
 
-    def ask(self, stream: Stream, indices: Any, is_batched: bool) -> Any:
+    def ask(self, stream: Stream, indices: Any) -> Any:
         is_wanted = self._longest_left > 0 and self._longest[0] is stream.dataset
         is_longest = is_wanted and stream.has_plain_batches
         if is_longest:
             self._longest_left -= 1
             indices = [self._longest[1], *indices[1:]]
-        has_size = is_batched and hasattr(indices, "__len__")
+        has_size = stream.is_batched and hasattr(indices, "__len__")
         stream.asked.append(_Asked(indices, len(indices) if has_size else None, is_longest))
         return indices
 
@@ -139,8 +138,6 @@ def watch_loaders() -> None:
     around(_BaseDataLoaderIter, "_next_index", _next_index)
     around(_BaseDataLoaderIter, "_reset", _begin_epoch)
     around(_BaseDataLoaderIter, "__next__", _next_batch)
-    if any(link.given(key) is not None for key in LOADER_KEYS):
-        around(DataLoader, "_get_iterator", _with_settings)
 
 
 def _stream_of(iterator: Any) -> Stream:
@@ -150,7 +147,9 @@ def _stream_of(iterator: Any) -> Stream:
         prefetch = getattr(iterator, "_prefetch_factor", None)
         values = iterator._num_workers, bool(iterator._pin_memory), prefetch
         settings = dict(zip(LOADER_KEYS, values, strict=True))
-        iterator._stepsweep = Stream(iterator._dataset, settings, is_plain)
+        iterator._stepsweep = Stream(
+            iterator._dataset, iterator._collate_fn, settings, iterator._auto_collation, is_plain
+        )
     return iterator._stepsweep  # type: ignore[no-any-return, unused-ignore]
 
 
@@ -159,7 +158,7 @@ def _next_index(original: Callable[..., Any], iterator: Any) -> Any:
     if stream.to_drop:  # the oldest batch has just arrived, and the loader asks for another
         stream.asked.rotate(-1)
         return stream.asked[-1].indices
-    return LOADERS.ask(stream, original(iterator), iterator._auto_collation)
+    return LOADERS.ask(stream, original(iterator))
 
 
 def _begin_epoch(original: Callable[..., Any], iterator: Any, *args: Any, **kwargs: Any) -> Any:
@@ -182,19 +181,3 @@ def _next_batch(original: Callable[..., Any], iterator: Any) -> Any:
         LOADERS.waited_seconds += time.perf_counter() - start
     LOADERS.draw(stream, batch)
     return batch
-
-
-def _with_settings(original: Callable[..., Any], loader: Any) -> Any:
-    """An iterable data set may repeat itself in each worker, so beside others it keeps its own."""
-    is_iterable = isinstance(loader.dataset, IterableDataset)
-    LOADERS.has_indexed_data |= not is_iterable
-    workers, pin_memory, prefetch = map(link.given, LOADER_KEYS)
-    if workers is not None and not (is_iterable and LOADERS.has_indexed_data):
-        loader.num_workers = workers
-    if pin_memory is not None:
-        loader.pin_memory = pin_memory
-    if loader.num_workers:
-        loader.prefetch_factor = prefetch or loader.prefetch_factor or _PREFETCH_FACTOR
-    else:
-        loader.prefetch_factor, loader.timeout = None, 0
-    return original(loader)

@@ -169,6 +169,8 @@ def _can_fuse(optimizer: Any) -> bool:
     step = inspect.unwrap(type(optimizer).step)
     if not any(step is inspect.unwrap(kind.step) for kind in _FUSABLE):
         return False
+    if any(group.get("dampening") for group in optimizer.param_groups):  # see `_start_momentum`
+        return False
     parameters = [each for group in optimizer.param_groups for each in group["params"]]
     return all(each.is_floating_point() and (each.is_cuda or each.is_cpu) for each in parameters)
 
@@ -183,8 +185,21 @@ def _fuse(optimizers: Sequence[Any], fused: bool) -> None:
             group["fused"] = fused
             if fused:
                 group["foreach"] = None
+        if fused and isinstance(optimizer, torch.optim.SGD):
+            optimizer.register_step_pre_hook(_start_momentum)
         if not fused:  # the loss scaler would leave the unscaling to a kernel that is gone
             vars(optimizer).pop("_step_supports_amp_scaling", None)
         for parameter, state in optimizer.state.items():  # of a script that has resumed
             if torch.is_tensor(state.get("step")):
                 state["step"] = state["step"].to(parameter.device if fused else "cpu")
+
+
+def _start_momentum(optimizer: Any, *_: Any) -> None:
+    """SGD's fused kernel fails if only some weights have momentum, as after unfreezing a layer.
+
+    Without dampening, a momentum of zero gives the same first step as none.
+    """
+    for group in (group for group in optimizer.param_groups if group["momentum"]):
+        for weight in (each for each in group["params"] if each.requires_grad):
+            if optimizer.state[weight].get("momentum_buffer") is None:
+                optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)

@@ -74,14 +74,5 @@ def _convert(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def watch_safetensors(module: ModuleType) -> None:
-    def save(
-        original: Callable[..., Any], tensors: dict[str, Any], *args: Any, **kwargs: Any
-    ) -> Any:
-        # It refuses the weights of a convolution that are in the channels-last format.
-        plain = {
-            name: each.contiguous() if each.ndim > 3 else each for name, each in tensors.items()
-        }
-        return _save(original, plain, *args, **kwargs)
-
     for name in ("save", "save_file"):
-        around(module, name, save)
+        around(module, name, _save)

@@ -1,7 +1,7 @@
 """What the adapters for transformers' Trainer and for Lightning share."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from sweep.base.errors import Unsupported
+from sweep.catalog.script import BATCH_KEYS
 from sweep.worker.drivers.script import link
 from sweep.worker.drivers.script.loaders import LOADERS
 from sweep.worker.drivers.script.longest import NONE_LONGER, longest_index
@@ -22,6 +23,9 @@ class Trainer:
     batch_size: int | None = None
     accumulation: int | None = None
     batch_held_by: str | None = None  # why we cannot change its batch
+    own_global_batch: int | None = None
+    # Why it would learn otherwise at another batch size. Its schedules exist only once it trains.
+    split_matters: Callable[[], str | None] = lambda: None
     computes_in: torch.dtype | None = None  # under its mixed precision
     evaluate: Callable[[], None] | None = None  # runs one batch; None if it never evaluates
 
@@ -33,6 +37,8 @@ def batch_for(size: int, accumulation: int, ranks: int, held_by: str | None) -> 
     """A trainer's batch size and accumulation, with those that were given in place of its own."""
     spec, own = link.spec(), (size, accumulation)
     assert spec.script is not None
+    if is_another_training(size * accumulation * ranks):
+        return own
     if spec.batch_size and not spec.script.takes("batch_size"):
         size = spec.batch_size
     if spec.accumulation and not spec.script.takes("accumulation"):
@@ -40,7 +46,7 @@ def batch_for(size: int, accumulation: int, ranks: int, held_by: str | None) -> 
     total = spec.global_batch_size
     if total and not (spec.accumulation or spec.script.takes("global_batch_size")):
         accumulation = max(1, total // (size * ranks))
-    is_ours = not any(map(spec.script.takes, ("batch_size", "accumulation", "global_batch_size")))
+    is_ours = not any(map(spec.script.takes, BATCH_KEYS))
     if total and is_ours and size * accumulation * ranks != total:
         problem = (
             f"{size} samples, accumulated {accumulation} times on {ranks} devices, are not "
@@ -50,6 +56,24 @@ def batch_for(size: int, accumulation: int, ranks: int, held_by: str | None) -> 
     if held_by and (size, accumulation) != own:
         link.give_up(Unsupported(f"The batch cannot be changed from outside: {held_by}."))
     return size, accumulation
+
+
+def is_another_training(own_global_batch: int | None) -> bool:
+    """Whether a study's answer is for another global batch. The script's own then stands."""
+    spec, tuned_for = link.spec(), link.order().own_global_batch
+    assert spec.script is not None
+    is_ours = not any(map(spec.script.takes, BATCH_KEYS))
+    return is_ours and None not in (own_global_batch, tuned_for) and own_global_batch != tuned_for
+
+
+def drops_other_examples(dataset: Any, drops_last: bool, samples_per_step: int) -> str | None:
+    """Both trainers still step on the micro-batches that are left over at an epoch's end."""
+    if not (drops_last and isinstance(dataset, Sized) and len(dataset) % samples_per_step):
+        return None
+    return (
+        f"its {len(dataset):,} examples are no multiple of {samples_per_step}, so under drop_last "
+        "an epoch would have other steps"
+    )
 
 
 def compute_type(device: torch.device) -> str:

@@ -13,8 +13,8 @@ from torch import nn
 from sweep.worker.drivers.script import link
 from sweep.worker.drivers.script.adopted import Adopted, Observing, ScriptEnded
 from sweep.worker.drivers.script.finding import find_model, holds
-from sweep.worker.drivers.script.gradients import sketch_gradients
 from sweep.worker.drivers.script.patching import around
+from sweep.worker.drivers.script.probe.steps import follow_steps
 from sweep.worker.drivers.script.real_run import follow_real_run
 from sweep.worker.drivers.script.trial import run_trial
 from sweep.worker.drivers.script.watcher import Step, Watcher
@@ -22,8 +22,8 @@ from sweep.worker.drivers.script.watcher import Step, Watcher
 _OBSERVERS: dict[str, Callable[[Adopted], Observing]] = {
     "trial": run_trial,
     "train": follow_real_run,
-    "gradients": sketch_gradients,
-    "noise": sketch_gradients,
+    "gradients": follow_steps,
+    "noise": follow_steps,
 }
 
 
@@ -84,7 +84,13 @@ class _Training:
             if any(entry in self._seen for entry in found.entries):  # only its optimizer is new
                 return
             self._seen.update(found.entries)
-            self._adopted = Adopted(found, optimizers, self._watcher, compiles_a_function)
+            self._adopted = Adopted(
+                found,
+                optimizers,
+                self._watcher,
+                compiles_a_function=compiles_a_function,
+                is_first=self._observing is None,
+            )
             if self._observing is None:  # a later model, as in cross-validation, is only changed
                 self._observing = _OBSERVERS[link.order().kind](self._adopted)
                 next(self._observing)

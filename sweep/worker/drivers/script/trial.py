@@ -4,19 +4,17 @@ import contextlib
 import dataclasses
 import functools
 import math
-import random
 import time
 from collections.abc import Generator
 from typing import Any, TypeVar
 
-import numpy as np
-import torch
-
 from sweep.catalog.spec import Measure
 from sweep.records.record import Block
 from sweep.speed.structure import find_layers
+from sweep.worker.dataset_state import generators_in
 from sweep.worker.drivers.script import link
 from sweep.worker.drivers.script.adopted import Adopted, Observing, ScriptEnded
+from sweep.worker.drivers.script.loader_settings import examining
 from sweep.worker.drivers.script.loaders import LOADERS
 from sweep.worker.drivers.script.longest import NONE_LONGER, longest_index
 from sweep.worker.drivers.script.totals import counted_in
@@ -29,6 +27,7 @@ from sweep.worker.measure.step_memory import MemoryTimeline
 from sweep.worker.measure.stopwatch import cache_was_cold, synchronize
 from sweep.worker.measure.timeline import profiler_for, top_kernels
 from sweep.worker.measure.timing import Timed, joined
+from sweep.worker.random_state import global_generators, keeping_state
 from sweep.worker.ranks import Ranks
 
 T = TypeVar("T")
@@ -65,6 +64,8 @@ class _Trial:
         self._spare: list[Block] = []  # each clean step so far, in case the script ends early
         self._unseen = {"evaluation": None, "the longest batch": None}
         self._is_timed = False
+        self._observer: Observer | None = None
+        self._is_catching_up = False  # the next block waits for a loader that we have emptied
 
     def run(self) -> Observing:
         channel, meter = self._channel, self.meter
@@ -82,15 +83,21 @@ class _Trial:
         self._send_figures(observer.blocks, observer.held_bytes)
         meter.release()
         channel.enter("phases")
-        if observer.catch_up_steps:
-            LOADERS.empty()
-        for _ in range(observer.catch_up_steps):
-            yield from self._step()
-        yield from self._time_phases(observer.blocks[-1].steps)
+        with self._examining_the_data_set():
+            if observer.catch_up_steps:
+                LOADERS.empty()
+            for _ in range(observer.catch_up_steps):
+                yield from self._step()
+            yield from self._time_phases(observer.blocks[-1].steps)
         if self._adopted.spec.profile:
             channel.enter("profile")
             yield from self._profile()
         channel.send(status="ok")
+
+    def _examining_the_data_set(self) -> contextlib.AbstractContextManager[None]:
+        if self._adopted.spec.leaves("data.workers") and self._adopted.facts.worker_counts:
+            return examining(LOADERS.training, self._adopted.hold_workers)
+        return contextlib.nullcontext()
 
     def state_sizes(self) -> dict[str, int]:
         return state_sizes(self._adopted.found.model, self._adopted.optimizers)
@@ -171,8 +178,8 @@ class _Trial:
         stream, index = LOADERS.training, link.order().longest_index
         if stream is None or not stream.has_plain_batches:
             return 0
-        if index is None:
-            with _same_random_numbers():
+        if index is None:  # reading draws random numbers, and only a run's first trial reads
+            with keeping_state([*global_generators(), *generators_in(stream.dataset)]):
                 index = longest_index(stream.dataset)
         self._adopted.report(longest_index=index)
         if index is not None:
@@ -198,7 +205,8 @@ class _Trial:
                     steps.append(step)
         finally:
             synchronize(self._adopted.device)
-            clean = (step for step in steps if not step.compiled)
+            clean = [step for step in steps if not (step.compiled or self._is_catching_up)]
+            self._is_catching_up = False
             self._spare += [self._adopted.totals.block([step]) for step in clean]
             if steps:
                 self._check_loss(steps[-1])
@@ -220,14 +228,14 @@ class _Trial:
             period = workers // math.gcd(
                 workers, self._adopted.totals.micro_batches(self._first[-1])
             )
-        observer = Observer(
+        observer = self._observer = Observer(
             measure,
             self.meter,
             Ranks(),
             self._channel,
             period=period,
             prefetched_steps=0 if varies else self._prefetched_steps(),
-            empty_loader=LOADERS.empty,
+            empty_loader=self._empty_loader,
             stop_below=link.order().stop_below,
         )
         untimed = self._count
@@ -240,6 +248,10 @@ class _Trial:
         if varies:
             self._adopted.report(untimed_steps=untimed)
         return observer
+
+    def _empty_loader(self) -> None:
+        LOADERS.empty()
+        self._is_catching_up = True
 
     def _prefetched_steps(self) -> int:
         loader, script = LOADERS.training and LOADERS.training.settings, self._adopted.facts.script
@@ -321,27 +333,21 @@ class _Trial:
             self._channel.send(modules=costs.costs())
 
     def finish_short(self) -> None:
-        """The script has ended by itself, so its clean steps after the first are all there is."""
+        """The script has ended by itself. Without a timed block, its clean steps must do."""
         if self._is_timed or not self._spare:
             return
         self.meter.enforce("training")
-        # As far as there are enough, the earliest count as warm-up.
-        spare = self._spare[len(self._spare) // 4 :]
-        size = math.ceil(len(spare) / self._adopted.spec.measure.blocks)
-        parts = (spare[start : start + size] for start in range(0, len(spare), size))
+        blocks = self._observer.blocks if self._observer else []
+        if not blocks:
+            # As far as there are enough, the earliest count as warm-up.
+            spare = self._spare[len(self._spare) // 4 :]
+            size = math.ceil(len(spare) / self._adopted.spec.measure.blocks)
+            parts = (spare[start : start + size] for start in range(0, len(spare), size))
+            blocks = [functools.reduce(joined, part) for part in parts]
         self._channel.warn(
             "short_script",
-            f"The script ended after {self._count} steps, so only {len(spare)} of them were timed; "
-            "let it train for longer to get a steadier figure.",
+            f"The script ended after {self._count} steps, so only "
+            f"{sum(block.steps for block in blocks)} of them were timed; let it train for longer "
+            "to get a steadier figure.",
         )
-        self._send_figures([functools.reduce(joined, part) for part in parts], [])
-
-
-@contextlib.contextmanager
-def _same_random_numbers() -> Generator[None, None, None]:
-    """Reading a data set may draw random numbers, and only a run's first trial reads it all."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng(devices=[]):
-        yield
-    random.setstate(python_state)
-    np.random.set_state(numpy_state)
+        self._send_figures(blocks, [])

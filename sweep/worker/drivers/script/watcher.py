@@ -4,7 +4,7 @@ import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -54,12 +54,20 @@ class Step:
         return sum(float(loss) for loss in self.losses) if self.losses else None
 
 
+class Listener(Protocol):
+    def before_backward(self) -> None: ...
+    def after_backward(self) -> None: ...
+    def before_update(self, optimizer: Any) -> None: ...
+    def after_update(self, optimizer: Any) -> None: ...
+
+
 class Watcher:
     """It calls `on_backward` with each loss before its pass, and `on_step` after each update.
 
     Attributes:
         timeline: If set, it is told of each phase.
-        after_backward: If set, it is called after each backward pass.
+        listener: If set, it is told before and after each backward pass and each update.
+        scaler: The loss scaler that the script last used.
         optimizer: The first optimizer to step. Others belong to its step, as in a GAN.
     """
 
@@ -77,7 +85,8 @@ class Watcher:
         self._updates = 0
         self._awaits_input, self._unscaled = True, list[Tensor]()
         self.timeline: Timeline | None = None
-        self.after_backward: Callable[[], None] | None = None
+        self.listener: Listener | None = None
+        self.scaler: Any = None
         # In a training step that the script compiles, the compiler must pass these by.
         hidden = torch.compiler.disable
         register_optimizer_step_pre_hook(hidden(self._before_update))
@@ -90,6 +99,10 @@ class Watcher:
     @property
     def optimizer(self) -> Any:
         return self._lead()
+
+    @property
+    def unfinished_step(self) -> Step:
+        return self._step
 
     def restart(self, device: torch.device | None = None) -> None:
         """Have the current step start now, so that our own work before it is not timed."""
@@ -114,8 +127,7 @@ class Watcher:
                 self._called(module, [*args, kwargs], holds_tokens)
                 self._depth["model"] += 1
                 try:
-                    if eager_evaluation and not torch.is_grad_enabled():
-                        # Compiling for evaluation and generation would cost more than it saves.
+                    if eager_evaluation and not self._suits_the_compiler([*args, *kwargs.values()]):
                         with torch.compiler.set_stance("force_eager"):
                             return forward(module, *args, **kwargs)
                     return forward(module, *args, **kwargs)
@@ -125,6 +137,16 @@ class Watcher:
             return call
 
         return wrap
+
+    def _suits_the_compiler(self, inputs: list[Any]) -> bool:
+        """Compiling for evaluation and generation would cost more than it saves.
+
+        An input that asks for its gradient is for a penalty, which needs a second backward pass.
+        Compiled code has none.
+        """
+        tensors = (each for each in inputs if type(each) is Tensor)
+        asks = any(each.requires_grad and each.is_leaf for each in tensors)
+        return torch.is_grad_enabled() and not (asks and self._updates)
 
     def _called(self, module: nn.Module, inputs: list[Any], holds_tokens: bool) -> None:
         if not torch.is_grad_enabled() or not module.training:
@@ -145,7 +167,7 @@ class Watcher:
 
     def _scale(self, original: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
         if isinstance(outputs, Tensor) and outputs.requires_grad:
-            self._unscaled = [outputs.detach()]
+            self._unscaled, self.scaler = [outputs.detach()], scaler
         return original(scaler, outputs)
 
     def _backward(
@@ -159,6 +181,8 @@ class Watcher:
         self._unscaled, self._awaits_input = [], True
         self._step.backward_passes += 1
         LOADERS.backward_ran()
+        if self.listener:
+            self.listener.before_backward()
         self._mark("backward")
         self._depth["backward"] += 1
         try:
@@ -166,16 +190,20 @@ class Watcher:
         finally:
             self._depth["backward"] -= 1
         self._mark("data")  # unless an update follows
-        if self.after_backward:
-            self.after_backward()
+        if self.listener:
+            self.listener.after_backward()
         return result
 
     def _before_update(self, optimizer: Any, *_: Any) -> None:
+        if self.listener and not self._depth["update"]:
+            self.listener.before_update(optimizer)
         self._depth["update"] += 1
 
     def _after_update(self, optimizer: Any, *_: Any) -> None:
         self._depth["update"] -= 1
         if not self._depth["update"]:  # a subclass's step may call that of its parent
+            if self.listener:
+                self.listener.after_update(optimizer)
             self._updated(optimizer)
 
     def _scaled_update(

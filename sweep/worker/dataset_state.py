@@ -1,0 +1,197 @@
+"""Find out whether a data set gives the same data when loader workers each have a copy of it.
+
+A copy starts from the same state as all the others, and again in each epoch. So the data set's own
+generators must be seeded anew in each worker. A data set with other state, such as a counter,
+cannot be given other workers at all.
+"""
+
+import contextlib
+import functools
+import hashlib
+import multiprocessing
+import pickle
+import sys
+import types
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterator, Sized
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import get_worker_info
+
+from sweep.worker.random_state import global_generators, is_generator, reseed, state_of
+from sweep.worker.user_code import is_users_file
+
+_DEPTH = 12  # of references from a data set; nested transforms need about eight
+_MOST_ITEMS = 64  # a longer list or dict is data, and only its first items are looked into
+_MOST_OBJECTS = 50_000
+_FETCHES = 3  # the first may fill a cache or open a file, so two more are compared
+_FETCH_SECONDS = 60
+_EXAMPLES = 2  # enough for a batch, to see what reading one does
+Collate = Callable[[Any], Any]
+
+
+class Findings(NamedTuple):
+    held_by: str | None = None  # why its workers must stay as they are
+    # The places, in `generators_in`, of generators that only set something up on first use.
+    # Seeding those anew would give each worker another split or order of the data.
+    setup_generators: frozenset[int] = frozenset()
+    digest: str | None = None  # of a batch from fixed seeds, unless it holds true randomness
+
+
+def generators_in(*roots: Any, depth: int = _DEPTH) -> list[Any]:
+    shared = set(map(id, global_generators()))
+    found = {id(each): each for _, each in _reachable(roots, depth) if is_generator(each)}
+    return [each for key, each in found.items() if key not in shared]
+
+
+def examine(dataset: Any, collate: Collate, is_batched: bool = True) -> Findings:
+    """Load one batch a few times in a copy of this process, which leaves the data set as it is."""
+    length = len(dataset) if isinstance(dataset, Sized) else _EXAMPLES
+    indices = list(range(min(_EXAMPLES, length))) if is_batched else 0
+    digests, findings = _in_a_copy(dataset, collate, indices)
+    if findings.held_by or len(set(digests[1:])) == 1:
+        return findings
+    # Numbers from the system's entropy differ in every copy, and are no state.
+    if _in_a_copy(dataset, collate, indices)[0] == digests:
+        return Findings(held_by="its data set gives another example each time that it is read")
+    return findings._replace(digest=None)
+
+
+@dataclass
+class Reseed:
+    """A `worker_init_fn` that seeds a data set's own generators, and then calls the script's."""
+
+    roots: tuple[Any, ...]
+    findings: Findings
+    then: Callable[[int], None] | None = None
+
+    def __call__(self, worker: int) -> None:
+        info = get_worker_info()
+        assert info is not None
+        reseed_own(generators_in(*self.roots), self.findings, info.seed)
+        if self.then:
+            self.then(worker)
+
+
+def reseed_own(generators: list[Any], findings: Findings, *seed: int) -> None:
+    for place, generator in enumerate(generators):
+        if place not in findings.setup_generators:
+            reseed(generator, zlib.crc32(repr((place, seed)).encode()))
+
+
+def _in_a_copy(dataset: Any, collate: Collate, indices: Any) -> tuple[list[str], Findings]:
+    context = multiprocessing.get_context("fork")
+    ours, theirs = context.Pipe(duplex=False)
+    process = context.Process(target=_fetch, args=(dataset, collate, indices, theirs), daemon=True)
+    process.start()
+    theirs.close()
+    try:
+        if ours.poll(_FETCH_SECONDS):
+            return ours.recv()
+        return [], Findings(f"its data set gave no batch within {_FETCH_SECONDS} s in a worker")
+    except EOFError:
+        return [], Findings("its data set crashes in a worker")
+    finally:
+        process.kill()
+        process.join()
+        ours.close()
+
+
+def _fetch(dataset: Any, collate: Collate, indices: Any, answer: Connection) -> None:
+    torch.set_num_threads(1)  # as in a loader's worker; a forked thread pool would hang
+    generators = [*generators_in(dataset, collate), *global_generators()]
+    digests, numbers, drawn = [], [], []
+    try:
+        for _ in range(_FETCHES):
+            reseed_own(generators, Findings())
+            before = list(map(state_of, generators))
+            digests.append(_digest(collate(_examples(dataset, indices))))
+            after = map(state_of, generators)
+            drawn.append({place for place, now in enumerate(after) if now != before[place]})
+            reached = _reachable((dataset, collate), _DEPTH)
+            numbers.append({path: each for path, each in reached if type(each) is int})
+    except Exception as error:
+        answer.send(([], Findings(f"its data set fails in a worker ({type(error).__name__})")))
+        return
+    counters = (path for path in numbers[0] if len({n.get(path) for n in numbers}) == _FETCHES)
+    name = next(counters, "").rpartition(".")[2]
+    held_by = f"its data set counts in `{name}`, which each worker would do anew" if name else None
+    answer.send((digests, Findings(held_by, frozenset(drawn[0] - drawn[-1]), digests[-1])))
+
+
+def _examples(dataset: Any, indices: Any) -> Any:
+    """`indices` is a list, or one index where the loader makes no batches."""
+    if not isinstance(indices, list):
+        return dataset[indices]
+    fetch_many = getattr(dataset, "__getitems__", None)
+    return fetch_many(indices) if fetch_many else [dataset[index] for index in indices]
+
+
+def _digest(batch: Any) -> str:
+    digest = hashlib.sha256()
+    for _, value in _reachable([batch], _DEPTH):
+        if isinstance(value, torch.Tensor):
+            value = value.detach().to_dense().flatten().contiguous().view(torch.uint8).numpy()
+        if isinstance(value, np.ndarray | np.generic | int | float | str | bytes):
+            digest.update(pickle.dumps(value))
+    return digest.hexdigest()
+
+
+def _reachable(roots: Any, depth: int) -> Iterator[tuple[str, Any]]:
+    """The objects that the roots refer to, nearest first, each with the path to it."""
+    waiting = deque((str(place), root, depth) for place, root in enumerate(roots))
+    seen: dict[int, Any] = {}
+    while waiting and len(seen) < _MOST_OBJECTS:
+        path, value, left = waiting.popleft()
+        yield path, value
+        if left and id(value) not in seen and not is_generator(value):
+            seen[id(value)] = value
+            waiting += [(f"{path}.{name}", part, left - 1) for name, part in _parts(value)]
+
+
+def _parts(value: Any) -> Iterator[tuple[object, Any]]:
+    kind = type(value)
+    if issubclass(kind, dict):
+        yield from (item for item, _ in zip(dict.items(value), range(_MOST_ITEMS), strict=False))
+    elif issubclass(kind, list | tuple):
+        yield from zip(range(_MOST_ITEMS), value, strict=False)
+    elif kind is types.MethodType:
+        yield from (("self", value.__self__), ("function", value.__func__))
+    elif kind is functools.partial:
+        yield from (("function", value.func), ("args", value.args), ("keywords", value.keywords))
+    elif kind is types.FunctionType:
+        yield from _used_by(value)
+    elif issubclass(kind, type):
+        if _is_the_users(value.__module__):
+            yield from (*vars(value).items(), ("bases", value.__bases__))
+    elif not issubclass(kind, types.ModuleType | torch.Tensor) and kind.__dictoffset__:
+        yield from (*object.__getattribute__(value, "__dict__").items(), ("class", kind))
+
+
+def _used_by(function: Any) -> Iterator[tuple[object, Any]]:
+    """Its closure and defaults, and the globals that it names."""
+    code = function.__code__
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # the variable has no value yet
+            yield name, cell.cell_contents
+    if _is_the_users(function.__module__):
+        yield "defaults", function.__defaults__
+        names = (name for name in _names_in(code) if name in function.__globals__)
+        yield from ((name, function.__globals__[name]) for name in names)
+
+
+def _names_in(code: types.CodeType) -> list[str]:
+    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
+    return [*code.co_names, *(name for each in inner for name in _names_in(each))]
+
+
+@functools.cache
+def _is_the_users(module: str | None) -> bool:
+    """A module that was loaded from a file by its path may not be listed."""
+    loaded = sys.modules.get(module or "")
+    return module == "__main__" or not loaded or is_users_file(getattr(loaded, "__file__", None))
