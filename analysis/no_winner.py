@@ -18,8 +18,8 @@ _UNCONFIRMED = (
     "The same command with the same out= goes on; raise time_budget if it ran out."
 )
 NOTHING_SEARCHED = (
-    "A limit ended the study before it had tried anything but the starting settings, so faster "
-    "ones may well exist. Raise time_budget or tune.max_trials, and give the same out=."
+    "A limit ended the search early, before it had tried anything but the starting settings. To "
+    "look for faster ones, raise time_budget or tune.max_trials, and give the same out=."
 )
 
 

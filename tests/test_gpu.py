@@ -175,6 +175,35 @@ def test_a_step_that_waits_for_the_gpu_cannot_be_replayed(measure):
     assert (record.status, ".item()" in record.message) == ("unsupported", True), record.message
 
 
+def test_a_model_that_counts_in_python_cannot_be_replayed(measure):
+    record = measure(*GPU, *workload("unnamed_parts", stateful=True), "cuda_graph=true")
+    assert (record.status, "`calls`" in record.message) == ("unsupported", True), record.message
+    assert measure(*GPU, *workload("unnamed_parts"), "cuda_graph=true", "fused_loss=true").ok
+
+
+def test_a_real_run_may_pass_the_cap_and_use_another_attention_kernel_late(tmp_path):
+    code = """
+import torch, torch.nn.functional as F
+class Attention(torch.nn.Linear):
+    def forward(self, x, mask=None):
+        return F.scaled_dot_product_attention(*[super().forward(x)] * 3, attn_mask=mask)
+model = Attention(64, 64).cuda().bfloat16()
+x, optimizer = torch.ones(2, 2, 64, 64).to(model.weight), torch.optim.AdamW(model.parameters())
+for step in range(20):
+    (loss := model(x).sum()).backward()
+    optimizer.step()
+    if step == 10:
+        with torch.no_grad():
+            model(x, torch.ones(64, 64, dtype=torch.bool, device="cuda"))
+            torch.empty(2**32, dtype=torch.uint8, device="cuda")
+print("ended with", torch.cuda.memory_reserved() // 2**30, "GiB and", loss.grad_fn.next_functions)
+"""
+    settings = ("memory_cap=2GiB", "attention=flash", "allocator=expandable")
+    output = sweep("train", *settings, "--", sys.executable, "-c", code, cwd=tmp_path)
+    assert re.search("ended with 0 GiB and .*FlashAttention", output)
+    assert "which is over the cap" in output
+
+
 def test_a_model_that_compiles_again_while_it_is_recorded_says_so(measure):
     """transformers 5.17 makes other masks then."""
     record = measure(*GPU, *LLAMA, "compile=blocks", "cuda_graph=true")

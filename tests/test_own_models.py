@@ -206,3 +206,13 @@ def test_blocks_are_compiled_apart_only_where_they_share_graphs():
         False,
         True,
     )
+
+
+def test_workers_never_repeat_a_data_sets_own_draws(build):
+    micros = build(*workload("own_generator"), "data.workers=2").feed.steps()
+    assert len({next(micros).batch.data[0][0, 0].item() for _ in range(6)}) == 6
+
+
+@pytest.mark.parametrize("counts", [False, True])
+def test_workers_are_held_for_a_data_set_that_counts(measure, counts):
+    assert bool(measure(*workload("own_generator", counts=counts)).facts.workers_held_by) == counts

@@ -12,6 +12,7 @@ from optuna.storages.journal import JournalFileBackend
 from sweep.analysis.headline import headline_of
 from sweep.analysis.load import load_runs
 from sweep.analysis.terminal import exit_status
+from sweep.base.text import number
 from sweep.commands.tune import run_studies
 from sweep.config.request import Request
 from sweep.launch.progress import Progress
@@ -176,7 +177,9 @@ def test_a_time_budget_cuts_the_search_and_still_confirms(tune, monkeypatch):
     folder = tune(*workload("paced"), "global_batch_size=64", "time_budget=600")
     assert set(rows(folder).role) == {"baseline", "confirm"}
     assert best_of(folder)["batch_size"] == 8
-    assert "ended the search early" in (folder / "report.md").read_text()
+    report = (folder / "report.md").read_text()
+    assert "ended the search early, before it had tried anything" in report
+    assert not any(words in report for words in ("Recommended", "the best that it found"))
 
 
 def test_a_search_that_is_resumed_to_its_end_no_longer_says_it_was_cut_short(tune):
@@ -187,7 +190,7 @@ def test_a_search_that_is_resumed_to_its_end_no_longer_says_it_was_cut_short(tun
     assert "ended the search early" not in report.read_text()
 
 
-def test_after_ctrl_c_in_the_confirmation_optuna_has_the_same_winner(tune, monkeypatch, tmp_path):
+def test_after_ctrl_c_before_the_check_nothing_is_recommended(tune, monkeypatch, tmp_path):
     def finished(self, label, record):
         if record.role == "confirm" and record.attempt == 2:
             interrupt.append(True)
@@ -199,12 +202,39 @@ def test_after_ctrl_c_in_the_confirmation_optuna_has_the_same_winner(tune, monke
     interrupt, folder = [], tmp_path / "run"
     monkeypatch.setattr(Progress, "finished", finished)
     monkeypatch.setattr(Progress, "running", running)
+    words = (*workload("paced"), "global_batch_size=16", "tune.repeats=3", "tune.finalists=1")
     with pytest.raises(KeyboardInterrupt):
-        tune(*workload("paced"), "global_batch_size=8", "tune.repeats=3", "tune.finalists=1")
-    storage = JournalStorage(JournalFileBackend(str(folder / "optuna.journal")))
+        tune(*words)
+    (run,) = load_runs([folder])
+    said, confirmed = headline_of(run), next(e for e in run.entries if e.record.role == "confirm")
+    assert said.title == "Best so far, unconfirmed"
+    assert said.figures[0][1] == f"{number(confirmed.rate.value)} samples/s"
+    assert not (folder / "best.yaml").exists()
+
+    monkeypatch.setattr(Progress, "finished", lambda *_: None)
+    storage = JournalStorage(JournalFileBackend(str(tune(*words) / "optuna.journal")))
     study = optuna.load_study(study_name=None, storage=storage)
     assert study.best_value == best_of(folder)["samples_per_second"]
-    assert "The study has not ended" in (folder / "report.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("model", "start"), [("towers", ()), ("batch_norm", ("tune.start.batch_size=8",))]
+)
+def test_a_batch_that_cannot_be_split_is_held(tune, model, start):
+    folder = tune(*workload(model), *start, "global_batch_size=16", "tune.max_trials=3")
+    assert set(rows(folder).batch_size) == {8}
+    assert "The batch size is held at 8" in (folder / "report.md").read_text()
+
+
+def test_a_finalist_that_is_slower_than_the_start_gives_way_to_it(tune, tmp_path):
+    fading = workload("fast_only_once", flag=tmp_path / "seen")
+    folder = tune(
+        *fading, "global_batch_size=16", "batch_size=8,16", "tune.repeats=1", "tune.finalists=1"
+    )
+    assert best_of(folder)["batch_size"] == 8
+    assert "ruled out (it is slower than the start)" in (folder / "report.md").read_text().replace(
+        "\\", ""
+    )
 
 
 def test_a_study_can_choose_between_ddp_and_fsdp(tune):

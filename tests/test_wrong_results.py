@@ -16,7 +16,7 @@ from sweep.runs.coordinator import Coordinator
 from sweep.search.same_maths import differences, tolerance
 from sweep.worker.drivers.loop.flops import utilization
 from sweep.worker.drivers.loop.runner import Runner
-from tests.commands import QUICK, ROOT, SENTENCES, start, sweep, workload
+from tests.commands import LLAMA, QUICK, ROOT, SENTENCES, start, sweep, workload
 from tests.conftest import trial_of
 from tests.test_maths import assert_same, gradients
 
@@ -61,6 +61,16 @@ def test_the_check_of_the_maths_measures_what_rounding_alone_does(launcher, tmp_
     plain, again, noisy = (run.ask(trial, "", kind=k) for k in ("gradients", "gradients", "noise"))
     moved = differences(noisy, plain)["gradients"]
     assert 10 * differences(again, plain)["gradients"] < moved < tolerance(plain)
+
+
+def test_an_adapters_measured_rounding_is_about_its_distance_from_fp32(launcher, tmp_path):
+    run = Coordinator(tmp_path, launcher, {}, Progress(quiet=True))
+    adapter = (*LLAMA, "model.lora.r=4", "model.lora.target_modules=all-linear")
+    half, exact = (trial_of(*adapter, f"precision={name}") for name in ("bf16", "fp32"))
+    rounded = run.ask(half, "", kind="gradients")
+    noise = differences(run.ask(half, "", kind="noise"), rounded)["gradients"]
+    error = differences(run.ask(exact, "", kind="gradients"), rounded)["gradients"]
+    assert error / 3 < noise < error * 3
 
 
 @pytest.mark.gpu

@@ -61,6 +61,34 @@ def slow_at_first(flag):
     return _before_loss(pace)
 
 
+def fast_only_once(flag):
+    """A batch of 16 is fast in its first process, and slow in each later one."""
+    is_later = Path(flag).exists()
+
+    def pause(batch):
+        if len(batch[0]) == 16:
+            Path(flag).touch()
+        time.sleep(0.08 if is_later and len(batch[0]) == 16 else 0.01)
+
+    return _before_loss(pause)
+
+
+class _Noisy(torch.utils.data.Dataset):
+    def __init__(self, counts):
+        self.generator, self.counts, self.reads = torch.Generator().manual_seed(0), counts, 0
+
+    def __len__(self):
+        return 1000
+
+    def __getitem__(self, index):
+        self.reads += self.counts
+        return torch.randn(64, generator=self.generator), index % 10
+
+
+def own_generator(counts=False):
+    return dataclasses.replace(linear(), batch=None, dataset=_Noisy(counts))
+
+
 def grouped():
     return dataclasses.replace(
         linear(), param_groups=lambda model: [{"params": model.parameters(), "lr": 1e-6}]

@@ -137,8 +137,7 @@ def _on_text(built: Built, data: TextData, base: Any) -> Built:
         )
     if getattr(text, "output_router_logits", False):
         warnings["split_changes_loss"] = (
-            "The router's loss balances each micro-batch, so another batch_size changes the "
-            "maths; fix batch_size if that matters."
+            "The router's loss balances each micro-batch, so another batch_size changes the maths."
         )
     if built.task == "causal-lm":
         sample = sampler(data, lambda model, ids: model(input_ids=ids).logits)

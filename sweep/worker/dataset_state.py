@@ -5,16 +5,11 @@ generators must be seeded anew in each worker. A data set with other state, such
 cannot be given other workers at all.
 """
 
-import contextlib
-import functools
 import hashlib
 import multiprocessing
 import pickle
-import sys
-import types
 import zlib
-from collections import deque
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Sized
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
@@ -24,11 +19,8 @@ import torch
 from torch.utils.data import get_worker_info
 
 from sweep.worker.random_state import global_generators, is_generator, reseed, state_of
-from sweep.worker.user_code import is_users_file
+from sweep.worker.references import DEPTH, counters_in, reachable
 
-_DEPTH = 12  # of references from a data set; nested transforms need about eight
-_MOST_ITEMS = 64  # a longer list or dict is data, and only its first items are looked into
-_MOST_OBJECTS = 50_000
 _FETCHES = 3  # the first may fill a cache or open a file, so two more are compared
 _FETCH_SECONDS = 60
 _EXAMPLES = 2  # enough for a batch, to see what reading one does
@@ -43,9 +35,9 @@ class Findings(NamedTuple):
     digest: str | None = None  # of a batch from fixed seeds, unless it holds true randomness
 
 
-def generators_in(*roots: Any, depth: int = _DEPTH) -> list[Any]:
+def generators_in(*roots: Any, depth: int = DEPTH) -> list[Any]:
     shared = set(map(id, global_generators()))
-    found = {id(each): each for _, each in _reachable(roots, depth) if is_generator(each)}
+    found = {id(each): each for _, each in reachable(roots, depth) if is_generator(each)}
     return [each for key, each in found.items() if key not in shared]
 
 
@@ -113,8 +105,7 @@ def _fetch(dataset: Any, collate: Collate, indices: Any, answer: Connection) -> 
             digests.append(_digest(collate(_examples(dataset, indices))))
             after = map(state_of, generators)
             drawn.append({place for place, now in enumerate(after) if now != before[place]})
-            reached = _reachable((dataset, collate), _DEPTH)
-            numbers.append({path: each for path, each in reached if type(each) is int})
+            numbers.append(counters_in(dataset, collate))
     except Exception as error:
         answer.send(([], Findings(f"its data set fails in a worker ({type(error).__name__})")))
         return
@@ -134,64 +125,9 @@ def _examples(dataset: Any, indices: Any) -> Any:
 
 def _digest(batch: Any) -> str:
     digest = hashlib.sha256()
-    for _, value in _reachable([batch], _DEPTH):
+    for _, value in reachable([batch]):
         if isinstance(value, torch.Tensor):
             value = value.detach().to_dense().flatten().contiguous().view(torch.uint8).numpy()
         if isinstance(value, np.ndarray | np.generic | int | float | str | bytes):
             digest.update(pickle.dumps(value))
     return digest.hexdigest()
-
-
-def _reachable(roots: Any, depth: int) -> Iterator[tuple[str, Any]]:
-    """The objects that the roots refer to, nearest first, each with the path to it."""
-    waiting = deque((str(place), root, depth) for place, root in enumerate(roots))
-    seen: dict[int, Any] = {}
-    while waiting and len(seen) < _MOST_OBJECTS:
-        path, value, left = waiting.popleft()
-        yield path, value
-        if left and id(value) not in seen and not is_generator(value):
-            seen[id(value)] = value
-            waiting += [(f"{path}.{name}", part, left - 1) for name, part in _parts(value)]
-
-
-def _parts(value: Any) -> Iterator[tuple[object, Any]]:
-    kind = type(value)
-    if issubclass(kind, dict):
-        yield from (item for item, _ in zip(dict.items(value), range(_MOST_ITEMS), strict=False))
-    elif issubclass(kind, list | tuple):
-        yield from zip(range(_MOST_ITEMS), value, strict=False)
-    elif kind is types.MethodType:
-        yield from (("self", value.__self__), ("function", value.__func__))
-    elif kind is functools.partial:
-        yield from (("function", value.func), ("args", value.args), ("keywords", value.keywords))
-    elif kind is types.FunctionType:
-        yield from _used_by(value)
-    elif issubclass(kind, type):
-        if _is_the_users(value.__module__):
-            yield from (*vars(value).items(), ("bases", value.__bases__))
-    elif not issubclass(kind, types.ModuleType | torch.Tensor) and kind.__dictoffset__:
-        yield from (*object.__getattribute__(value, "__dict__").items(), ("class", kind))
-
-
-def _used_by(function: Any) -> Iterator[tuple[object, Any]]:
-    """Its closure and defaults, and the globals that it names."""
-    code = function.__code__
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # the variable has no value yet
-            yield name, cell.cell_contents
-    if _is_the_users(function.__module__):
-        yield "defaults", function.__defaults__
-        names = (name for name in _names_in(code) if name in function.__globals__)
-        yield from ((name, function.__globals__[name]) for name in names)
-
-
-def _names_in(code: types.CodeType) -> list[str]:
-    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
-    return [*code.co_names, *(name for each in inner for name in _names_in(each))]
-
-
-@functools.cache
-def _is_the_users(module: str | None) -> bool:
-    """A module that was loaded from a file by its path may not be listed."""
-    loaded = sys.modules.get(module or "")
-    return module == "__main__" or not loaded or is_users_file(getattr(loaded, "__file__", None))

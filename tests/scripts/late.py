@@ -1,4 +1,4 @@
-"""Trains for a few steps, then does all that scripts do only now and then, and prints the results."""
+"""Trains a little, then does all that scripts do only now and then, and prints the results."""
 
 import copy
 import io

@@ -171,7 +171,7 @@ def assemble(order: WorkOrder, channel: Channel) -> Assembly:
         target=target,
         caller=caller,
         loss=loss,
-        step=ReplayedStep(step) if spec.speed["cuda_graph"] else step,
+        step=ReplayedStep(step, _own_code(built, spec)) if spec.speed["cuda_graph"] else step,
         feed=feed,
         place=place,
         numerics=numerics,
@@ -239,3 +239,8 @@ def _optimizer(
             f"{type(optimizer).__name__}. For others, use `sweep tune -- python train.py`."
         )
     return optimizer
+
+
+def _own_code(built: Built, spec: TrialSpec) -> list[Any]:
+    workload = built.workload
+    return [workload.loss, *workload.model.modules()] if spec.model.runs_user_code else []

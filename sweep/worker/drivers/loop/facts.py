@@ -105,19 +105,13 @@ def warn_about(built: Built, spec: TrialSpec, feed: Feed, channel: Channel) -> N
         channel.warn(
             "batch_norm",
             "The model has BatchNorm, which sees one micro-batch at a time, so another "
-            "batch_size changes the maths; fix batch_size if that matters.",
+            "batch_size changes the maths. To keep yours, give it as tune.start.batch_size.",
         )
     if isinstance(feed, PooledFeed) and not feed.shows_size:
         channel.warn(
             "batch_size_ignored",
             f"No tensor from batch({spec.batch_size}) has {spec.batch_size} rows. Throughput "
             "counts that many samples; check that `batch` uses its size.",
-        )
-    if spec.speed["cuda_graph"] and spec.model.runs_user_code:
-        channel.warn(
-            "replayed",
-            "cuda_graph replays what one call of the loss did. If your code changes from step to "
-            "step in Python, as by a counter, add cuda_graph=false.",
         )
     if spec.speed["allocator"] == "default" and environment_asks_for_expandable():
         channel.warn(

@@ -6,7 +6,7 @@ accumulate, and the phases can still be timed.
 
 import contextlib
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from sweep.catalog.spec import TrialSpec
 from sweep.data.nested import map_tensors, tensors_in
 from sweep.worker.drivers.loop.feed import Micro
 from sweep.worker.drivers.loop.step import Mark, Step, Tally, named
+from sweep.worker.references import counters_in
 
 _CAPTURABLE = (torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD)  # where they are fused
 _WAITS = "waits for the GPU or copies from the host, as `.item()` does"
@@ -42,8 +43,9 @@ def check_replay(spec: TrialSpec, device: torch.device, varied: bool) -> None:
 class ReplayedStep:
     """The first step runs as usual, and the second records. Batches of other shapes stay eager."""
 
-    def __init__(self, step: Step) -> None:
-        self._step, self.setup = step, step.setup
+    def __init__(self, step: Step, own_code: Sequence[Any]) -> None:
+        """`own_code` is the user's loss and modules, which must keep no state in Python."""
+        self._step, self.setup, self._own_code = step, step.setup, own_code
         self._graphs: dict[str, torch.cuda.CUDAGraph] = {}
         self._has_run = False
         # The default stream cannot record, and kernel libraries warm up for each stream anew.
@@ -92,6 +94,7 @@ class ReplayedStep:
 
     def _record(self, data: Any, mark: Mark) -> None:
         setup, before = self.setup, _host_random_state()
+        numbers = counters_in(*self._own_code, kinds=(int, float))
         inputs = map_tensors(data, _copied)
         self._inputs, self._layout = tensors_in(inputs), _layout(data)
         self._share = torch.zeros((), device=setup.device)
@@ -103,6 +106,10 @@ class ReplayedStep:
             setup.backward(self._values["loss"] * self._share)
         if _host_random_state() != before:
             raise Unsupported("cuda_graph would freeze the random numbers drawn on the host.")
+        for path, value in counters_in(*self._own_code, kinds=(int, float)).items():
+            if numbers.get(path) != value and not path.endswith("_fused_calls"):
+                name = path.rpartition(".")[2]
+                raise Unsupported(f"cuda_graph would freeze `{name}`, which changes in each call.")
         groups = setup.optimizer.param_groups
         is_fused = type(setup.optimizer) in _CAPTURABLE and all(each["fused"] for each in groups)
         if is_fused and not setup.scaler.is_enabled():

@@ -31,7 +31,7 @@ def warn_if_splitting_matters(assembly: Assembly) -> None:
         assembly.channel.warn(
             "split_changes_loss",
             f"Splitting a batch in two changes this loss by {change:.1%}, so another batch_size "
-            "changes the maths; fix batch_size if that matters.",
+            "changes the maths.",
         )
 
 

@@ -70,7 +70,8 @@ def _batch_holder(trainer: Any, arguments: Any, base: type) -> str | None:
 
 def _is_spread_over_devices(model: Any, arguments: Any) -> bool:
     devices = set((getattr(model, "hf_device_map", None) or {}).values()) - {"cpu", "disk"}
-    return len(devices) > 1 or any(torch.device(each) != arguments.device for each in devices)
+    own = (arguments.device.index, str(arguments.device), arguments.device)
+    return len(devices) > 1 or any(each not in own for each in devices)
 
 
 def _global_batch(arguments: Any) -> int:
