@@ -11,7 +11,9 @@ from rich.console import Console
 from rich.padding import Padding
 from rich.text import Text
 
+from sweep.base.secrets import MASK
 from sweep.base.text import WIDTH, printable, wrapped
+from sweep.catalog.spec import spec_of
 from sweep.records.folder import attempt_path
 
 from .blocks import Cell, Headline, Table, figure, settings_of
@@ -115,7 +117,11 @@ def _print_answer(headline: Headline, next_command: str) -> None:
 
 
 def _train_command(run: Run) -> str:
-    return shlex.join(["python", "-m", "sweep", "train", str(run.folder / "best.yaml")])
+    words = ["python", "-m", "sweep", "train", str(run.folder / "best.yaml")]
+    script = spec_of(run.best.record).script if run.best else None
+    if script and any(MASK in word for word in script.command):  # the user must fill those in
+        words += ["--", *script.command]
+    return shlex.join(words)
 
 
 def _show_run(run: Run, report: Path) -> None:

@@ -138,9 +138,8 @@ def test_train_passes_on_the_exit_status_and_signals(tmp_path):
     assert process.returncode == 5
 
 
-def test_a_shell_script_is_warned_of_and_its_python_is_measured(shared_launcher, tmp_path, capsys):
+def test_a_shell_scripts_python_is_measured(shared_launcher, tmp_path):
     (tmp_path / "go.sh").write_text(f'echo starting\n{" ".join(script("language"))} "$@"\n')
     command = ["bash", tmp_path / "go.sh", "--bs", "{batch_size}"]
     table = package.run(*BRIEF, batch_size=3, command=command, out=tmp_path / "run").table
-    assert "own commands run in every trial" in capsys.readouterr().err
     assert list(table.global_batch_size) == [6]

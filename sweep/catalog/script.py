@@ -1,6 +1,8 @@
 """The user's own training command, and the placeholders in its words."""
 
+import os
 import re
+import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +16,8 @@ _PLACEHOLDER = re.compile(r"\{([\w.-]+)\}")
 _SOURCE_SUFFIXES = (".py", ".sh", ".yaml", ".yml", ".toml")
 # Python ignores PYTHONPATH or sitecustomize under -E, -I and -S, alone or among other letters.
 _DEAF_FLAG = re.compile(r"-[A-VYZabd-ln-z]*[EIS][A-Za-z]*")
+_LAUNCHERS = ("env", "nice", "numactl", "taskset", "srun", "uv")  # they only start what follows
+_FIRST_LINE_BYTES = 512
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +36,7 @@ class Script:
     command: tuple[str, ...]
     samples_per_batch: Count | Literal["{batch_size}"] | None = None
     values: dict[str, str] = field(default_factory=dict)  # of its placeholders, spelt as typed
+    allow: tuple[str, ...] = ()  # folders and hosts that trials may write to, or `programs`
     checked: Checked | None = None  # only in a study's best.yaml
 
     def takes(self, key: str) -> bool:
@@ -61,6 +66,17 @@ def placeholders_in(command: Sequence[str]) -> set[str]:
 
 def is_python(program: str) -> bool:
     return Path(program).name.startswith("python")
+
+
+def starts_only_python(words: Sequence[str]) -> bool:
+    """Whether the command's program is Python, or a Python script, maybe behind a launcher."""
+    programs = (path for word in words if (path := shutil.which(word)))
+    program = next((each for each in programs if os.path.basename(each) not in _LAUNCHERS), "")
+    if is_python(program) or not program:
+        return bool(program)
+    with open(program, "rb") as file:
+        first_line = file.readline(_FIRST_LINE_BYTES)
+    return first_line.startswith(b"#!") and b"python" in first_line
 
 
 def deaf_flag(words: Sequence[str]) -> str | None:

@@ -9,6 +9,7 @@ import yaml
 
 from sweep.base.errors import BadInput
 from sweep.base.files import write_atomically
+from sweep.base.secrets import masked
 from sweep.base.tree import differences
 from sweep.config.request import Request, Trial
 from sweep.launch.progress import Progress
@@ -58,7 +59,7 @@ def run_training(request: Request, progress: Progress) -> Path:
                 )
             if doubt:
                 progress.warn(doubt)
-            saved = yaml.safe_dump(trial.config | {"out": None}, sort_keys=False)
+            saved = yaml.safe_dump(masked(trial.config) | {"out": None}, sort_keys=False)
             write_atomically(folder / "config.yaml", saved)
             run.compile_ahead([trial])
             attempt = Attempt(number=0, trial=trial, role="train", amend=with_promise, order=guards)

@@ -6,7 +6,6 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 from sweep.base.errors import BadInput, RunError
 from sweep.base.tree import is_under
@@ -40,10 +39,6 @@ def run_studies(request: Request, progress: Progress) -> Path:
         progress.warn(
             f"{request.config_file or 'Your config'} sets {', '.join(held)}, so the study holds "
             f"{'them' if len(held) > 1 else 'it'} fixed. Give the model's settings alone to search."
-        )
-    if urlsplit(plans[0].tune.storage or "").password:
-        progress.warn(
-            "tune.storage holds a password, which the run's records and report will show."
         )
     folder = folder_for(plans[0].start.spec.out, "tune")
     folders = [folder]

@@ -11,7 +11,8 @@ from pathlib import Path
 
 from sweep.base.checking import Count, check
 from sweep.base.errors import BadInput, nearest
-from sweep.base.tree import is_under, lookup
+from sweep.base.secrets import MASK
+from sweep.base.tree import flatten, is_under, lookup
 from sweep.catalog.files import check_files
 from sweep.catalog.script import BATCH_KEYS
 from sweep.catalog.spec import KEYS, TrialSpec, parse_spec
@@ -24,7 +25,10 @@ from sweep.config.sources import shadowed_files
 from sweep.records.defaults import SCRIPT
 
 # These describe a whole run, so a list makes no sense for them.
-RUN_KEYS = ("out", "time_budget", "devices", "repeats", "report", "hydra", "tune.storage")
+RUN_KEYS = (
+    *("out", "time_budget", "devices", "repeats", "report", "hydra"),
+    *("tune.storage", "script.allow"),
+)
 _NOT_OF_A_TRIAL = ("out", "time_budget", "devices", "tune", "hydra.mode")
 _BATCH_KEYS = (*BATCH_KEYS, "token_budget")
 
@@ -48,7 +52,7 @@ class Request:
         script_command: Sequence[str] = (),
         searches: bool = False,
     ) -> None:
-        self.multirun = multirun
+        self.multirun, self._searches = multirun, searches
         self.stay_local = False  # set inside a cluster job, which must not submit others
         self.config_dirs, self.config_file = tuple(config_dirs), config_file
         self.flags = [word for folder in config_dirs for word in ("--config-dir", folder)]
@@ -256,6 +260,11 @@ class Request:
     ) -> Trial:
         by_key = {setting.key: setting for setting in settings}
         config = self.config(settings)
+        for key, value in flatten(config).items():
+            is_masked = isinstance(value, str) and MASK in value
+            if is_masked and (key != "tune.storage" or self._searches):
+                name = key.removeprefix("script.values.")
+                raise BadInput(f"{name} was saved with its secret masked; give {name}=... again.")
         spec = parse_spec(config)
         check_files(spec)
         if spec.script:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 
 from sweep.base.checking import Count, build, check
 from sweep.base.errors import BadInput
+from sweep.base.secrets import MASK, masked
 from sweep.base.tree import lookup
 from sweep.catalog.script import BATCH_KEYS, Script, deaf_flag, is_python, placeholders_in
 from sweep.catalog.settings import SCRIPT_SETTINGS, SETTINGS
@@ -29,7 +31,7 @@ _PARTS = (
     "data.prefetch",
     "parallel.world_size",
 )
-_SAMPLES = "script.samples_per_batch"
+_SAMPLES, _ALLOW = "script.samples_per_batch", "script.allow"
 _RANKS_FLAG = re.compile(r"--(?:nproc[-_]per[-_]node|num[-_]processes)[= ](\d+)\b")
 _SHELLS = ("sh", "bash", "zsh", "dash")
 _FIRST_BYTES = 2**16  # of a file, enough to hold a shell script
@@ -48,7 +50,12 @@ class ScriptRequest:
         self.command = self._stored.command
         self.placeholders = placeholders_in(self.command)
         self.checked = self._stored.checked
-        self.is_stored_command = list(self.command) == stored.get("command")
+        self.is_stored_command = masked(list(self.command)) == masked(stored.get("command"))
+        if not command and any(MASK in word for word in self.command):
+            raise BadInput(
+                "The saved command has its secrets masked. Give it again, with them, after `--`: "
+                f"{shlex.join(self.command)}"
+            )
         if not self.command:
             raise BadInput("script.command is empty; give the command that trains your model.")
         for key, text in self._stored.values.items():
@@ -59,7 +66,7 @@ class ScriptRequest:
 
     def withholds(self, setting: Setting) -> bool:
         """Whether a setting is the script's own business, and none of Hydra's."""
-        if setting.key == _SAMPLES or (setting.value == SCRIPT and setting.key != "out"):
+        if setting.key in (_SAMPLES, _ALLOW) or (setting.value == SCRIPT and setting.key != "out"):
             return True
         is_ours = setting.key.split(".")[0] in (*_MEASURING, *BATCH_KEYS)
         return setting.key in self.placeholders and not is_ours
@@ -69,7 +76,7 @@ class ScriptRequest:
         top = key.split(".")[0]
         allowed = (*_MEASURING, *BATCH_KEYS, *_WHOLE_GROUPS)
         is_switch = key in SETTINGS and SETTINGS[key].stage is not None
-        if top not in KEYS or top in allowed or is_switch or key in (*_PARTS, _SAMPLES):
+        if top not in KEYS or top in allowed or is_switch or key in (*_PARTS, _SAMPLES, _ALLOW):
             return
         if key == "devices":
             raise BadInput(
@@ -77,7 +84,8 @@ class ScriptRequest:
             )
         if top == "script":
             raise BadInput(
-                f"{key} is not a setting; the command follows `--`. Did you mean {_SAMPLES}?"
+                f"{key} is not a setting; the command follows `--`. "
+                f"Did you mean {_SAMPLES} or {_ALLOW}?"
             )
         raise BadInput(
             f"{key} is a setting of the built-in loop, and a script has its own. "
@@ -118,8 +126,11 @@ class ScriptRequest:
         if _SAMPLES in settings:
             samples = settings[_SAMPLES].value
             samples = int(samples) if str(samples).isdigit() else samples
+        allow = settings[_ALLOW].value if _ALLOW in settings else self._stored.allow
+        allow = list(map(str, allow if isinstance(allow, list | tuple) else filter(None, [allow])))
         return {
             "command": list(self.command),
+            **({"allow": allow} if allow else {}),
             "samples_per_batch": samples,
             "values": {key: values[key] for key in sorted(values) if key not in BATCH_KEYS},
         }
@@ -154,14 +165,14 @@ def check_command(words: Sequence[str]) -> None:
             raise BadInput(f"`python {flag}` keeps stepsweep out of the script; leave {flag} out.")
         if len(words) > 1 and words[1].endswith(".py") and not os.path.isfile(words[1]):
             raise BadInput(f"{words[1]} is not a file; check the path from {Path.cwd()}.")
-    if _OWN_PYTHONPATH.search(shell_code(words) or " ".join(words)):
+    if _OWN_PYTHONPATH.search(_shell_code(words) or " ".join(words)):
         raise BadInput(
             "The command replaces PYTHONPATH, which is how stepsweep gets into the script. "
             "Add to it instead, as in PYTHONPATH=.:$PYTHONPATH."
         )
 
 
-def shell_code(words: Sequence[str]) -> str | None:
+def _shell_code(words: Sequence[str]) -> str | None:
     """What a shell would run, if the command is a shell script."""
     if Path(words[0]).name in _SHELLS:
         return "\n".join(_start_of(word) or word for word in words[1:])

@@ -5,13 +5,13 @@ import dataclasses
 import os
 import signal
 import subprocess
-import tempfile
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from sweep.catalog.spec import TrialSpec
 from sweep.launch.launcher import Finished, Launch
+from sweep.launch.scratch import scratch_folder
 from sweep.worker import script_process
 from sweep.worker.nvml import every_gpu
 from sweep.worker.script_process import Fields, Reports
@@ -33,8 +33,8 @@ class ForegroundLauncher:
     def run(self, launches: Iterable[Launch]) -> Iterator[Finished]:
         for launch in launches:
             started = time.monotonic()
-            with tempfile.TemporaryDirectory() as scratch:
-                fields = _run(launch, scratch)
+            with scratch_folder() as scratch:
+                fields = _run(launch, str(scratch))
             yield launch, fields | {"wall_seconds": time.monotonic() - started}
 
     def compile_ahead(self, launches: Sequence[Launch]) -> Iterator[Finished]:

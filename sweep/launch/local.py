@@ -2,14 +2,12 @@
 
 import contextlib
 import dataclasses
-import shutil
-import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 from sweep.base.errors import BadInput, RunError
+from sweep.base.files import remove_folder
 from sweep.base.host import host_cores, host_memory
 from sweep.base.sizes import parse_size
 from sweep.catalog.spec import TrialSpec
@@ -17,6 +15,7 @@ from sweep.launch.devices import Device, claim, usable_devices
 from sweep.launch.fork_client import ForkServer
 from sweep.launch.launcher import Finished, Launch, Listener
 from sweep.launch.locks import holding_devices
+from sweep.launch.scratch import scratch_folder
 from sweep.launch.supervisor import POLL_SECONDS, Fields, Supervisor, for_ranks, merge_ranks
 from sweep.worker.order import WorkOrder
 
@@ -35,9 +34,7 @@ class LocalLauncher:
         self._listener = listener
         self._held = contextlib.ExitStack()
         self.server = ForkServer(preload)
-        self._scratch = Path(
-            self._held.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-        )
+        self._scratch = self._held.enter_context(scratch_folder())
         self._launches_started = 0
         self.machine: dict[str, Any] = {}
         self.slots, self.waited_seconds = 1, 0.0
@@ -205,7 +202,7 @@ class LocalLauncher:
         self._launches_started += 1
         if launch.spec.script:  # it starts its own ranks, and only one script runs at a time
             scratch = self._scratch / "script"
-            shutil.rmtree(scratch, ignore_errors=True)
+            remove_folder(scratch)
             order = dataclasses.replace(launch.order, device=devices[0].name, scratch=str(scratch))
             return Supervisor(self.server, [order], launch.log, launch.seconds)
         rendezvous = f"file://{self._scratch}/{self._launches_started}"

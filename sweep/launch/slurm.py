@@ -174,6 +174,12 @@ class Cluster:
                 continue
             yield job, fields
             _forget(job.result)
+            self._remove_arguments(job)
+
+    def _remove_arguments(self, job: Submitted) -> None:
+        """They may hold secrets."""
+        for path in (self._home / job.job_id).glob("*.pkl"):
+            path.unlink(missing_ok=True)
 
     def _post_mortem(self, job: Submitted) -> Fields:
         """Tell from its logs why a job ended without a result."""
@@ -213,6 +219,7 @@ class Cluster:
         for job in ending:
             job.result.with_suffix(".job").unlink(missing_ok=True)
             self._stop(job)
+            self._remove_arguments(job)
         deadline, pause = time.monotonic() + _CANCEL_SECONDS, _POLL_SECONDS
         with contextlib.suppress(KeyboardInterrupt):  # a second Ctrl-C ends the wait
             while ending and time.monotonic() < deadline:

@@ -10,6 +10,7 @@ from typing import Any
 
 from sweep.base.errors import BadInput
 from sweep.base.files import write_atomically, writing
+from sweep.base.secrets import masked, masked_text, secrets_in
 from sweep.records.defaults import filled
 from sweep.records.record import (
     FORMAT_VERSION,
@@ -46,6 +47,29 @@ def save_record(folder: Path, record: Record) -> None:
     write_atomically(path, dump_record(record))
 
 
+def without_secrets(record: Record) -> Record:
+    """For a new record, and for one of a release that did not mask them."""
+    known = secrets_in(record.config)
+
+    def text(value: str) -> str:
+        return masked_text(value, known)
+
+    note = record.study
+    if note:
+        way = note.way_out and dataclasses.replace(note.way_out, command=text(note.way_out.command))
+        note = dataclasses.replace(note, real_command=text(note.real_command), way_out=way)
+    return dataclasses.replace(
+        record,
+        config=masked(record.config),
+        varied=masked(record.varied),
+        command=text(record.command),
+        message=text(record.message),
+        traceback=text(record.traceback),
+        warnings={name: text(warning) for name, warning in record.warnings.items()},
+        study=note,
+    )
+
+
 def record_paths(folder: Path) -> list[Path]:
     """By trial and attempt."""
     paths = (folder / "trials").glob("[0-9]*-*[0-9].json")
@@ -62,7 +86,7 @@ def read_records(folder: Path, warn: Callable[[str], None]) -> Iterator[Record]:
     for path in record_paths(folder):
         try:
             record = parse_record(path.read_text(encoding="utf-8"), str(path))
-            yield dataclasses.replace(record, config=filled(record.config))
+            yield without_secrets(dataclasses.replace(record, config=filled(record.config)))
         except NewerFormat:
             raise
         except (ValueError, OSError, RecursionError) as error:
@@ -73,7 +97,7 @@ def read_records(folder: Path, warn: Callable[[str], None]) -> Iterator[Record]:
 
 
 def save_manifest(folder: Path, manifest: dict[str, Any]) -> None:
-    text = to_json({"format_version": FORMAT_VERSION, **manifest}, indent=1)
+    text = to_json({"format_version": FORMAT_VERSION, **masked(manifest)}, indent=1)
     write_atomically(folder / "run.json", text + "\n")
 
 
@@ -81,7 +105,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     """What the run was asked to do, and on which machine. Empty if there is no run.json."""
     path = folder / "run.json"
     try:
-        return without_version(json.loads(path.read_text(encoding="utf-8")), str(path))
+        return masked(without_version(json.loads(path.read_text(encoding="utf-8")), str(path)))
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except NewerFormat:

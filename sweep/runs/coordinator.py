@@ -18,11 +18,11 @@ import yaml
 from sweep.base.checking import build
 from sweep.base.errors import BadInput
 from sweep.base.files import write_atomically, writing
+from sweep.base.secrets import masked, masked_text, secrets_in
 from sweep.base.tree import without
 from sweep.catalog.settings import SETTINGS
 from sweep.catalog.spec import FORMAT_1_MARK
 from sweep.config.request import Request, Trial
-from sweep.config.script import shell_code
 from sweep.launch.choose import choose_launcher
 from sweep.launch.launcher import Launch, Launcher
 from sweep.launch.locks import holding_folder
@@ -34,6 +34,7 @@ from sweep.records.folder import (
     record_paths,
     save_manifest,
     save_record,
+    without_secrets,
 )
 from sweep.records.record import Record, Role
 from sweep.runs.resume import began_in_format_1, describe_run, keys_added_since, reconcile
@@ -156,6 +157,7 @@ class Coordinator:
 
         for launch, fields in self.launcher.run(launches()):
             record = self._record(*started.pop(launch), fields)
+            _mask_log(launch)
             save_record(self.folder, record)
             self._note_script_data(record)
             self.progress.finished(launch.label, record)
@@ -192,7 +194,7 @@ class Coordinator:
                 stop_below=attempt.stop_below,
                 trace_path=str(log.with_suffix(".trace.json")),
                 folder=str(self.folder.resolve()),
-                **self._script_data.get(json.dumps(trial.config.get("script")), {}),
+                **self._script_data.get(json.dumps(masked(trial.config.get("script"))), {}),
                 **attempt.order,
             ),
             spec=trial.spec,
@@ -224,7 +226,8 @@ class Coordinator:
             if self._sources.setdefault(path, version) != version:
                 message = f"{path} changed during the run, so this figure is of another workload."
                 record = dataclasses.replace(record, status="error", message=message)
-        return attempt.amend(record) if attempt.amend else record
+        record = without_secrets(record)  # first, so that it compares with the earlier records
+        return without_secrets(attempt.amend(record)) if attempt.amend else record
 
 
 @contextlib.contextmanager
@@ -253,11 +256,6 @@ def open_run(
         if not t.spec.script
     }
     specs = [trial.spec for trial in (*trials, *alternatives)]
-    if specs[0].script and kind != "train" and shell_code(specs[0].script.command):
-        progress.warn(
-            "The shell script's own commands run in every trial, and stepsweep cannot undo "
-            "them. Only what its Python programs write is kept away from your files."
-        )
     with contextlib.ExitStack() as held:
         held.enter_context(holding_folder(folder))
         held.callback(_remove_if_unused, folder)
@@ -271,7 +269,8 @@ def open_run(
             manifest["machine"] = launcher.prepare(specs, [c | marks for c in distinct.values()])
             progress.forget("Starting")
             reconcile(folder, manifest, progress.note)
-            manifest["command"] = request.command("" if kind == "grid" else kind)
+            command = request.command("" if kind == "grid" else kind)
+            manifest["command"] = masked_text(command, secrets_in(trials[0].config))
             manifest["title"] = title
             manifest["report"] = trials[0].config["report"]
             save_manifest(folder, manifest)
@@ -290,13 +289,21 @@ def open_run(
         raise Interrupted(folder)
 
 
+def _mask_log(launch: Launch) -> None:
+    """A script's output is masked as it comes. The built-in loop writes to its log directly."""
+    if launch.log and launch.log.exists() and not launch.spec.script:
+        text = launch.log.read_text(errors="replace")
+        if (safe := masked_text(text, secrets_in(launch.order.configs))) != text:
+            write_atomically(launch.log, safe)
+
+
 def _save_hydra_snapshot(request: Request, first: Trial, folder: Path) -> None:
     """The three files that a Hydra app leaves. `config` is that of the run's first trial."""
     hydra = request.hydra_node()
     files = {"config": first.config, "hydra": {"hydra": hydra}, "overrides": [*request.overrides]}
     if subfolder := hydra["output_subdir"]:
         for name, content in files.items():
-            text = yaml.safe_dump(content, sort_keys=False)
+            text = yaml.safe_dump(masked(content), sort_keys=False)
             write_atomically(folder / subfolder / f"{name}.yaml", text)
 
 

@@ -11,6 +11,7 @@ from sweep.base.checking import spell
 from sweep.base.errors import BadInput
 from sweep.base.files import writing
 from sweep.base.fingerprint import fingerprint
+from sweep.base.secrets import MASK, masked
 from sweep.base.tree import differences, flatten, lookup, without
 from sweep.catalog.files import named_files
 from sweep.catalog.spec import FORMAT_1_MARK
@@ -25,6 +26,7 @@ _FREE = (
     "time_budget",
     "repeats",
     "devices",
+    "script.allow",
     "report.",
     "tune.max_trials",
     "tune.finalists",
@@ -51,7 +53,7 @@ def measured_settings(config: dict[str, Any]) -> dict[str, Any]:
         free = (*free, "train.steps", "train.tokens", "train.epochs")
     return {
         key: value
-        for key, value in flatten(config).items()
+        for key, value in flatten(masked(config)).items()
         if not any(key == name or (name[-1] == "." and key.startswith(name)) for name in free)
     }
 
@@ -143,7 +145,8 @@ def _first_change(old: dict[str, Any], new: dict[str, Any], files: dict[str, str
                 f"{what}{key} was {spell(before)[:80]} and is {spell(after)[:80]}"
                 for key, (before, after) in itertools.islice(changed.items(), 3)
             )
-    if old.get("digest") != new["digest"]:
+    # Before format 3, the digest covered secrets too.
+    if old.get("digest") != new["digest"] and MASK not in str(new["settings"]):
         return "the overrides came in another order"
     edited = (path for path, before in files.items() if fingerprint(path) != before)
     return next((f"{path} has changed" for path in edited), None)

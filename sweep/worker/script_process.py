@@ -11,6 +11,7 @@ from sweep.catalog.spec import TrialSpec
 from sweep.worker.order import WorkOrder
 
 SITE = str(Path(__file__).parent / "drivers/script/site")
+TRACE = "trace.json"  # in the scratch folder, since a trial cannot write to the run folder
 Fields = dict[str, Any]
 
 

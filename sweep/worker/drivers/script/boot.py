@@ -26,7 +26,7 @@ _TRAINERS = {
 
 def boot() -> None:
     if link.order().kind != "train":
-        _part("guard").install(link.SCRATCH, also_writable=link.order().trace_path)
+        _part("guard.install").install(link.SCRATCH)
         random.seed(_SEED)
         after_import("numpy.random", lambda module: module.seed(_SEED))
     if link.order().is_probe:

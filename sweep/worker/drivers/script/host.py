@@ -1,26 +1,28 @@
 """Start the user's script from a worker, end it once it is measured, and say how it went."""
 
 import contextlib
-import getpass
 import os
 import select
+import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import time
+from collections.abc import Collection
 from pathlib import Path
 
 import psutil
 
+from sweep.base.secrets import masked_text, secrets_in
 from sweep.catalog.script import deaf_flag, is_python
 from sweep.catalog.spec import TrialSpec, parse_spec
 from sweep.worker import script_process
 from sweep.worker.channel import Channel
+from sweep.worker.drivers.script.guard.launch import Guard
 from sweep.worker.failures import describe_output
 from sweep.worker.nvml import every_gpu
 from sweep.worker.order import WorkOrder
-from sweep.worker.script_process import SITE, Fields, Reports, for_record
+from sweep.worker.script_process import SITE, TRACE, Fields, Reports, for_record
 
 _POLL_SECONDS = 0.05
 _READ_BYTES = 2**16
@@ -35,43 +37,37 @@ def run_script(order: WorkOrder, channel: Channel) -> Fields:
     spec = parse_spec(order.configs[0])
     assert spec.script is not None and order.scratch is not None
     variables = script_process.environment(order, spec, every_gpu())
-    if order.kind != "train":
-        variables |= _rehearsal_variables(Path(order.scratch))
+    scratch, words = Path(order.scratch), spec.script.words(order.configs[0])
+    guard = Guard(scratch, spec.script.allow, variables | {"PYTHONUNBUFFERED": "1"})
     channel.enter(_BEFORE_STEPS)
-    process = subprocess.Popen(
-        spec.script.words(order.configs[0]),
-        env=variables,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-    )
-    output = _Output(process)
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    if order.kind == "train":  # on a cluster
+        process = subprocess.Popen(words, env=variables, **pipes)  # type: ignore[call-overload]
+    else:
+        process = guard.start(words, **pipes)
+    output = _Output(process, secrets_in(order.configs[0]))
     try:
         fields = _follow(process, output, order, spec, channel)
     finally:
         _end_descendants()
+        output.flush()
+        guard.finish()
+    if order.trace_path and (scratch / TRACE).exists():
+        shutil.move(scratch / TRACE, order.trace_path)
     if fields["status"] in ("error", "timeout") and not fields.get("traceback"):
         fields["traceback"] = output.last_lines()
+        if order.kind != "train" and (advice := guard.advice(output.text(), fields["message"])):
+            fields["message"] = fields["message"].rstrip(".") + "." + advice
     return for_record(fields) | ({"phase": ""} if fields["status"] == "ok" else {})
 
 
-def _rehearsal_variables(scratch: Path) -> dict[str, str]:
-    """Temporary files go where they are removed, but the compiler's cache stays where it was."""
-    (scratch / "tmp").mkdir()
-    cache = Path(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}")
-    return {
-        "TMPDIR": str(scratch / "tmp"),
-        "TORCHINDUCTOR_CACHE_DIR": os.environ.get("TORCHINDUCTOR_CACHE_DIR", str(cache)),
-        "PYTHONUNBUFFERED": "1",
-    }
-
-
 class _Output:
-    """Pass the script's output on to the attempt's log, and keep its end."""
+    """Pass the script's output on to the attempt's log, without secrets, and keep its end."""
 
-    def __init__(self, process: subprocess.Popen[bytes]) -> None:
+    def __init__(self, process: subprocess.Popen[bytes], secrets: Collection[str]) -> None:
         assert process.stdout is not None
-        self._pipe, self._tail = process.stdout.fileno(), b""
+        self._pipe, self._secrets = process.stdout.fileno(), secrets
+        self._tail = self._unfinished = b""
 
     def wait(self) -> bool:
         """Wait briefly for output, and say whether there was any."""
@@ -79,10 +75,22 @@ class _Output:
         if select.select([self._pipe], [], [], _POLL_SECONDS)[0]:
             if not (data := os.read(self._pipe, _READ_BYTES)):  # it has closed its output
                 time.sleep(_POLL_SECONDS)
-            sys.stdout.buffer.write(data)
-            sys.stdout.buffer.flush()
             self._tail = (self._tail + data)[-_TAIL_BYTES:]
+            # A secret may arrive in two reads, so only whole lines are passed on.
+            waiting = self._unfinished + data
+            end = (
+                max(waiting.rfind(b"\n"), waiting.rfind(b"\r"), len(waiting) - _READ_BYTES - 1) + 1
+            )
+            self._write(waiting[:end])
+            self._unfinished = waiting[end:]
         return bool(data)
+
+    def flush(self) -> None:
+        self._write(self._unfinished)
+
+    def _write(self, data: bytes) -> None:
+        sys.stdout.buffer.write(masked_text(data.decode(errors="replace"), self._secrets).encode())
+        sys.stdout.buffer.flush()
 
     def text(self) -> str:
         return self._tail.decode(errors="replace")

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import os
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
@@ -63,3 +64,40 @@ def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> Callable[[], N
 
     setattr(owner, name, replacement)
     return lambda: setattr(owner, name, original)
+
+
+def patch(module: ModuleType, name: str, wrapper: Callable[..., Any]) -> None:
+    """`around` for a dotted name, which some versions of the module may lack."""
+    *parents, leaf = name.split(".")
+    owner: Any = module
+    for part in parents:
+        owner = getattr(owner, part, None)
+    if hasattr(owner, leaf):
+        is_static = isinstance(vars(owner).get(leaf), staticmethod)
+        around(owner, leaf, wrapper)
+        if is_static:
+            setattr(owner, leaf, staticmethod(getattr(owner, leaf)))
+
+
+def patch_after_import(module: str, name: str, wrapper: Callable[..., Any]) -> None:
+    after_import(module, lambda loaded: patch(loaded, name, wrapper))
+
+
+class LikeBuiltin(staticmethod):  # type: ignore[type-arg, unused-ignore]
+    """It does not become a method when a class holds it, and it is pickled by its name."""
+
+    def __init__(self, function: Callable[..., Any], module: str) -> None:
+        super().__init__(function)
+        self.__module__ = module
+
+    def __reduce__(self) -> str:
+        return self.__func__.__name__
+
+
+def around_builtin(module: ModuleType, name: str, wrapper: Callable[..., Any]) -> None:
+    original = getattr(module, name)
+    around(module, name, wrapper)
+    setattr(module, name, LikeBuiltin(getattr(module, name), module.__name__))
+    for functions in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+        if original in functions:
+            functions.add(getattr(module, name))

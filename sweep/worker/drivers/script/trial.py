@@ -29,6 +29,7 @@ from sweep.worker.measure.timeline import profiler_for, top_kernels
 from sweep.worker.measure.timing import Timed, joined
 from sweep.worker.random_state import global_generators, keeping_state
 from sweep.worker.ranks import Ranks
+from sweep.worker.script_process import TRACE
 
 T = TypeVar("T")
 Steps = Generator[None, Step, T]
@@ -316,8 +317,7 @@ class _Trial:
         with profiler_for(self._adopted.device) as profiler:
             yield from self._step()
             synchronize(self._adopted.device)
-        if path := link.order().trace_path:
-            profiler.export_chrome_trace(path)
+        profiler.export_chrome_trace(str(link.SCRATCH / TRACE))
         self._channel.send(**top_kernels(profiler, self._adopted.device))
         model, spec, script = (
             self._adopted.found.model,

@@ -1,74 +1,79 @@
-"""Keep a trial from starting a run at a tracker, and from uploading to the Hugging Face Hub."""
+"""Turn experiment trackers off, or keep them local.
+
+`network.py` would keep most of their writes in, but they would fail on its answers. And the
+uploader of Weights & Biases is no Python program.
+"""
 
 import functools
+import inspect
 import os
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from sweep.worker.drivers.script.guard.libraries import patch
-from sweep.worker.drivers.script.patching import after_import
+from sweep.worker.drivers.script.patching import after_import, patch_after_import
 
 _OFF = {
     "WANDB_MODE": "disabled",
+    "WANDB_ERROR_REPORTING": "false",
     "SWANLAB_MODE": "disabled",
     "NEPTUNE_MODE": "debug",
     "CLEARML_OFFLINE_MODE": "1",
     "COMET_START_ONLINE": "0",
     "COMET_AUTO_LOG_DISABLE": "1",
 }
+_TRACKIO_REMOTES = ("space_id", "server_url", "dataset_id", "bucket_id", "webhook_url")
+# These name something on the user's server.
+_UNSET = (
+    *(f"TRACKIO_{name.upper()}" for name in (*_TRACKIO_REMOTES, "registry_bucket_id")),
+    *("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID"),
+)
 # A script's own arguments would override the variables, so these override its arguments.
 _FORCED: dict[tuple[str, str], dict[str, Any]] = {
     ("wandb", "init"): {"mode": "disabled"},
     ("swanlab", "init"): {"mode": "disabled"},
-    ("neptune", "init_run"): {"mode": "debug"},
+    ("neptune", "Run.__init__"): {"mode": "debug"},
     ("comet_ml", "start"): {"online": False},
     ("comet_ml", "Experiment.__init__"): {"disabled": True},
-    ("trackio", "init"): {"space_id": None},
+    ("trackio", "init"): dict.fromkeys(_TRACKIO_REMOTES),
+    ("lightning.pytorch", "Trainer.__init__"): {"model_registry": None},
+    ("pytorch_lightning", "Trainer.__init__"): {"model_registry": None},
 }
 _SKIPPED = {
-    "wandb": ("login",),
+    "wandb": ("login", "sweep"),
+    "swanlab": ("login",),
     "mlflow": ("set_tracking_uri", "set_registry_uri"),
 }
-_UPLOADS = (
-    *("create_commit", "upload_file", "upload_folder", "upload_large_folder", "create_branch"),
-    *("create_tag", "delete_file", "delete_folder", "delete_repo", "preupload_lfs_files"),
-)
 
 
 def turn_off_trackers(scratch: Path) -> None:
-    local_mlflow = f"sqlite:///{scratch}/mlflow.db"
-    os.environ.update(_OFF, MLFLOW_TRACKING_URI=local_mlflow)
-    for (module, name), forced in _FORCED.items():
-        after_import(module, functools.partial(patch, name, functools.partial(_force, forced)))
+    mlflow = f"sqlite:///{scratch}/mlflow.db"
+    os.environ.update(_OFF, MLFLOW_TRACKING_URI=mlflow, MLFLOW_REGISTRY_URI=mlflow)
+    os.environ["TRACKIO_DIR"] = str(scratch / "trackio")
+    for name in _UNSET:
+        os.environ.pop(name, None)
+    local = {("mlflow", "MlflowClient.__init__"): {"tracking_uri": mlflow, "registry_uri": mlflow}}
+    for (module, name), forced in (_FORCED | local).items():
+        patch_after_import(module, name, functools.partial(_force, forced))
     for module, names in _SKIPPED.items():
         for name in names:
-            after_import(module, functools.partial(patch, name, _skip))
-
-    def make_client(original: Callable[..., None], client: Any, *_: Any, **__: Any) -> None:
-        original(client, local_mlflow)
-
-    after_import("mlflow", functools.partial(patch, "MlflowClient.__init__", make_client))
-    after_import("huggingface_hub.hf_api", _stop_uploads)
+            patch_after_import(module, name, lambda *_, **__: None)
+    after_import("litlogger.experiment", _replace_experiment)
 
 
 def _force(
     forced: dict[str, Any], original: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    return original(*args, **kwargs | forced)
+    """Versions of a tracker differ in the arguments that they take."""
+    bound = inspect.signature(original).bind(*args, **kwargs)
+    bound.arguments |= {key: forced[key] for key in forced if key in bound.signature.parameters}
+    return original(*bound.args, **bound.kwargs)
 
 
-def _skip(*_: Any, **__: Any) -> None:
-    return None
+def _replace_experiment(module: ModuleType) -> None:
+    """Lightning's own tracker has no switch."""
+    from unittest import mock
 
-
-def _stop_uploads(hub: ModuleType) -> None:
-    def create_repo(_: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        name = kwargs.get("repo_id") or next(each for each in args if isinstance(each, str))
-        return hub.RepoUrl(f"{hub.constants.ENDPOINT}/{name}")
-
-    for owner in ("HfApi.", ""):  # the module's functions are bound to an instance already
-        patch(f"{owner}create_repo", create_repo, hub)
-        for name in _UPLOADS:
-            patch(owner + name, _skip, hub)
+    module.Experiment = mock.MagicMock()  # type: ignore[attr-defined]
+    module.Experiment.return_value.configure_mock(name="trial", version="0", url="")

@@ -11,19 +11,18 @@ from collections.abc import Callable, Iterator
 from importlib.machinery import SourceFileLoader
 from typing import Any
 
-import sweep
-from sweep.worker.drivers.script.guard.overlay import Overlay
-from sweep.worker.drivers.script.patching import around
+from sweep.worker.drivers.script.guard.patched.overlay import Overlay
+from sweep.worker.drivers.script.patching import around, around_builtin
 
 Function = Callable[..., Any]
 _READERS = ("stat", "access", "getxattr", "listxattr", "statvfs", "chdir")
 _LINK_READERS = ("lstat", "readlink")
 _CHANGERS = ("chmod", "chown", "utime", "truncate", "setxattr", "removexattr")
-_LIBRARIES = (os.path.dirname(os.__file__), os.path.dirname(sweep.__file__))
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
 
-def redirect_files(overlay: Overlay) -> None:
+def redirect_files(overlay: Overlay) -> Function:
+    """Gives the function that is to stand for `open`."""
     files = _Files(overlay)
     patches: dict[str, Function] = {
         **dict.fromkeys(_READERS, files.reading(follows=True)),
@@ -40,39 +39,36 @@ def redirect_files(overlay: Overlay) -> None:
         "scandir": files.scan_folder,
         "getcwd": lambda original: overlay.seen(original()),
     }
-    abilities = (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks)
     for name, patch in patches.items():
-        original = getattr(os, name)
-        around(os, name, patch)
-        setattr(os, name, _Unbound(getattr(os, name), "os"))
-        for functions in (each for each in abilities if original in each):
-            functions.add(getattr(os, name))
-    around(SourceFileLoader, "set_data", _keep_bytecode_of_libraries)
-    around(builtins, "open", files.open_file)
-    builtins.open = io.open = _Unbound(builtins.open, "io")
+        around_builtin(os, name, patch)
+    around(SourceFileLoader, "set_data", _write_bytecode)
+    _redirect_raw_files(files)
+    return functools.partial(files.open_file, builtins.open)
 
 
-def _keep_bytecode_of_libraries(
-    original: Function, loader: Any, path: str, *args: Any, **kwargs: Any
-) -> None:
-    """Importing writes past `os`. Without a library's bytecode, every trial would start slowly."""
-    if "-packages/" in path or path.startswith(_LIBRARIES):
-        original(loader, path, *args, **kwargs)
+def _redirect_raw_files(files: "_Files") -> None:
+    raw = io.FileIO
+
+    class SameAsRaw(type):
+        def __instancecheck__(cls, instance: Any) -> bool:
+            return (
+                isinstance(instance, raw) if cls is FileIO else super().__instancecheck__(instance)
+            )
+
+    class FileIO(io.FileIO, metaclass=SameAsRaw):
+        def __init__(self, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> None:
+            files.open_file(super().__init__, file, mode, *args, **kwargs)
+
+    io.FileIO = FileIO  # type: ignore[misc]
 
 
-class _Unbound:
-    """Like a built-in function, this does not become a method when a class holds it."""
-
-    def __init__(self, function: Function, module: str) -> None:
-        functools.update_wrapper(self, function)
-        self.__module__ = module
-        self._function = function
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._function(*args, **kwargs)
-
-    def __reduce__(self) -> str:
-        return self._function.__name__
+def _write_bytecode(_: Function, loader: Any, path: str, data: bytes, **__: Any) -> None:
+    """Importing would write past `os`."""
+    with contextlib.suppress(OSError):
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with open(draft := f"{path}.{os.getpid()}.tmp", "wb") as file:
+            file.write(data)
+        os.replace(draft, path)
 
 
 def _is_path(value: Any) -> bool:

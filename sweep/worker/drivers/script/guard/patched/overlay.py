@@ -1,6 +1,6 @@
 """The file system as a trial sees it: the real files below, and the trial's own changes on top.
 
-The changes mirror the real paths under `SCRATCH/files`, so all of the script's processes share
+The changes mirror the real paths in the scratch folder, so all of the script's processes share
 them. A marker beside a name in there says that the real entry of that name counts as deleted.
 """
 
@@ -8,10 +8,13 @@ import errno
 import os
 import posix
 import stat
+from collections.abc import Iterable
 from typing import Any
 
+from sweep.worker.drivers.script.guard.changes import DEVICES, only_layer
+from sweep.worker.drivers.script.guard.patched.touched import Touched
+
 _GONE = ".stepsweep-gone."
-_ALWAYS_REAL = ("/dev", "/proc", "/sys")
 _MOST_LINKS = 40  # as in Linux, so that a circle of links ends
 _COPY_BYTES = 2**30  # in one call
 
@@ -31,28 +34,21 @@ def _error(number: int, path: str) -> OSError:
 class Overlay:
     """A path is `seen` as the script names it, and `actual` where it is on the disk."""
 
-    def __init__(self, scratch: str) -> None:
+    def __init__(self, scratch: str, real_paths: Iterable[str]) -> None:
         scratch = os.path.realpath(scratch)
-        self._top = f"{scratch}/files"
-        self._real = [*_ALWAYS_REAL, scratch]
+        self._top = only_layer(scratch)
+        self._real = [*DEVICES, scratch, *real_paths]
         self._is_used = False
-
-    def let_through(self, path: Any) -> None:
-        """Let writes below `path` be real, unless that would cover the user's working folder."""
-        folder = self.resolve(os.path.expanduser(path))[0]
-        if not f"{self.seen(posix.getcwd())}/".startswith(folder.rstrip("/") + "/"):
-            self._real.append(folder)
+        self.touched = Touched(scratch)
+        self._searched_for_links: set[str] = set()
 
     def _is_real(self, seen: str) -> bool:
         return any(seen == folder or seen.startswith(f"{folder}/") for folder in self._real)
 
-    def _leads_to_real(self, seen: str) -> bool:
-        return any(folder.startswith(f"{seen}/") for folder in self._real)
-
     @property
     def is_used(self) -> bool:
         """Until something is written, reading needs no redirecting."""
-        self._is_used = self._is_used or bool(_mode(self._top))
+        self._is_used = self._is_used or bool(posix.listdir(self._top))
         return self._is_used
 
     def seen(self, actual: str) -> str:
@@ -78,7 +74,7 @@ class Overlay:
                 continue
             parent, is_on_top, is_gone = trail[-1]
             seen = f"{parent}/{part}"
-            if seen in _ALWAYS_REAL:  # their links, such as /dev/stdout, lead to no path
+            if seen in DEVICES:  # their links, such as /dev/stdout, lead to no path
                 seen = "/".join([seen, *reversed(pending)])
                 return seen, seen
             is_gone = is_gone or (is_on_top and bool(_mode(f"{self._top}{parent}/{_GONE}{part}")))
@@ -101,6 +97,8 @@ class Overlay:
 
     def to_read(self, path: Any, dir_fd: int | None = None, follow: bool = True) -> Any:
         if not self.is_used:
+            return path
+        if self.touched.if_untouched(os.fsdecode(path)) and _exists(path, dir_fd):
             return path
         actual = self.resolve(path, dir_fd, follow)[1]
         # Where it can, the script's own spelling stays, for its messages and its files' names.
@@ -126,14 +124,23 @@ class Overlay:
         if not stat.S_ISDIR(mode := _mode(self.resolve(parent)[1])):
             raise _error(errno.ENOTDIR if mode else errno.ENOENT, named)
         _make_folders(self._top + parent)
+        self._touch(seen)
         return self._top + seen
+
+    def _touch(self, seen: str) -> None:
+        """A link beside a real file may be another name for it, as `last.pt` often is."""
+        parent, name = os.path.split(seen)
+        self.touched.add(name)
+        if parent not in self._searched_for_links and _mode(seen):
+            self._searched_for_links.add(parent)
+            for entry in filter(posix.DirEntry.is_symlink, list(posix.scandir(parent))):
+                self.touched.add(entry.name)
 
     def make_folder(self, path: Any, mode: int, dir_fd: int | None) -> None:
         seen, actual = self.resolve(path, dir_fd, follow=False)
         if _mode(actual):
             raise _error(errno.EEXIST, path)
-        if self._is_real(seen) or self._leads_to_real(seen):
-            _make_folders(os.path.dirname(seen))
+        if self._is_real(seen):
             posix.mkdir(seen, mode)
         else:
             posix.mkdir(self._place(seen, path), mode)
@@ -215,27 +222,9 @@ class Overlay:
                 self._copy_tree(f"{seen}/{name}")
         return top
 
-    def new_files(self) -> set[str]:
-        """The files on top that replace nothing, as they are seen."""
-        found, folders = set(), [""] if self.is_used else []
-        while folders:
-            folder = folders.pop()
-            names = posix.listdir(self._top + folder)
-            for name in (n for n in names if not n.startswith(_GONE) and _GONE + n not in names):
-                seen = f"{folder}/{name}"
-                if stat.S_ISDIR(_mode(self._top + seen)):
-                    folders.append(seen)
-                elif not _mode(seen):
-                    found.add(seen)
-        return found
 
-    def make_real(self, seen: str) -> None:
-        """Keep one of `new_files` after the trial. Nobody ever finds a half-written one."""
-        _make_folders(os.path.dirname(seen))
-        draft = f"{seen}.{posix.getpid()}.stepsweep"
-        _copy(self._top + seen, draft, _mode(self._top + seen), keep=True)
-        posix.rename(draft, seen)
-        posix.unlink(self._top + seen)
+def _exists(path: Any, dir_fd: int | None) -> bool:
+    return posix.access(path, os.F_OK, dir_fd=dir_fd)
 
 
 def _same_file(path: Any, dir_fd: int | None, follow: bool, actual: str) -> bool:
