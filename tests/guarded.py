@@ -21,6 +21,7 @@ from sweep.worker.script_process import SITE
 words, allow = json.loads(sys.argv[1])
 with scratch_folder() as scratch:
     (scratch / "order.json").write_text('{"kind": "trial", "configs": [{}]}')
+    (scratch / "events").mkdir()
     variables = {"PYTHONPATH": SITE, "STEPSWEEP_SCRATCH": str(scratch)}
     guard = Guard(scratch, allow, os.environ | variables)
     status = guard.start(words).wait()

@@ -44,7 +44,7 @@ def test_the_tutorial_runs_as_written(tmp_path):
 
 def test_every_status_and_warning_has_a_row():
     source = "".join(path.read_text() for path in ROOT.glob("sweep/**/*.py"))
-    warnings = set(re.findall(r'(?:channel\.warn\(\s*|warnings\[|warnings \| \{)"(\w+)"', source))
+    warnings = set(re.findall(r'(?:\.warn\(\s*|warnings(?:\[| \| \{|=\{))"(\w+)"', source))
     warnings |= set(re.findall(r'return \{"(\w+)": f"', source))
     listed = set(re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/statuses.md").read_text(), re.M))
     assert listed == warnings | set(typing.get_args(Status))

@@ -40,7 +40,6 @@ def test_a_study_leaves_the_user_s_files_alone_and_a_batch_norm_batch_whole(tmp_
     assert len(records(tmp_path / "run")) == count
 
 
-@pytest.mark.slow
 def test_a_tuned_trainer_ends_at_the_weights_of_the_untouched_one(tmp_path):
     load_file = pytest.importorskip("safetensors.torch").load_file
     command = script("with_trainer", "--steps", 30)
@@ -66,7 +65,6 @@ def test_a_tuned_trainer_ends_at_the_weights_of_the_untouched_one(tmp_path):
         ((*FLAGS, "--scale-lr"), "learning rate differs"),
     ],
 )
-@pytest.mark.slow
 def test_a_candidate_that_trains_otherwise_is_out(shared_launcher, tmp_path, arguments, cause):
     command = script("language", *arguments)
     options = {"batch_size": [2, 8], "global_batch_size": 8, "out": tmp_path, "quiet": True}
@@ -76,7 +74,6 @@ def test_a_candidate_that_trains_otherwise_is_out(shared_launcher, tmp_path, arg
     assert cause in other["warnings"]["other_training"]
 
 
-@pytest.mark.slow
 def test_a_winner_that_changes_the_gradients_is_out(shared_launcher, tmp_path):
     # A layer that counts its calls gives other gradients once checkpointing calls it twice.
     code = """
@@ -99,7 +96,6 @@ while True:
     assert "more than rounding" in (tmp_path / "report.md").read_text()
 
 
-@pytest.mark.slow
 def test_a_study_without_a_way_to_the_batch_searches_the_rest(shared_launcher, tmp_path, capsys):
     command = script("language", "--steps", "{steps}")
     overrides = (*EAGER, "+steps=900,901", "tune.max_trials=3", f"out={tmp_path}")
@@ -112,7 +108,6 @@ def test_a_study_without_a_way_to_the_batch_searches_the_rest(shared_launcher, t
     assert (best["batch_size"], best["precision"]) == ("script", "script")
 
 
-@pytest.mark.slow
 def test_a_pickled_model_loads_without_stepsweep(tmp_path):
     settings = ("fused_loss=true", "activation_checkpointing=true", "compile=blocks")
     command = script("language", "--steps", 5, "--save", "model.pt")

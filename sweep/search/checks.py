@@ -52,24 +52,24 @@ class Checks:
             found, split_matters = self._compare(finalist.record)
         except (Unchecked, BadInput) as error:
             problem = f"{settings} cannot win, because its maths could not be checked. {error}"
-            self._rule_out(finalist, "unchecked", problem)
+            self._rule_out(finalist, warnings={"unchecked": problem})
             return False
         for record in finalist.attempts:
             self._ledger.note(record, maths=found.maths)
         if not found.is_same:
             problem = f"{settings} changes {found.describe()}, so it cannot win."
-            self._rule_out(finalist, "other_training", problem)
+            self._rule_out(finalist, warnings={"other_training": problem})
         elif split_matters:
             self._ledger.hold_batch(split_matters)
         return found.is_same and not split_matters
 
-    def _rule_out(self, finalist: Entry, name: str, message: str) -> None:
-        self._ledger.run.progress.warn(message)
+    def _rule_out(self, finalist: Entry, warnings: dict[str, str]) -> None:
+        self._ledger.run.progress.warn(" ".join(warnings.values()))
         for record in [
             each for each in self._ledger.records if each.trial == finalist.record.trial
         ]:
-            warnings = record.warnings | {name: message}
-            self._ledger.replace(record, dataclasses.replace(record, warnings=warnings))
+            warned = dataclasses.replace(record, warnings=record.warnings | warnings)
+            self._ledger.replace(record, warned)
 
     def _compare(self, winner: Record) -> tuple[Comparison, str | None]:
         """Its differences from the untouched model, and why its batch size must not be taken.

@@ -5,5 +5,5 @@
     site/sitecustomize.py   Python runs this first, because the script's PYTHONPATH names it
     boot.py                 guards the user's files, and waits for torch and the trainers
     training.py             waits for the model, changes it, and starts one of three observers:
-    trial.py, real_run.py, gradients.py
+    trial.py, real_run.py, probe/
 """
