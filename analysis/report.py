@@ -8,7 +8,7 @@ import yaml
 from sweep.base.errors import BadInput
 from sweep.base.files import write_atomically, writing
 from sweep.records.folder import new_folder
-from sweep.records.record import to_json
+from sweep.records.format import to_json
 
 from .blocks import Page
 from .canvas import style

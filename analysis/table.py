@@ -15,7 +15,8 @@ from sweep.base.tree import lookup
 from sweep.catalog.script import BATCH_KEYS, Checked
 from sweep.catalog.spec import spec_of
 from sweep.records.defaults import BUILT_IN, SCRIPT, option_of
-from sweep.records.record import FORMAT_VERSION, Record
+from sweep.records.format import FORMAT_VERSION
+from sweep.records.record import Record
 
 from .load import Run
 

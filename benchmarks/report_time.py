@@ -14,7 +14,8 @@ from pathlib import Path
 from sweep.base.sizes import GIB
 from sweep.config.request import Request
 from sweep.records.folder import attempt_path
-from sweep.records.record import Block, Facts, Memory, Record, dump_record
+from sweep.records.format import dump_record
+from sweep.records.record import Block, Facts, Memory, Record
 
 COUNTS = (500, 1000, 2000)
 CAP_BYTES = 16 * GIB

@@ -12,7 +12,8 @@ from sweep.base.sizes import parse_size
 from sweep.config.batches import BatchPlan, plan_batch
 from sweep.data.packing import pack
 from sweep.data.plan import Planner
-from sweep.records.record import Block, Memory, Record, dump_record, parse_record
+from sweep.records.format import dump_record, parse_record
+from sweep.records.record import Block, Memory, Record
 
 UNITS = {"B": 1, "kB": 10**3, "MB": 10**6, "GB": 10**9, "MiB": 2**20, "GiB": 2**30, "tib": 2**40}
 small, lengths = st.integers(1, 12), st.lists(st.integers(1, 50), min_size=1, max_size=60)

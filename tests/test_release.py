@@ -8,9 +8,12 @@ import dataclasses
 import importlib
 import inspect
 import json
+import os
 import re
 import shlex
 import shutil
+import sys
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -25,6 +28,7 @@ RELEASED = json.loads((ROOT / "tests/released_interface.json").read_text())
 GRID, STUDY, MUON = "format-1-grid", "format-1-stopped-study", "format-1-muon"
 FSDP = "format-1-fsdp"
 FINISHED, SCRIPT, ADAMW = "format-2-study", "format-2-script", "format-2-train"
+TUNED_SCRIPT = "format-2-script-study"
 
 
 def read(path):
@@ -185,7 +189,9 @@ def test_the_optimizer_that_released_configs_name_still_imports():
     assert issubclass(optimizer, torch.optim.Optimizer)
 
 
-@pytest.mark.parametrize("name", ["format-1", GRID, STUDY, MUON, FINISHED, SCRIPT, ADAMW])
+@pytest.mark.parametrize(
+    "name", ["format-1", GRID, STUDY, MUON, FINISHED, SCRIPT, ADAMW, TUNED_SCRIPT]
+)
 def test_a_stored_run_opens_whole(name, tmp_path):
     folder, expected = copy_of(name, tmp_path), rows(STORED / name)
     (folder / "results.csv").unlink()
@@ -207,6 +213,14 @@ def test_a_stored_study_keeps_its_winner(tmp_path):
     stored, rebuilt = (dotted(read(each / "best.json")) for each in (STORED / FINISHED, folder))
     del stored["format_version"]
     assert as_json(rebuilt, stored) == as_json(stored, stored)
+
+
+def test_a_stored_answer_for_a_script_is_checked_and_then_trains(tmp_path):
+    folder, path = copy_of(TUNED_SCRIPT, tmp_path), f"{Path(sys.executable).parent}:{os.defpath}"
+    shutil.copy(ROOT / "examples/train.py", tmp_path)
+    output = sweep("train", folder / "best.yaml", cwd=tmp_path, env=os.environ | {"PATH": path})
+    assert "They train as the untouched script does." in output
+    assert "Trained: 2,048 steps" in output
 
 
 def test_a_stored_grid_measures_only_what_it_lacks(resume):

@@ -43,14 +43,13 @@ def is_secret(name: str, value: object) -> bool:
         return False
     if re.fullmatch(r"\{[\w.-]+\}?|\$\{?\w+\}?", str(value)):  # a placeholder, or a variable
         return False
-    *before, last = ["", "", *re.findall(r"[A-Z]?[a-z]+|[A-Z]+|\d+", name)]
-    before, last = [word.lower() for word in before], last.lower()
+    *_, before, last = ["", "", *map(str.lower, re.findall(r"[A-Z]?[a-z]+|[A-Z]+|\d+", name))]
     if last in ("pass", "pwd", "sig", "signature"):  # as in `forward_pass`, and the variable PWD
-        return not str(value).startswith("/") and _is_a_password_word(before[-1], last, str(value))
+        return not str(value).startswith("/") and _is_a_password_word(before, last, str(value))
     if last in _ALWAYS:
         return True
-    is_alone = last == "token" and not before[-1] and len(str(value)) >= _SHORTEST_ANYWHERE
-    is_of_a_login = before[-1] in _OF_A_LOGIN or (is_alone and not _NUMBER.fullmatch(str(value)))
+    is_alone = last == "token" and not before and len(str(value)) >= _SHORTEST_ANYWHERE
+    is_of_a_login = before in _OF_A_LOGIN or (is_alone and not _NUMBER.fullmatch(str(value)))
     return last in _SOMETIMES and (is_of_a_login or bool(_LOOKS_RANDOM.fullmatch(str(value))))
 
 

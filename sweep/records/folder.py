@@ -12,15 +12,15 @@ from sweep.base.errors import BadInput
 from sweep.base.files import write_atomically, writing
 from sweep.base.secrets import masked, masked_text, secrets_in
 from sweep.records.defaults import filled
-from sweep.records.record import (
+from sweep.records.format import (
     FORMAT_VERSION,
     NewerFormat,
-    Record,
     dump_record,
     parse_record,
     to_json,
     without_version,
 )
+from sweep.records.record import Record
 
 
 def new_folder(kind: str) -> Path:

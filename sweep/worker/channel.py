@@ -2,7 +2,7 @@
 
 from typing import IO, Any
 
-from sweep.records.record import to_json
+from sweep.records.format import to_json
 
 
 class Channel:

@@ -14,7 +14,7 @@ import torch
 
 from sweep.base.errors import BadInput
 from sweep.base.files import writing
-from sweep.records.record import FORMAT_VERSION, without_version
+from sweep.records.format import FORMAT_VERSION, without_version
 from sweep.worker.drivers.loop.assembly import Assembly
 from sweep.worker.measure.sketch import local_part
 

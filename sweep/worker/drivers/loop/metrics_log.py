@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sweep.base.errors import optional_import
 from sweep.base.files import writing
-from sweep.records.record import to_json
+from sweep.records.format import to_json
 
 
 class MetricsLog:

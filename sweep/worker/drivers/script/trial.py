@@ -8,7 +8,6 @@ import time
 from collections.abc import Generator
 from typing import Any, TypeVar
 
-from sweep.catalog.spec import Measure
 from sweep.records.record import Block
 from sweep.speed.structure import find_layers
 from sweep.worker.dataset_state import generators_in
@@ -17,7 +16,7 @@ from sweep.worker.drivers.script.adopted import Adopted, Observing, ScriptEnded
 from sweep.worker.drivers.script.loader_settings import examining
 from sweep.worker.drivers.script.loaders import LOADERS
 from sweep.worker.drivers.script.longest import NONE_LONGER, longest_index
-from sweep.worker.drivers.script.totals import counted_in
+from sweep.worker.drivers.script.timing_plan import plan_timing
 from sweep.worker.drivers.script.watcher import Step
 from sweep.worker.failures import Diverged, OverCap
 from sweep.worker.measure.footprint import fullest_memory, state_sizes
@@ -36,8 +35,6 @@ Steps = Generator[None, Step, T]
 _FIRST_STEPS = 3  # they show the batch, even if one of them is an epoch's last
 _MOST_STEPS_TO_LONGEST = 64  # loader workers have at most this many batches ready before it
 _MOST_SKIPS_IN_A_ROW = 24  # an fp16 loss scale has fallen from 2**16 to 2**-8 by then
-# Where lengths vary, a block has this many steps, or as many as fit in this time.
-_VARIED_STEPS, _VARIED_SECONDS = 8, 1.0
 _MEMORY_SECONDS = 0.5  # how often the ranks that do not time anything report their memory
 
 
@@ -221,21 +218,14 @@ class _Trial:
     def _time(self) -> Steps[Observer]:
         while self._count < _FIRST_STEPS:
             yield from self._block(1)
-        measure, period, varies = self._adopted.spec.measure, 1, self._lengths_vary()
-        if varies:
-            measure, period = self._on_the_same_data(measure)
-        elif workers := LOADERS.training and LOADERS.training.settings["data.workers"]:
-            # Workers deliver in bursts, so a block holds whole rounds of them.
-            period = workers // math.gcd(
-                workers, self._adopted.totals.micro_batches(self._first[-1])
-            )
+        plan = plan_timing(self._adopted, self._first, self._count)
         observer = self._observer = Observer(
-            measure,
+            plan.measure,
             self.meter,
             Ranks(),
             self._channel,
-            period=period,
-            prefetched_steps=0 if varies else self._prefetched_steps(),
+            period=plan.period,
+            prefetched_steps=plan.prefetched_steps,
             empty_loader=self._empty_loader,
             stop_below=link.order().stop_below,
         )
@@ -246,42 +236,13 @@ class _Trial:
             if is_warming_up or timed.disturbed:  # timing starts again after a disturbance
                 untimed = self._count
             observer.block_ended(timed)
-        if varies:
+        if plan.lengths_vary:
             self._adopted.report(untimed_steps=untimed)
         return observer
 
     def _empty_loader(self) -> None:
         LOADERS.empty()
         self._is_catching_up = True
-
-    def _prefetched_steps(self) -> int:
-        loader, script = LOADERS.training and LOADERS.training.settings, self._adopted.facts.script
-        if not (loader and loader["data.workers"] and script):
-            return 0
-        return math.ceil(
-            loader["data.workers"] * loader["data.prefetch"] / (script.accumulation or 1)
-        )
-
-    def _lengths_vary(self) -> bool:
-        script = self._adopted.facts.script
-        if link.order().timed_samples or (
-            script and script.longest_index not in (None, NONE_LONGER)
-        ):
-            return True
-        counted = (each for step in self._first for each in counted_in(step))
-        lengths = {
-            int(each.tokens) / (each.samples or 1) for each in counted if each.tokens is not None
-        }
-        return self._adopted.facts.varied_shapes or len(lengths) > 1
-
-    def _on_the_same_data(self, measure: Measure) -> tuple[Measure, int]:
-        """The first trial times enough steps to even the lengths out. The others time the same."""
-        if (window := link.order().timed_samples) is None:
-            seconds = self._first[-1].seconds
-            return measure, max(1, min(_VARIED_STEPS, round(_VARIED_SECONDS / seconds)))
-        untimed, timed = (round(n / (self._adopted.facts.samples_per_step or 1)) for n in window)
-        warm_up = max(0, untimed - self._count)
-        return dataclasses.replace(measure, warmup_steps=warm_up, steps=max(1, timed)), 1
 
     def _send_figures(self, blocks: list[Block], held_bytes: list[int]) -> None:
         self.sizes["held_bytes"] = tuple(held_bytes)

@@ -49,7 +49,7 @@ def patch_open(
         if mode in _READING and type(file) in _NAMES and "opener" not in kwargs:
             if actual := unchanged(name := str(file)):
                 try:
-                    opened = original(actual, mode, *args, **kwargs)
+                    opened: Any = original(actual, mode, *args, **kwargs)
                 except OSError:  # a link may lead to something new
                     return guarded(file, mode, *args, **kwargs)
                 if actual is not name:

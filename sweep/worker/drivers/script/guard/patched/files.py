@@ -55,7 +55,7 @@ def _redirect_raw_files(files: "_Files") -> None:
                 isinstance(instance, raw) if cls is FileIO else super().__instancecheck__(instance)
             )
 
-    class FileIO(io.FileIO, metaclass=SameAsRaw):
+    class FileIO(io.FileIO, metaclass=SameAsRaw):  # type: ignore[metaclass]
         def __init__(self, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> None:
             files.open_file(super().__init__, file, mode, *args, **kwargs)
 
