@@ -75,7 +75,8 @@ def _maths_sentences(best: Entry) -> list[str]:
     if (maths := note.maths) is None:
         return ["Its loss and gradients were not checked against the untouched model."]
     if "loss" not in maths:  # it changes nothing in the model
-        return []
+        is_random = "split" in maths and maths["split"] is None
+        return ["Its steps are random, and agree with the start's on average."] * is_random
     claim = "At one batch_size, it keeps the maths." if "split" in maths else "It keeps the maths."
     sentence = (
         f"{claim} Against the untouched model's first step, the relative difference is "

@@ -237,6 +237,7 @@ def checked_in(run: Run) -> Checked | None:
         files=script.code_files,
         model=script.model_signature,
         own_global_batch=script.own_global_batch,
+        has_indexed_data=bool(best.facts.worker_counts),
         start_batch=None if is_freed else {key: start.config[key] for key in BATCH_KEYS},
     )
 

@@ -159,15 +159,50 @@ def test_workers_never_repeat_a_data_sets_own_draws(tmp_path, habit):
 
 
 @pytest.mark.parametrize(
-    ("habit", "reason"),
-    [("counting", "counts in `reads`"), ("curriculum", "within an epoch"), ("entropy", None)],
+    ("habit", "reason"), [("counting", "counts in `reads`"), ("entropy", None)]
 )
 def test_workers_are_held_for_a_data_set_with_other_state(measure_script, habit, reason):
     held_by = measure_script(script("habits", 4, 1, habit)).facts.workers_held_by
     assert reason in held_by if reason else held_by is None
 
 
-def test_workers_are_refused_for_a_data_set_that_counts(measure_script):
-    record = measure_script(script("habits", 4, 1, "counting"), "data.workers=2")
+@pytest.mark.parametrize(
+    ("habit", "reason"), [("counting", "`reads`"), ("open_file", "one open file")]
+)
+def test_workers_are_refused_where_they_would_give_other_data(measure_script, habit, reason):
+    record = measure_script(script("habits", 4, 1, habit), "data.workers=2")
     assert record.status == "unsupported"
-    assert "counts in `reads`" in record.message
+    assert reason in record.message
+
+
+def test_a_data_set_that_changes_within_an_epoch_is_read_as_it_is_then(tmp_path):
+    command = script("habits", 4, 1, "curriculum", "--examples", 80, "--epochs", 2)
+    untouched = subprocess.check_output(command, text=True)
+    assert learnt(sweep("train", "data.workers=2", "--", *command, cwd=tmp_path)) == learnt(
+        untouched
+    )
+
+
+def test_an_answer_gives_no_stream_more_workers_and_notices_an_edited_config(tmp_path):
+    (tmp_path / "conf.json").write_text('{"streams": false}')
+    (tmp_path / "train.py").write_text("""
+import json, torch
+from torch.utils.data import DataLoader, IterableDataset
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(torch.ones(400, 2))
+held_out = sum(map(len, DataLoader(Stream(), 4)))
+data, seen = Stream() if json.load(open("conf.json"))["streams"] else torch.ones(400, 2), 0
+optimizer = torch.optim.SGD((model := torch.nn.Linear(2, 1)).parameters())
+for x in DataLoader(data, 2):
+    model(x).sum().backward(), optimizer.step()
+    seen += len(x)
+print("read", held_out, "and", seen)
+""")
+    words = ("data.workers=2", "tune.max_trials=1", "out=run", "--", sys.executable, "train.py")
+    sweep("tune", *SHORT, *words, cwd=tmp_path)
+    assert "read 400 and 400" in sweep("train", "run/best.yaml", cwd=tmp_path)
+    (tmp_path / "conf.json").write_text('{"streams": true}')
+    output = sweep("train", "run/best.yaml", cwd=tmp_path)
+    assert "conf.json has changed" in output
+    assert "read 400 and 400" in output

@@ -124,7 +124,7 @@ def test_a_study_leaves_every_earlier_file_as_it_was(home, kernel, who):
     assert done.returncode == 0, done.stdout + done.stderr
     assert contents(home / "work") == before
     stopped = re.findall(r"stopped (\d+)", (home / "run/trials/0000-1.log").read_text())
-    assert stopped == ([] if kernel == "redirect" else ["20"])  # `cp`
+    assert stopped == ([] if kernel == "redirect" else ["21"])  # `cp`
     assert not list((home / "tmp").glob("stepsweep*"))
 
 
@@ -212,7 +212,11 @@ for name in ("torch", "huggingface/hub", "huggingface/trackio", "mine"):
     os.makedirs(f"{cache}/{{name}}/deep")
     open(f"{cache}/{{name}}/deep/file", "w").close()
 """
-    guarded(code, work, kernel, XDG_CACHE_HOME=str(cache), HF_HOME="")
+    shared = dict.fromkeys(("TORCH_HOME", "HF_HUB_CACHE"), str(work / "models"))
+    (work / "models").mkdir()
+    code += "open('models/best.pt', 'w')"
+    guarded(code, work, kernel, XDG_CACHE_HOME=str(cache), HF_HOME="", **shared)
+    assert not list(work.glob("models/*"))
     assert (work / "data/raw/new").read_text() == "downloaded"
     assert (work / "old").read_text() == "the user's"
     assert sorted(path.parts[-3] for path in cache.rglob("file")) == ["hub", "torch"]

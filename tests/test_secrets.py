@@ -23,6 +23,8 @@ SECRET = "s3cr3tVa1ue9876543"
             "-password X",
         ),
         *("logger.api_key=X", "+db.password=X", "HF_TOKEN=X", "--client-secret X", "--my_token X"),
+        *("--wandbkey X", "--hftoken X", "--api_keys X", "--smtp_pass X", "--db_pw X"),
+        *("--password_db X", "--wandb_api X", "--auth X"),
         *("postgresql://me:X@host/db", "https://host/data.tar?a=1&X-Amz-Signature=X&b=2"),
         *(
             "https://host/x?sig=X",
@@ -55,7 +57,17 @@ def test_a_secret_is_masked_in_a_command_and_in_text(words):
         ),
         *("--use_auth_token --lr 1", "--hf_token {token}", "--ssh_key /home/me/.ssh/id_ed25519"),
         *("--forward_pass twice", "https://host:8000/a@b", "--placeholder_token <cat-toy>"),
-        *("--max_token 512", "KeyError: key: missing", "loss per token: 2.31", "token=17"),
+        *("--label_key diagnosis_icd10_code", "--image_key observation.images.cam0"),
+        *("--s3_key datasets/v2/train-00001.parquet", "--model_key meta-llama/Llama-3.1-8B"),
+        *("--pad_token reserved_special_token_0", "--credentials configs/gcp-sa-2024.json"),
+        *("hub_token=${oc.env:HF_TOKEN}", "abfss://training-data-container@host/a"),
+        *(
+            "--password_file pass.txt",
+            "--max_token 512",
+            "KeyError: key: missing",
+            "loss per token: 2.31",
+            "token=17",
+        ),
     ],
 )
 def test_other_words_stay(words):

@@ -9,20 +9,29 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 MASK = "MASKED_SECRET"  # it needs no quotes in a shell, a URL, YAML or an override
-_ALWAYS = {"password", "passwd", "passphrase", "secret", "apikey"}
+# These are matched against a name's words, in lower case and joined by `_`.
+_PASSWORD = re.compile(
+    r"(.*_)?(\w*(password|passwd|passphrase|secret)s?(_\w+)?|pwd?|pass)|(.*_)?(wandb|comet)_?api"
+)
+_NO_PASSWORD = re.compile(
+    r".*_(file|path|dir|env|name|id|arn|length|len|size)"
+    r"|(.*_)?(forward|backward|single|multi|one|two|first|second|last|low|high|band|per|num)_pass"
+)
 # `token` and `key` also have other meanings, as in `eos_token` and `text_key`. They name a secret
-# after one of the words below, or if the value looks random.
-_SOMETIMES = {"token", "key", "auth", "authorization", "credential", "credentials", "pat", "dsn"}
-_OF_A_LOGIN = {
-    *("api", "access", "auth", "secret", "private", "session", "security", "bearer", "account"),
-    *("hf", "hub", "huggingface", "github", "wandb", "openai", "write", "read", "bot", "license"),
-}
+# after the name of a login, or if the value looks random.
+_LOGINS = "api|access|auth|secret|private|session|security|bearer|account|license|bot"
+_SERVICES = "hf|hub|huggingface|github|wandb|openai|read|write"
+_OF_A_LOGIN = re.compile(rf"(.*_)?({_LOGINS}|{_SERVICES})_?(token|keys?)")
+_MAYBE = re.compile(r".*(token|keys?|auth|authorization|credentials?|pat|dsn|signature|sig)")
 _NO_VALUES = {"", "true", "false", "none", "null", "0", "1", "yes", "no"}
-_LOOKS_RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])(?![./~])[\w+/=.:-]{16,}")
+_LOOKS_RANDOM = re.compile(
+    r"(?![./~])(?!.*\.[a-z]{2,7}$)"  # no path
+    r"(.*[^A-Za-z0-9])?(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z0-9]{16}|[0-9a-f]{8}(-[0-9a-f]{4}){3}-"
+)
 _NUMBER = re.compile(r"[-+\d.e]+\w{0,2}")
 _SHORTEST_ANYWHERE = 6  # a shorter secret is masked only beside its name
 
-_NAME = r"[A-Za-z_][\w.-]*"
+_NAME = r"[A-Za-z_][\w.-]{0,80}"
 _VALUE = r"""(?P<value>(?<=')[^'\n]{1,4096}|(?<=")[^"\n]{1,4096}|[^\s'"&,;)}]{1,4096})"""
 _NAMED = re.compile(
     rf"""(?<![\w.-])(?=(?:--?(?P<flag>{_NAME})\ +(?!-)|-*(?P<name>{_NAME})(?:=|:\ |['"]:)\ *)"""
@@ -30,10 +39,11 @@ _NAMED = re.compile(
 )
 _BY_FORM = re.compile(
     r"://[^\s/:@]*:(?P<password>[^\s/]+)@"
-    r"|://(?P<user>[\w-]{20,})@"
+    r"|https?://(?P<user>[\w-]{20,})@"
+    r"|/bot(?P<bot>\d+:[\w-]{20,})"
     r"|\bBearer (?P<bearer>[\w+/=.-]{8,})"
     r"|(?:hooks\.slack\.com/services|discord\.com/api/webhooks)/(?P<hook>[\w/-]+)"
-    r"|\b(?P<known>(?:hf|gh[opsu])_[A-Za-z0-9]{30,}|(?:sk-|github_pat_|wandb_v1_|xox[bp]-)[\w-]{20,}"
+    r"|\b(?P<known>(?:hf|gh[opsu])_[A-Za-z0-9]{30,}|(?:sk-|AIza|github_pat_|wandb_v1_|xox[bp]-)[\w-]{20,}"
     r"|A[KS]IA[A-Z0-9]{16})"
 )
 
@@ -41,21 +51,21 @@ _BY_FORM = re.compile(
 def is_secret(name: str, value: object) -> bool:
     if not isinstance(value, str | int) or str(value).lower() in _NO_VALUES:
         return False
-    if re.fullmatch(r"\{[\w.-]+\}?|\$\{?\w+\}?", str(value)):  # a placeholder, or a variable
+    if not re.fullmatch(f"[-+]*{_NAME}", name):  # a path, for one, names no secret
         return False
-    *_, before, last = ["", "", *map(str.lower, re.findall(r"[A-Z]?[a-z]+|[A-Z]+|\d+", name))]
-    if last in ("pass", "pwd", "sig", "signature"):  # as in `forward_pass`, and the variable PWD
-        return not str(value).startswith("/") and _is_a_password_word(before, last, str(value))
-    if last in _ALWAYS:
+    text = str(value)
+    if re.fullmatch(r"\{[\w.-]+\}?|\$\{.*|\$[A-Z_]+", text):  # a placeholder, or a variable
+        return False
+    words = "_".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+|\d+", name)).lower()
+    if _PASSWORD.fullmatch(words) and not _NO_PASSWORD.fullmatch(words):
+        return not (words == "pwd" and text.startswith("/"))  # the shell's own variable
+    if words == "token":
+        return len(text) >= _SHORTEST_ANYWHERE and not _NUMBER.fullmatch(text)
+    if words.endswith("auth") and ":" in text:  # a user and a password
         return True
-    is_alone = last == "token" and not before and len(str(value)) >= _SHORTEST_ANYWHERE
-    is_of_a_login = before in _OF_A_LOGIN or (is_alone and not _NUMBER.fullmatch(str(value)))
-    return last in _SOMETIMES and (is_of_a_login or bool(_LOOKS_RANDOM.fullmatch(str(value))))
-
-
-def _is_a_password_word(before: str, last: str, value: str) -> bool:
-    is_named_so = last == "pwd" or (last == "pass" and before in ("", "db", "user", "proxy"))
-    return is_named_so or bool(_LOOKS_RANDOM.match(value.replace("%", "")))
+    return bool(
+        _OF_A_LOGIN.fullmatch(words) or (_MAYBE.fullmatch(words) and _LOOKS_RANDOM.match(text))
+    )
 
 
 def masked(data: Any) -> Any:

@@ -27,6 +27,7 @@ class Checked:
     files: dict[str, str] = field(default_factory=dict)  # the script's code, by its hash
     model: str | None = None  # as `ScriptFacts.model_signature`
     own_global_batch: int | None = None  # that the script gave its trainer
+    has_indexed_data: bool = False  # its loader settings are then not for an IterableDataset
     # The batch settings that the answer must train as. None: the user has freed the batch size.
     start_batch: dict[str, int | str] | None = None
 

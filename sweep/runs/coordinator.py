@@ -177,6 +177,7 @@ class Coordinator:
         if not (record.ok and record.facts and (facts := record.facts.script)):
             return
         found: dict[str, Any] = {"longest_index": facts.longest_index}
+        found["keeps_streams"] = bool(record.facts.worker_counts)
         if facts.untimed_steps is not None and (samples := record.facts.samples_per_step):
             found["timed_samples"] = facts.untimed_steps * samples, record.steps * samples
         self._script_data.setdefault(json.dumps(record.config["script"]), found)

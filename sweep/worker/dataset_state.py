@@ -5,9 +5,14 @@ generators must be seeded anew in each worker. A data set with other state, such
 cannot be given other workers at all.
 """
 
+import contextlib
+import fcntl
 import hashlib
+import io
 import multiprocessing
+import os
 import pickle
+import stat
 import zlib
 from collections.abc import Callable, Sized
 from dataclasses import dataclass
@@ -32,7 +37,14 @@ class Findings(NamedTuple):
     # The places, in `generators_in`, of generators that only set something up on first use.
     # Seeding those anew would give each worker another split or order of the data.
     setup_generators: frozenset[int] = frozenset()
-    digest: str | None = None  # of a batch from fixed seeds, unless it holds true randomness
+    # It reads from a file that is open already, whose position all workers would share.
+    shares_a_file: bool = False
+
+    @property
+    def obstacle(self) -> str | None:
+        """To starting workers now. A file that each worker would open for itself is none."""
+        shared = "its data set reads from one open file, whose position the workers would share"
+        return self.held_by or (shared if self.shares_a_file else None)
 
 
 def generators_in(*roots: Any, depth: int = DEPTH) -> list[Any]:
@@ -51,7 +63,7 @@ def examine(dataset: Any, collate: Collate, is_batched: bool = True) -> Findings
     # Numbers from the system's entropy differ in every copy, and are no state.
     if _in_a_copy(dataset, collate, indices)[0] == digests:
         return Findings(held_by="its data set gives another example each time that it is read")
-    return findings._replace(digest=None)
+    return findings
 
 
 @dataclass
@@ -97,7 +109,11 @@ def _in_a_copy(dataset: Any, collate: Collate, indices: Any) -> tuple[list[str],
 def _fetch(dataset: Any, collate: Collate, indices: Any, answer: Connection) -> None:
     torch.set_num_threads(1)  # as in a loader's worker; a forked thread pool would hang
     generators = [*generators_in(dataset, collate), *global_generators()]
-    digests, numbers, drawn = [], [], []
+    digests, numbers, drawn, positions = [], [], [], _reopen_files()
+    readers = (
+        each for _, each in reachable((dataset, collate)) if issubclass(type(each), io.IOBase)
+    )
+    shares_a_file = any(_descriptor_of(each) in positions for each in readers)
     try:
         for _ in range(_FETCHES):
             reseed_own(generators, Findings())
@@ -112,7 +128,34 @@ def _fetch(dataset: Any, collate: Collate, indices: Any, answer: Connection) -> 
     counters = (path for path in numbers[0] if len({n.get(path) for n in numbers}) == _FETCHES)
     name = next(counters, "").rpartition(".")[2]
     held_by = f"its data set counts in `{name}`, which each worker would do anew" if name else None
-    answer.send((digests, Findings(held_by, frozenset(drawn[0] - drawn[-1]), digests[-1])))
+    shares_a_file |= any(_position(file) not in (None, old) for file, old in positions.items())
+    answer.send((digests, Findings(held_by, frozenset(drawn[0] - drawn[-1]), shares_a_file)))
+
+
+def _reopen_files() -> dict[int, int]:
+    """Give this copy its own position in each file that is open for reading. Gives those."""
+    positions = {}
+    for file in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):
+            is_read = fcntl.fcntl(file, fcntl.F_GETFL) & os.O_ACCMODE != os.O_WRONLY
+            if is_read and stat.S_ISREG(os.fstat(file).st_mode):
+                own = os.open(f"/proc/self/fd/{file}", os.O_RDONLY)
+                positions[file] = os.lseek(own, _position(file) or 0, os.SEEK_SET)
+                os.dup2(own, file)
+                os.close(own)
+    return positions
+
+
+def _position(file: int) -> int | None:
+    with contextlib.suppress(OSError):
+        return os.lseek(file, 0, os.SEEK_CUR)
+    return None
+
+
+def _descriptor_of(reader: io.IOBase) -> int | None:
+    with contextlib.suppress(OSError, ValueError):
+        return reader.fileno()
+    return None
 
 
 def _examples(dataset: Any, indices: Any) -> Any:

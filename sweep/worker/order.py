@@ -36,6 +36,7 @@ class WorkOrder:
     # samples before and within its timing. Where lengths vary, all trials time the same samples.
     longest_index: int | None = None
     timed_samples: tuple[int, int] | None = None
+    keeps_streams: bool = False  # it trains on indexed data, so data.workers is not for streams
 
     @property
     def is_probe(self) -> bool:

@@ -55,22 +55,27 @@ def _parts(value: Any) -> Iterator[tuple[object, Any]]:
         yield from (*object.__getattribute__(value, "__dict__").items(), ("class", kind))
 
 
+def is_users_function(value: Any) -> bool:
+    file = value.__code__.co_filename if type(value) is types.FunctionType else None
+    return file == "<string>" or is_users_file(file)
+
+
 def _used_by(function: Any) -> Iterator[tuple[object, Any]]:
     """Its closure and defaults, and the globals that it names. A library's keep nothing of note."""
     code = function.__code__
-    if not (code.co_filename == "<string>" or is_users_file(code.co_filename)):
+    if not is_users_function(function):
         return
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # the variable has no value yet
             yield name, cell.cell_contents
     yield from (("defaults", function.__defaults__), *vars(function).items())
-    names = (name for name in _names_in(code) if name in function.__globals__)
+    names = (name for name in names_in(code) if name in function.__globals__)
     yield from ((name, function.__globals__[name]) for name in names)
 
 
-def _names_in(code: types.CodeType) -> list[str]:
+def names_in(code: types.CodeType) -> list[str]:
     inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
-    return [*code.co_names, *(name for each in inner for name in _names_in(each))]
+    return [*code.co_names, *(name for each in inner for name in names_in(each))]
 
 
 @functools.cache

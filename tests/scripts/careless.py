@@ -13,6 +13,7 @@ import sys
 import tempfile
 
 import numpy as np
+import pandas
 import pyarrow.feather
 import safetensors.torch
 import torch
@@ -69,6 +70,7 @@ WAYS = [
     lambda: torch.save({}, "earlier/torch"),
     lambda: safetensors.torch.save_file({"x": torch.ones(1)}, "earlier/safetensors"),
     lambda: pyarrow.feather.write_feather(pyarrow.table({"x": [1]}), "earlier/arrow"),
+    lambda: pandas.DataFrame({"x": [1]}).to_parquet("earlier/parquet"),
     in_a_worker,
     lambda: os.system("rm earlier/removed; echo lost > earlier/shell"),
     lambda: subprocess.run(["cp", __file__, "earlier/copied"], check=True),

@@ -23,6 +23,7 @@ options = parser.parse_args()
 has, size, count = options.habits.__contains__, options.size, options.count
 torch.manual_seed(3)
 POINTS, SHARED = torch.randn(options.examples, 6), random.Random(1)
+SOURCE = open(__file__, "rb") if has("open_file") else None  # noqa: SIM115
 
 
 class Noise:
@@ -48,6 +49,9 @@ class Points(Dataset):
 
     def __getitem__(self, index):
         noise = self.transforms[0]() + self.level
+        if has("open_file"):
+            SOURCE.seek(index)
+            noise = float(SOURCE.read(1)[0])
         if has("counting"):
             self.reads += 1
             noise = float(self.reads % 1000)
@@ -117,7 +121,7 @@ for _ in range(options.epochs):
                 optimizer.param_groups[0]["lr"] = 0.01 / (1 + passes / 1000)
             optimizer.step()
             optimizer.zero_grad()
-            data.level += has("curriculum")
+            data.level += has("curriculum") and number > 5
         if number % count == 0 or has("schedule"):
             schedule.step()
         if number % count == 0 or has("average"):

@@ -60,7 +60,9 @@ def run_trial(order: WorkOrder, channel: Channel) -> None:
         channel.enter("profile")
         channel.send(**profile_step(assembly, runner, micros, order.trace_path))
     channel.send(mfu=utilization(assembly, blocks))
-    if isinstance(assembly.feed, StreamFeed) and (reason := assembly.feed.fetcher.findings.held_by):
+    if isinstance(assembly.feed, StreamFeed) and (
+        reason := assembly.feed.fetcher.findings.obstacle
+    ):
         channel.send(facts=dataclasses.replace(facts, workers_held_by=reason))
     if spec.model.runs_user_code and assembly.ranks.size == 1:
         warn_if_splitting_matters(assembly)

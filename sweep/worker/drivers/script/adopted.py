@@ -21,8 +21,10 @@ from sweep.speed.attention import kernels_behind, uses_attention
 from sweep.speed.precision import apply_precision, resolve_precision, widen_weights
 from sweep.speed.structure import Forward, facts_of, find_layers, wrap_forward
 from sweep.speed.target import Target
+from sweep.worker.dataset_state import examine
 from sweep.worker.drivers.script import link, trainers
 from sweep.worker.drivers.script.finding import Found
+from sweep.worker.drivers.script.guard.opening import configs_read
 from sweep.worker.drivers.script.loader_settings import loader_settings
 from sweep.worker.drivers.script.loaders import LOADER_KEYS, LOADERS
 from sweep.worker.drivers.script.own import OwnSettings
@@ -102,12 +104,10 @@ class Adopted:
 
     def _first_facts(self) -> Facts:
         model, files, trainer = self.found.model, self.found.source_files(), self.trainer
-        assert self.spec.script is not None
         script = ScriptFacts(
             world_size=self.totals.ranks,
             batch_held_by=_NO_TRAINER,
             model_signature=self.found.signature(),
-            code_files=code_files(self.spec.script.named_files()),
         )
         if trainer:
             script = dataclasses.replace(
@@ -209,7 +209,7 @@ class Adopted:
     def learn_batch(self, steps: Sequence[Step]) -> None:
         """Report the batch of the first steps, and check it against the settings."""
         totals, script = self.totals, self.facts.script
-        assert script is not None
+        assert script is not None and self.spec.script is not None
         # The first step may hold batches that the script only looked at. An epoch's last is short.
         usual = [step for step in steps[1:] if step.is_usual] or steps[-1:]
         fullest = max(usual, key=lambda step: totals.samples(step) or 0)
@@ -228,12 +228,18 @@ class Adopted:
         self.report(
             batch_size=script.batch_size or size,
             accumulation=script.accumulation or count,
+            code_files=code_files([*self.spec.script.named_files(), *configs_read(link.SCRATCH)]),
             learning_rates=tuple(step.learning_rate for step in steps),
         )
         if not (fullest.batches or totals.stated_samples):
             self._doubt_count(fullest, size)
         self._check_batch(size, count)
-        self._check_loader()
+        try:
+            self._check_loader()
+        except Unsupported as error:
+            if link.order().kind != "train":
+                raise
+            self.channel.warn("unused_setting", f"{error} The loader runs as the script made it.")
         self._note_loader()
         self.report()
 
@@ -260,9 +266,16 @@ class Adopted:
         if stream.has_plain_batches and isinstance(stream.dataset, Sized):
             self.report(examples=len(stream.dataset))
 
-    def hold_workers(self, reason: str) -> None:
-        self.facts = dataclasses.replace(self.facts, workers_held_by=reason)
-        self.report()
+    def examine_the_data_set(self) -> None:
+        """Tell a study if it need not try other workers."""
+        if (
+            self.spec.leaves("data.workers")
+            and self.facts.worker_counts
+            and (s := LOADERS.training)
+        ):
+            reason = examine(s.dataset, s.collate, s.is_batched).held_by
+            self.facts = dataclasses.replace(self.facts, workers_held_by=reason)
+            self.report()
 
     def _doubt_count(self, step: Step, size: int) -> None:
         """Without a loader, samples are the rows of the model's first input."""

@@ -1,15 +1,15 @@
 """Give the script's DataLoaders other workers, where that leaves their data as it is."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
 from sweep.worker.dataset_state import Findings, Reseed, examine, generators_in
 from sweep.worker.drivers.script import link
-from sweep.worker.drivers.script.loaders import LOADER_KEYS, Stream
+from sweep.worker.drivers.script.dataset_changes import Snapshot
+from sweep.worker.drivers.script.loaders import LOADER_KEYS, stream_of
 from sweep.worker.drivers.script.patching import around
 
 _PREFETCH_FACTOR = 2  # torch's default, which it leaves unset without workers
@@ -17,7 +17,7 @@ _PREFETCH_FACTOR = 2  # torch's default, which it leaves unset without workers
 
 class _Settings:
     def __init__(self) -> None:
-        self._has_indexed_data = False
+        self._keeps_streams = link.order().keeps_streams
         self._findings: dict[tuple[int, type], Findings] = {}
 
     def _examine(self, loader: Any) -> Findings:
@@ -28,13 +28,16 @@ class _Settings:
         return self._findings[key]
 
     def why_held(self, dataset: Any) -> str | None:
-        return self._findings.get((id(dataset), type(dataset)), Findings()).held_by
+        return self._findings.get((id(dataset), type(dataset)), Findings()).obstacle
 
     def begin_epoch(self, original: Callable[..., Any], loader: Any) -> Any:
         workers, pin_memory, prefetch = map(link.given, LOADER_KEYS)
         is_iterable = isinstance(loader.dataset, IterableDataset)
-        self._has_indexed_data |= not is_iterable
-        if workers not in (None, loader.num_workers):
+        self._keeps_streams |= not is_iterable
+        own_workers = vars(loader).setdefault("_stepsweep_workers", loader.num_workers)
+        if is_iterable and self._keeps_streams:  # it may repeat itself in each worker
+            loader.num_workers = own_workers
+        elif workers not in (None, loader.num_workers):
             self._change_workers(loader, workers)
         # A single worker draws what the script's own process would, whatever the batch size.
         if link.order().is_probe and (is_iterable or generators_in(loader.dataset)):
@@ -45,15 +48,16 @@ class _Settings:
             loader.prefetch_factor = prefetch or loader.prefetch_factor or _PREFETCH_FACTOR
         else:
             loader.prefetch_factor, loader.timeout = None, 0
-        return original(loader)
+        iterator = original(loader)
+        if loader.num_workers and not (own_workers or is_iterable):
+            stream_of(iterator).is_stale = Snapshot(loader.dataset, loader.collate_fn).has_changed
+        return iterator
 
     def _change_workers(self, loader: Any, workers: int) -> None:
         roots, findings = (loader.dataset, loader.collate_fn), Findings()
         if not isinstance(loader.dataset, IterableDataset):
             findings = self._examine(loader)
-        elif self._has_indexed_data:  # it may repeat itself in each worker, and was not meant
-            return
-        if not findings.held_by:
+        if not findings.obstacle:
             loader.num_workers = workers
             if not link.order().is_probe:
                 loader.worker_init_fn = Reseed(roots, findings, loader.worker_init_fn)
@@ -65,20 +69,3 @@ loader_settings = functools.cache(_Settings)
 def apply_to_loaders() -> None:
     if link.order().is_probe or any(link.given(key) is not None for key in LOADER_KEYS):
         around(DataLoader, "_get_iterator", loader_settings().begin_epoch)
-
-
-@contextlib.contextmanager
-def examining(stream: Stream | None, hold: Callable[[str], None]) -> Iterator[None]:
-    """Call `hold` if other workers would give other data. Let the script step within this."""
-    if stream is None:
-        yield
-        return
-    before = examine(stream.dataset, stream.collate, stream.is_batched)
-    if before.held_by:
-        hold(before.held_by)
-    yield
-    # Workers start anew with each epoch, and then see what has changed.
-    if before.digest and not (before.held_by or stream.has_ended):
-        after = examine(stream.dataset, stream.collate, stream.is_batched)
-        if after.digest != before.digest:
-            hold("the script changes its data set within an epoch, which workers would not see")

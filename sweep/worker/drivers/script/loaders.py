@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import IterableDataset
-from torch.utils.data.dataloader import _BaseDataLoaderIter
+from torch.utils.data.dataloader import _BaseDataLoaderIter, _DatasetKind
 
 from sweep.worker.drivers.script.counts import Counted, count, first_tensor
 from sweep.worker.drivers.script.patching import around
@@ -40,6 +40,9 @@ class Stream:
     to_drop: int = 0  # so many of the next batches are thrown away, and asked for again
     drawn: deque[Counted] = field(default_factory=lambda: deque(maxlen=_MOST_KEPT))
     batch_bytes: int = 0  # of its first batch
+    # Where we have added workers: whether the script has changed the data set since they started.
+    is_stale: Callable[[], bool] | None = None
+    fetcher: Any = None  # once it has, this loads the rest of the pass in the script's process
     trains: bool = False
     has_ended: bool = False
 
@@ -116,7 +119,10 @@ class Loaders:
         """The step's batches from each training data set, and whether other loaders ran in it."""
         taken: dict[int, list[Counted]] = {}
         active, self._active = self._active, {}
-        for stream in active:
+        # Beside a stream, indexed data counts as the training data, since it may get workers.
+        for stream in sorted(
+            active, key=lambda each: not isinstance(each.dataset, IterableDataset)
+        ):
             batches = [stream.drawn.popleft() for _ in range(self._used(stream, backward_passes))]
             if stream.trains and batches:
                 taken.setdefault(id(stream.dataset), []).extend(batches)
@@ -140,7 +146,7 @@ def watch_loaders() -> None:
     around(_BaseDataLoaderIter, "__next__", _next_batch)
 
 
-def _stream_of(iterator: Any) -> Stream:
+def stream_of(iterator: Any) -> Stream:
     if "_stepsweep" not in vars(iterator):
         is_indexed = iterator._auto_collation and not isinstance(iterator._dataset, IterableDataset)
         is_plain = is_indexed and getattr(iterator._index_sampler, "batch_size", None) is not None
@@ -154,7 +160,7 @@ def _stream_of(iterator: Any) -> Stream:
 
 
 def _next_index(original: Callable[..., Any], iterator: Any) -> Any:
-    stream = _stream_of(iterator)
+    stream = stream_of(iterator)
     if stream.to_drop:  # the oldest batch has just arrived, and the loader asks for another
         stream.asked.rotate(-1)
         return stream.asked[-1].indices
@@ -168,12 +174,14 @@ def _begin_epoch(original: Callable[..., Any], iterator: Any, *args: Any, **kwar
 
 
 def _next_batch(original: Callable[..., Any], iterator: Any) -> Any:
-    start, stream = time.perf_counter(), _stream_of(iterator)
+    start, stream = time.perf_counter(), stream_of(iterator)
     try:
-        while stream.to_drop:
+        if stream.is_stale and stream.is_stale():
+            _stop_workers(iterator, stream)
+        while stream.to_drop and not stream.fetcher:
             original(iterator)
             stream.to_drop -= 1
-        batch = original(iterator)
+        batch = _fetch_here(iterator, stream) if stream.fetcher else original(iterator)
     except StopIteration:
         LOADERS.end(stream)
         raise
@@ -181,3 +189,16 @@ def _next_batch(original: Callable[..., Any], iterator: Any) -> Any:
         LOADERS.waited_seconds += time.perf_counter() - start
     LOADERS.draw(stream, batch)
     return batch
+
+
+def _stop_workers(iterator: Any, stream: Stream) -> None:
+    iterator._shutdown_workers()
+    parts = stream.dataset, stream.is_batched, stream.collate, iterator._drop_last
+    stream.is_stale, stream.fetcher = None, _DatasetKind.create_fetcher(_DatasetKind.Map, *parts)
+
+
+def _fetch_here(iterator: Any, stream: Stream) -> Any:
+    """First the batches that the workers had been asked for."""
+    stream.to_drop = 0
+    indices = stream.asked[0].indices if stream.asked else iterator._next_index()
+    return stream.fetcher.fetch(indices)

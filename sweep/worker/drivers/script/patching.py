@@ -72,11 +72,29 @@ def patch(module: ModuleType, name: str, wrapper: Callable[..., Any]) -> None:
     owner: Any = module
     for part in parents:
         owner = getattr(owner, part, None)
-    if hasattr(owner, leaf):
+    if isinstance(getattr(owner, leaf, None), type):
+        setattr(owner, leaf, _made_through(getattr(owner, leaf), wrapper))
+    elif hasattr(owner, leaf):
         is_static = isinstance(vars(owner).get(leaf), staticmethod)
         around(owner, leaf, wrapper)
         if is_static:
             setattr(owner, leaf, staticmethod(getattr(owner, leaf)))
+
+
+def _made_through(kind: type, wrapper: Callable[..., Any]) -> type:
+    """A stand-in for a class of native code, which cannot be changed."""
+
+    class StandIn(type):
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            return wrapper(kind, *args, **kwargs)
+
+        def __instancecheck__(cls, instance: Any) -> bool:
+            return isinstance(instance, kind)
+
+        def __getattr__(cls, name: str) -> Any:
+            return getattr(kind, name)
+
+    return StandIn(kind.__name__, (), {})
 
 
 def patch_after_import(module: str, name: str, wrapper: Callable[..., Any]) -> None:

@@ -1,6 +1,5 @@
 """One measured trial of a script, pass by pass. Each `yield` lets the script make one step."""
 
-import contextlib
 import dataclasses
 import functools
 import math
@@ -13,7 +12,6 @@ from sweep.speed.structure import find_layers
 from sweep.worker.dataset_state import generators_in
 from sweep.worker.drivers.script import link
 from sweep.worker.drivers.script.adopted import Adopted, Observing, ScriptEnded
-from sweep.worker.drivers.script.loader_settings import examining
 from sweep.worker.drivers.script.loaders import LOADERS
 from sweep.worker.drivers.script.longest import NONE_LONGER, longest_index
 from sweep.worker.drivers.script.timing_plan import plan_timing
@@ -81,21 +79,16 @@ class _Trial:
         self._send_figures(observer.blocks, observer.held_bytes)
         meter.release()
         channel.enter("phases")
-        with self._examining_the_data_set():
-            if observer.catch_up_steps:
-                LOADERS.empty()
-            for _ in range(observer.catch_up_steps):
-                yield from self._step()
-            yield from self._time_phases(observer.blocks[-1].steps)
+        if observer.catch_up_steps:
+            LOADERS.empty()
+        for _ in range(observer.catch_up_steps):
+            yield from self._step()
+        yield from self._time_phases(observer.blocks[-1].steps)
+        self._adopted.examine_the_data_set()
         if self._adopted.spec.profile:
             channel.enter("profile")
             yield from self._profile()
         channel.send(status="ok")
-
-    def _examining_the_data_set(self) -> contextlib.AbstractContextManager[None]:
-        if self._adopted.spec.leaves("data.workers") and self._adopted.facts.worker_counts:
-            return examining(LOADERS.training, self._adopted.hold_workers)
-        return contextlib.nullcontext()
 
     def state_sizes(self) -> dict[str, int]:
         return state_sizes(self._adopted.found.model, self._adopted.optimizers)

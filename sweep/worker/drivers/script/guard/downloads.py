@@ -12,9 +12,11 @@ from sweep.worker.drivers.script.guard.changes import written_files
 from sweep.worker.drivers.script.guard.rules import note, notes
 from sweep.worker.drivers.script.patching import patch_after_import
 
+_COMPILE_CACHES = (
+    *("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "CUDA_CACHE_PATH"),
+)
 _CACHE_VARIABLES = (
-    *("HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_MODULES_CACHE", "HF_XET_CACHE", "TORCH_HOME"),
-    *("TORCH_EXTENSIONS_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"),
+    *("HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_MODULES_CACHE", "HF_XET_CACHE"),
     *("MPLCONFIGDIR", "TIKTOKEN_CACHE_DIR", "UV_CACHE_DIR"),
 )
 _CACHES = ("torch", "torch_extensions", "matplotlib", "kagglehub", "clip", "whisper", "uv")
@@ -32,16 +34,22 @@ _UNFINISHED = (".incomplete", ".lock", ".partial", ".tmp")
 
 
 def cache_folders(variables: dict[str, str]) -> list[str]:
-    """A folder that holds the working folder is no cache, whatever a variable says."""
+    """A folder in or around the working folder may hold the user's own files, and is left out."""
     home = variables.get("XDG_CACHE_HOME") or "~/.cache"
     hugging_face = variables.get("HF_HOME") or f"{home}/huggingface"
-    named = [
+    dedicated = [
         *(f"{home}/{name}" for name in _CACHES),
         *(f"{hugging_face}/{name}" for name in _HUGGING_FACE_CACHES),
-        *filter(None, map(variables.get, _CACHE_VARIABLES)),
+        f"{variables.get('TORCH_HOME') or f'{home}/torch'}/hub",
+        *filter(None, map(variables.get, _COMPILE_CACHES)),
         *_HOME_CACHES,
     ]
-    folders = (Path(name).expanduser().resolve() for name in named)
+    chosen = (
+        Path(each).expanduser().resolve()
+        for each in filter(None, map(variables.get, _CACHE_VARIABLES))
+    )
+    folders = [Path(name).expanduser().resolve() for name in dedicated]
+    folders += [each for each in chosen if not each.is_relative_to(Path.cwd())]
     return [str(folder) for folder in folders if not Path.cwd().is_relative_to(folder)]
 
 

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from pathlib import Path, PosixPath
 from typing import Any
 
-from sweep.worker.drivers.script.guard.changes import DEVICES, REAL_VIEW, layers
+from sweep.worker.drivers.script.guard.changes import DEVICES, REAL_VIEW, layers, written_files
 from sweep.worker.drivers.script.guard.rules import Rules
 from sweep.worker.drivers.script.patching import LikeBuiltin, around_builtin
 
@@ -25,6 +25,15 @@ _READING, _NAMES = ("r", "rb", "rt"), (str, PosixPath)
 _LARGE_BYTES = 2**24
 _FIRST_READS = 1000  # only a loader makes more, so all else keeps the overlay's exact view
 _TRUSTED_SECONDS = 0.1  # then a folder is looked at again, as another program may change it
+_CONFIGS = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".conf", ".gin", ".jsonnet", ".py")
+_MOST_CONFIGS = 1000  # beyond that they are data, with a file for each sample
+_configs_read: set[str] = set()
+
+
+def configs_read(scratch: Path) -> set[str]:
+    """The user's config files that this trial has read so far, and not written."""
+    own = {path for path in _configs_read if not Path(path).is_relative_to(scratch)}
+    return own - written_files(scratch).keys()
 
 
 def patch_open(
@@ -47,7 +56,9 @@ def patch_open(
 
     def open(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         if mode in _READING and type(file) in _NAMES and "opener" not in kwargs:
-            if actual := unchanged(name := str(file)):
+            if (name := str(file)).endswith(_CONFIGS) and len(_configs_read) < _MOST_CONFIGS:
+                _configs_read.add(os.path.realpath(name))
+            if actual := unchanged(name):
                 try:
                     opened: Any = original(actual, mode, *args, **kwargs)
                 except OSError:  # a link may lead to something new
