@@ -5,6 +5,7 @@ import os
 import torch
 
 from sweep.base.errors import Unsupported
+from sweep.catalog.spec import TrialSpec
 
 _EXPANDABLE = "expandable_segments:True"
 
@@ -17,6 +18,16 @@ def apply(value: str, device: torch.device) -> None:
         raise Unsupported("allocator=expandable needs the native allocator, not cudaMallocAsync.")
     # This call resets whatever it is not given.
     torch._C._accelerator_setAllocatorSettings(",".join([*own, _EXPANDABLE]))
+
+
+def collect_above(share: float, spec: TrialSpec) -> None:
+    """Free unused blocks once the allocator holds more than this share of its limit."""
+    own = _environment_settings()
+    if not spec.leaves("allocator"):
+        own = [each for each in own if not each.startswith("expandable_segments")]
+        own += [_EXPANDABLE] * (spec.speed["allocator"] == "expandable")
+    threshold = f"garbage_collection_threshold:{share:.4f}"
+    torch._C._accelerator_setAllocatorSettings(",".join([*own, threshold]))
 
 
 def environment_asks_for_expandable() -> bool:

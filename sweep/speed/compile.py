@@ -29,8 +29,10 @@ def apply(setting: Compile, target: Target) -> None:
     torch._dynamo.config.recompile_limit = max(
         torch._dynamo.config.recompile_limit, 8 + 2 * len(parts)
     )
-    if target.spec.script:
-        torch._dynamo.config.skip_nnmodule_hook_guards = False  # it may add hooks at any time
+    if target.spec.script or target.facts is None:  # the loop is the user's
+        # It may add a hook or unfreeze a layer at any time. torch 2.11 would notice neither.
+        torch._dynamo.config.skip_nnmodule_hook_guards = False
+        torch._dynamo.config.skip_tensor_guards_with_matching_dict_tags = False
         torch._functorch.config.donated_buffer = False  # or it could never use `retain_graph`
     options = inductor_options(setting)
     if setting.memory_budget is not None:

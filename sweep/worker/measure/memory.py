@@ -18,6 +18,7 @@ from sweep.base.host import host_memory
 from sweep.base.sizes import describe_need, format_size, parse_size
 from sweep.catalog.spec import TrialSpec
 from sweep.records.record import Memory
+from sweep.speed.allocator import collect_above
 from sweep.worker.channel import Channel
 from sweep.worker.failures import OverCap
 from sweep.worker.nvml import Nvml, Usage
@@ -101,7 +102,7 @@ class GpuMeter(Meter):
         channel: Channel,
         usage_before: Mapping[str, Usage] | None = None,
     ) -> None:
-        self._device, self._channel = device, channel
+        self._spec, self._device, self._channel = spec, device, channel
         card = torch.cuda.get_device_properties(device)
         uuid, self._shares_host_memory = str(card.uuid), bool(card.is_integrated)
         self.nvml = Nvml(uuid)
@@ -202,9 +203,7 @@ class GpuMeter(Meter):
         # The threshold is a share of the allocator's limit, and works only if there is one.
         torch.cuda.set_per_process_memory_fraction(_NEARLY_ALL, self._device)
         share = min((self.limits.cap_bytes - self._context) / self._total, _NEARLY_ALL)
-        earlier = torch._C._accelerator_getAllocatorSettings()
-        setting = f"garbage_collection_threshold:{max(share, 1 - _NEARLY_ALL):.4f}"
-        torch._C._accelerator_setAllocatorSettings(",".join(filter(None, [earlier, setting])))
+        collect_above(max(share, 1 - _NEARLY_ALL), self._spec)
 
     def trim(self) -> None:
         """Give the cache back if it has taken the process over the cap."""
