@@ -28,6 +28,7 @@ _LOOKS_RANDOM = re.compile(
     r"(?![./~])(?!.*\.[a-z]{2,7}$)"  # no path
     r"(.*[^A-Za-z0-9])?(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z0-9]{16}|[0-9a-f]{8}(-[0-9a-f]{4}){3}-"
 )
+_SMALL_NUMBER = re.compile(r"\d{1,3}(\.\d*)?")  # as in `--pw 2.5`, for a positive weight
 _NUMBER = re.compile(r"[-+\d.e]+\w{0,2}")
 _SHORTEST_ANYWHERE = 6  # a shorter secret is masked only beside its name
 
@@ -58,7 +59,8 @@ def is_secret(name: str, value: object) -> bool:
         return False
     words = "_".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+|\d+", name)).lower()
     if _PASSWORD.fullmatch(words) and not _NO_PASSWORD.fullmatch(words):
-        return not (words == "pwd" and text.startswith("/"))  # the shell's own variable
+        is_the_shells_folder = words == "pwd" and text.startswith("/")
+        return not (is_the_shells_folder or _SMALL_NUMBER.fullmatch(text))
     if words == "token":
         return len(text) >= _SHORTEST_ANYWHERE and not _NUMBER.fullmatch(text)
     if words.endswith("auth") and ":" in text:  # a user and a password

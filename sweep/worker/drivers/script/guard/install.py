@@ -15,11 +15,11 @@ from sweep.worker.drivers.script.guard.trackers import turn_off_trackers
 def install(scratch: Path) -> None:
     rules = Rules.load(scratch)
     if rules.kernel == "redirect":
-        allow_every_rename()
         direct = PastTheOverlays(scratch)
         patch_open(scratch, rules, direct.unchanged, direct.open)
     else:
         _redirect_in_python(scratch, rules)
+    allow_every_rename()
     note_downloads(scratch)
     keep_requests_in(scratch, rules)
     keep_remote_files(scratch, rules)

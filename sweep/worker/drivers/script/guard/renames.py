@@ -1,4 +1,4 @@
-"""Overlays refuse some renames that the real file system would allow, so those copy instead."""
+"""Overlays, and Landlock before Linux 5.19, refuse some ordinary renames. Those copy instead."""
 
 import errno
 import os
