@@ -18,6 +18,9 @@ import json, os, sys
 from sweep.launch.scratch import scratch_folder
 from sweep.worker.drivers.script.guard.launch import Guard
 from sweep.worker.script_process import SITE
+if os.environ.get("FIRST_LANDLOCK"):  # as on Linux 5.15, where no file may change its folder
+    from sweep.worker.drivers.script.guard import landlock
+    landlock._REFER = 0
 words, allow = json.loads(sys.argv[1])
 with scratch_folder() as scratch:
     (scratch / "order.json").write_text('{"kind": "trial", "configs": [{}]}')

@@ -128,6 +128,44 @@ def test_a_study_leaves_every_earlier_file_as_it_was(home, kernel, who):
     assert not list((home / "tmp").glob("stepsweep*"))
 
 
+def test_a_file_may_change_its_folder_under_the_first_landlock(tmp_path):
+    code = """
+import os, tempfile
+for folder in (".", tempfile.gettempdir()):
+    os.makedirs(f"{folder}/drafts"), open(f"{folder}/drafts/a", "w").write("done")
+    os.replace(f"{folder}/drafts/a", f"{folder}/a")
+    print(open(f"{folder}/a").read(), os.listdir(f"{folder}/drafts"))
+"""
+    assert guarded(code, tmp_path, "deny", FIRST_LANDLOCK="1").split() == ["done", "[]"] * 2
+
+
+def test_a_guarded_study_runs_ranks_with_workers_and_compilation(tmp_path):
+    (tmp_path / "train.py").write_text("""
+import os, sys, torch
+from torch.utils.data import DataLoader, DistributedSampler
+os.system("rm -f last.pt")
+torch.distributed.init_process_group("gloo")
+size, count = map(int, sys.argv[1:])
+model, data = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1)), torch.randn(8006, 4)
+optimizer = torch.optim.SGD(model.parameters())
+loader = DataLoader(data, size, sampler=DistributedSampler(data))
+for number, x in enumerate(loader, start=1):
+    (model(x).square().mean() / count).backward()
+    if number % count == 0 or number == len(loader):
+        optimizer.step(), optimizer.zero_grad()
+""")
+    (tmp_path / "last.pt").write_text("a week of work")
+    launch = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2")
+    settings = ("compile=true", "data.workers=1", "global_batch_size=8", "out=run")
+    study = ("tune", *BRIEF, "tune.max_trials=1", "tune.repeats=1", *settings)
+    output = sweep(
+        *study, "--", *launch, "train.py", "{batch_size}", "{accumulation}", cwd=tmp_path
+    )
+    assert "It keeps the maths" in output
+    assert "is held" not in output
+    assert (tmp_path / "last.pt").read_text() == "a week of work"
+
+
 def test_a_launch_script_may_empty_its_folder_and_fill_it_again(measure_script, tmp_path):
     needs("redirect")
     (out := tmp_path / "out").mkdir()

@@ -63,6 +63,7 @@ def test_a_secret_is_masked_in_a_command_and_in_text(words):
         *("hub_token=${oc.env:HF_TOKEN}", "abfss://training-data-container@host/a"),
         *(
             "--password_file pass.txt",
+            "--pw 2.5",
             "--max_token 512",
             "KeyError: key: missing",
             "loss per token: 2.31",

@@ -34,9 +34,8 @@ def redirect_writes(scratch: Path, real_paths: Iterable[str]) -> None:
         raise OSError(f"{folder} cannot have an overlay.")
     for path in real_paths:
         view.let_through(path)
-    call(
-        "mount", str(scratch), f"{view.root}{scratch}", None, _BIND, None
-    )  # without the view in it
+    # This is not recursive, or a script that empties /tmp would reach the caches through the view.
+    call("mount", str(scratch), f"{view.root}{scratch}", None, _BIND, None)
     view.let_through(str(real))
     for path in _named_sockets():  # those of name services, for one, do not answer through overlays
         with contextlib.suppress(OSError):
