@@ -28,7 +28,7 @@ RELEASED = json.loads((ROOT / "tests/released_interface.json").read_text())
 GRID, STUDY, MUON = "format-1-grid", "format-1-stopped-study", "format-1-muon"
 FSDP = "format-1-fsdp"
 FINISHED, SCRIPT, ADAMW = "format-2-study", "format-2-script", "format-2-train"
-TUNED_SCRIPT = "format-2-script-study"
+TUNED_SCRIPT, CHECKED_SCRIPT = "format-2-script-study", "format-3-script-study"
 
 
 def read(path):
@@ -190,7 +190,7 @@ def test_the_optimizer_that_released_configs_name_still_imports():
 
 
 @pytest.mark.parametrize(
-    "name", ["format-1", GRID, STUDY, MUON, FINISHED, SCRIPT, ADAMW, TUNED_SCRIPT]
+    "name", ["format-1", GRID, STUDY, MUON, FINISHED, SCRIPT, ADAMW, TUNED_SCRIPT, CHECKED_SCRIPT]
 )
 def test_a_stored_run_opens_whole(name, tmp_path):
     folder, expected = copy_of(name, tmp_path), rows(STORED / name)

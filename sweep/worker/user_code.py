@@ -9,10 +9,14 @@ from types import ModuleType
 import torch
 
 from sweep.base.fingerprint import fingerprint
+from sweep.records.defaults import BUILT_IN
 
 _LIBRARIES = (
     sysconfig.get_path("stdlib"),
-    *(f"{folder}/" for folder in (Path(torch.__file__).parent, Path(__file__).parents[1])),
+    *(
+        f"{folder}/"
+        for folder in (Path(torch.__file__).parent, Path(__file__).parents[1], BUILT_IN)
+    ),
 )
 
 
