@@ -134,10 +134,13 @@ class Entry:
         return self.ok and not self.doubts
 
     @property
+    def is_checked(self) -> bool:
+        return any(record.study and record.study.maths is not None for record in self.attempts)
+
+    @property
     def awaits_check(self) -> bool:
-        notes = [record.study for record in self.attempts if record.study]
-        is_checked = any(note.maths is not None for note in notes)
-        return not is_checked and any(note.awaits_check for note in notes)
+        notes = (record.study for record in self.attempts if record.study)
+        return not self.is_checked and any(note.awaits_check for note in notes)
 
     def loses_to(self, start: "Entry | None") -> bool:
         """Whether this finalist is slower than a start that could be recommended in its place."""

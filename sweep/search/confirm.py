@@ -35,9 +35,8 @@ _WARMING_SECONDS, _WARMING_MICRO_BATCHES = 1.5, 4
 _DEVICE_DOUBT, _HOST_DOUBT = 0.004, 0.04
 _START_DISAGREES = 1.05  # the start gets more than two attempts if those differ by this factor
 _REPEATS_KEYS = ("repeats", "tune.repeats")
-CHECK_ATTEMPTS = (
-    1  # the check's two processes time nothing, and take about as long as one that does
-)
+# The check's two processes time nothing, and take about as long as one that does.
+CHECK_ATTEMPTS = 1
 _MOST_WAVES = 3  # if three sets of finalists fail, the cause is not in the settings
 
 
@@ -103,15 +102,12 @@ class Confirmation:
                 if candidates == self._of_the_start or not self._is_the_start_ahead(candidates):
                     return
                 candidates = self._of_the_start
-            elif self._is_checked(best) or (ledger.is_late and not self._is_untouched(best)):
+            elif best.is_checked or (ledger.is_late and not self._is_untouched(best)):
                 return
             elif not checks.passes(best):
                 failed = self._space.graph(plan.point_of(best.record))
                 if suspects := set(failed.variant) - set(self._space.start.variant):
                     candidates = [c for c in candidates if not suspects <= set(c.point.variant)]
-
-    def _is_checked(self, finalist: Entry) -> bool:
-        return any(each.study and each.study.maths is not None for each in finalist.attempts)
 
     def _is_untouched(self, finalist: Entry) -> bool:
         """Its check then takes no time."""

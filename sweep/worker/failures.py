@@ -31,6 +31,7 @@ _OTHER_ATTENTION = "This attention kernel cannot take these inputs; use attentio
 _COMPILER_ERROR = re.compile(r"\btorch\._(?:dynamo|inductor)\.exc\.\w+: .*")
 _OURS = str(Path(__file__).parents[1]) + "/"
 _LIBRARIES = (_OURS, sysconfig.get_path("stdlib"), "<")
+MOST_SKIPS_IN_A_ROW = 24  # an fp16 loss scale has fallen from 2**16 to 2**-8 by then
 _MESSAGE_CHARACTERS, _TRACEBACK_CHARACTERS = 600, 20_000
 
 

@@ -2,20 +2,27 @@
 
 import contextlib
 import functools
+import gc
 import itertools
 import sys
 import types
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from sweep.worker.user_code import is_users_file
 
+T = TypeVar("T")
 DEPTH = 12  # a data set's nested transforms need about eight
 _MOST_ITEMS = 64  # a longer list or dict is data, and only its first items are looked into
 _MOST_OBJECTS = 50_000
+
+
+def instances(kind: type[T]) -> list[T]:
+    # Not isinstance, which would wake lazy objects and deprecated aliases.
+    return [each for each in gc.get_objects() if issubclass(type(each), kind)]
 
 
 def counters_in(*roots: Any, kinds: tuple[type, ...] = (int,)) -> dict[str, str]:

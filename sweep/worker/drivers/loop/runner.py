@@ -14,11 +14,9 @@ from sweep.worker.drivers.loop.assembly import Assembly
 from sweep.worker.drivers.loop.facts import warn_of_idle_parts
 from sweep.worker.drivers.loop.feed import Micro
 from sweep.worker.drivers.loop.step import Mark, Tally
-from sweep.worker.failures import Diverged
+from sweep.worker.failures import MOST_SKIPS_IN_A_ROW, Diverged
 from sweep.worker.measure.stopwatch import Stopwatch, compiled_graphs
 from sweep.worker.measure.timing import Timed
-
-_MOST_SKIPS_IN_A_ROW = 24  # the loss scale has fallen from 2**16 to 2**-8 by then
 
 
 class Runner:
@@ -66,7 +64,7 @@ class Runner:
         skips = [after < before for before, after in itertools.pairwise(scales)]
         for skipped in skips:
             self._skips_in_a_row = self._skips_in_a_row + 1 if skipped else 0
-            if self._skips_in_a_row >= _MOST_SKIPS_IN_A_ROW:
+            if self._skips_in_a_row >= MOST_SKIPS_IN_A_ROW:
                 raise Diverged(
                     "fp16 skips every update, because gradients overflow at any scale; "
                     "use precision=bf16."

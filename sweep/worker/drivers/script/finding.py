@@ -1,6 +1,5 @@
 """Find the script's model: the outermost modules that hold an optimizer's parameters."""
 
-import gc
 import hashlib
 import inspect
 from collections.abc import Collection, Sequence
@@ -12,6 +11,7 @@ from torch import nn
 from torch._dynamo import OptimizedModule
 
 from sweep.speed.structure import find_head, parts_beside
+from sweep.worker.references import instances
 from sweep.worker.user_code import is_users_file
 
 _WRAPPERS = ("DistributedDataParallel", "DataParallel", "FullyShardedDataParallel")
@@ -87,8 +87,7 @@ def _is_called(root: nn.Module, first_called: nn.Module | None) -> bool:
 
 
 def _roots(parameters: Collection[int]) -> list[nn.Module]:
-    # Not isinstance, which would wake lazy objects and deprecated aliases.
-    modules = [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]
+    modules = instances(nn.Module)
     holders = [each for each in modules if "_modules" in vars(each) and holds(each, parameters)]
     children = {id(child) for holder in holders for child in holder.children()}
     return [holder for holder in holders if id(holder) not in children]

@@ -16,7 +16,7 @@ from sweep.worker.drivers.script.loaders import LOADERS
 from sweep.worker.drivers.script.longest import NONE_LONGER, longest_index
 from sweep.worker.drivers.script.timing_plan import plan_timing
 from sweep.worker.drivers.script.watcher import Step
-from sweep.worker.failures import Diverged, OverCap
+from sweep.worker.failures import MOST_SKIPS_IN_A_ROW, Diverged, OverCap
 from sweep.worker.measure.footprint import fullest_memory, state_sizes
 from sweep.worker.measure.modules import ModuleCosts
 from sweep.worker.measure.observer import Observer
@@ -32,7 +32,6 @@ T = TypeVar("T")
 Steps = Generator[None, Step, T]
 _FIRST_STEPS = 3  # they show the batch, even if one of them is an epoch's last
 _MOST_STEPS_TO_LONGEST = 64  # loader workers have at most this many batches ready before it
-_MOST_SKIPS_IN_A_ROW = 24  # an fp16 loss scale has fallen from 2**16 to 2**-8 by then
 _MEMORY_SECONDS = 0.5  # how often the ranks that do not time anything report their memory
 
 
@@ -117,7 +116,7 @@ class _Trial:
                 compile_seconds=step.seconds if cold else None,
             )
         while "skipped update" in step.activities:
-            if self._count >= _MOST_SKIPS_IN_A_ROW:
+            if self._count >= MOST_SKIPS_IN_A_ROW:
                 raise Diverged("fp16 skips every update, because gradients overflow at any scale.")
             step = yield from self._step()
         self._channel.enter("warm-up")

@@ -1,10 +1,9 @@
 """Read what a script keeps beside its weights: schedules, counters, averages and progress bars."""
 
-import gc
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,8 +11,8 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from sweep.worker.drivers.script.probe.bars import BARS
 from sweep.worker.measure.sketch import local_part
+from sweep.worker.references import instances
 
-T = TypeVar("T")
 _FAR_STEPS = [round(1.5**power) for power in range(36)]  # to read a schedule that is a function
 # With the weights held still, an average of them would stand still too. So a few of them grow by
 # this factor, which bf16 can still show, in each of the first steps.
@@ -77,11 +76,6 @@ class State:
                     if torch.cosine_similarity(values, own, dim=0) > _SAME_DIRECTION:
                         shares.add(float(values @ own / (own @ own)))
         return sorted(shares)
-
-
-def instances(kind: type[T]) -> list[T]:
-    # Not isinstance, which would wake lazy objects and deprecated aliases.
-    return [each for each in gc.get_objects() if issubclass(type(each), kind)]
 
 
 def _first_values(tensor: Tensor) -> Tensor:

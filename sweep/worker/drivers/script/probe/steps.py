@@ -18,10 +18,9 @@ from sweep.worker.drivers.script.loaders import LOADERS
 from sweep.worker.drivers.script.patching import around
 from sweep.worker.drivers.script.probe.state import State
 from sweep.worker.drivers.script.watcher import Step
+from sweep.worker.failures import MOST_SKIPS_IN_A_ROW
 from sweep.worker.measure.sketch import local_part, prepare, random_state, saved_buffers, sketches
 from sweep.worker.random_state import global_generators, state_of
-
-_MOST_SKIPS = 24  # an fp16 loss scale has fallen from 2**16 to 2**-8 by then
 
 
 def follow_steps(adopted: Adopted) -> Observing:
@@ -42,7 +41,7 @@ def follow_steps(adopted: Adopted) -> Observing:
         around(DataLoader, "__iter__", begin_epoch)
     with contextlib.suppress(ScriptEnded):
         while len(probe.steps) < order.probe_steps + bool(order.ragged_epoch) or (
-            not probe.first and len(probe.steps) < _MOST_SKIPS
+            not probe.first and len(probe.steps) < MOST_SKIPS_IN_A_ROW
         ):
             probe.step_ended((yield))
     probe.send()
