@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import re
+import statistics
 from typing import Any
 
 import pandas as pd
@@ -194,7 +195,7 @@ def best_figures(run: Run) -> dict[str, Any] | None:
     figures = _full_row(best.record, _searched_keys(run))
     for name in ("samples_per_second", "tokens_per_second", "pass_tokens_per_second", "mfu"):
         if all(row[name] is not None for row in rows):
-            figures[name] = sum(row[name] for row in rows) / len(rows)
+            figures[name] = statistics.fmean(row[name] for row in rows)
     for name in ("peak_memory_gib", "allocated_gib", "reserved_gib"):
         figures[name] = max(filter(None, (row[name] for row in rows)), default=None)
     figures["seconds_per_step"] = best.seconds_per_step
