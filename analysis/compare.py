@@ -11,9 +11,9 @@ from sweep.base.stats import Estimate, ratio_interval
 from sweep.records.verdict import Entry
 
 from .blocks import Cell, Table, counted, interval, settings_of
-from .insight import environment_table
+from .findings.insight import environment_table
+from .findings.pairing import configuration_of, configurations, studies
 from .load import Run, load_runs
-from .pairing import configuration_of, configurations, studies
 from .terminal import print_table, say, warn
 
 _MEMORY_DRIFT = 0.002  # Peak memory repeats almost exactly, so it is allowed this little noise.

@@ -11,15 +11,15 @@ from sweep.records.folder import new_folder
 from sweep.records.format import to_json
 
 from .blocks import Page
-from .canvas import style
 from .export import FILES, exports
 from .load import Run, load_runs
-from .overview import overview_page
-from .pages import method_section, run_page, subtitle, trial_details
+from .pages.overview import overview_page
+from .pages.run_page import method_section, run_page, subtitle, trial_details
+from .pages.train_report import training_page
+from .plots.canvas import style
 from .render import to_html, to_markdown
 from .table import answer_config, best_figures, results_frame, to_csv
 from .terminal import show_runs
-from .train_report import training_page
 
 
 def write_report(folder: Path) -> None:

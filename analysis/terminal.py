@@ -17,11 +17,11 @@ from sweep.catalog.spec import spec_of
 from sweep.records.folder import attempt_path
 
 from .blocks import Cell, Headline, Table, figure, settings_of
-from .headline import best_study, headline_of
-from .insight import kernel_shares
+from .findings.headline import best_study, headline_of
+from .findings.insight import kernel_shares
+from .findings.ranking import fastest_study, ranking_table
 from .load import Run, load_runs
-from .ranking import fastest_study, ranking_table
-from .train_report import time_table, training_headline
+from .pages.train_report import time_table, training_headline
 
 _MOST_ROWS = 40  # A longer table would not fit on a screen, and the report has every row.
 _TOP_KERNELS, _KERNEL_CHARACTERS = 8, 72

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from harness import Bench, print_row
 
-from sweep.analysis.canvas import COLOURS, finish, new_axes, style
+from sweep.analysis.plots.canvas import COLOURS, finish, new_axes, style
 
 _RUN = (
     "model=hf model.config={model_type:llama,num_hidden_layers:4,hidden_size:1024,"

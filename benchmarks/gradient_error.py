@@ -11,11 +11,11 @@ from unittest import mock
 import torch
 from harness import LORA_JOBS, print_row, trial_of
 
+from sweep.loop.assembly import assemble
 from sweep.speed.applying import speed_up
-from sweep.worker.channel import Channel
-from sweep.worker.drivers.loop.assembly import assemble
-from sweep.worker.measure.sketch import prepare
-from sweep.worker.order import WorkOrder
+from sweep.trial.channel import Channel
+from sweep.trial.order import WorkOrder
+from sweep.trial.sketch import prepare
 
 _WINNER = "compile=blocks-lean fused_loss=true"
 

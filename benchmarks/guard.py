@@ -19,14 +19,14 @@ from harness import print_row
 from PIL import Image
 
 from sweep.launch.scratch import scratch_folder
-from sweep.worker.drivers.script.guard.launch import Guard
+from sweep.script.guard.launch import Guard
 
 # A guarded and an unguarded process take turns on one core, so that both see the same machine.
 _FILES, _FILES_IN_A_TURN, _PAIRS = 20_000, 128, 3
 _SCRIPT = f"""
 import io, os, pathlib, sys, time
 if scratch := os.environ.get("GUARDED_IN"):
-    from sweep.worker.drivers.script.guard.install import install
+    from sweep.script.guard.install import install
     install(pathlib.Path(scratch))
 import numpy, PIL.Image, torch
 print(time.time(), flush=True)

@@ -16,10 +16,10 @@ from harness import print_row, trial_of
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from sweep.base.sizes import format_size
-from sweep.worker.channel import Channel
-from sweep.worker.drivers.loop.assembly import assemble
-from sweep.worker.order import WorkOrder
-from sweep.worker.ranks import Ranks
+from sweep.loop.assembly import assemble
+from sweep.trial.channel import Channel
+from sweep.trial.order import WorkOrder
+from sweep.trial.ranks import Ranks
 
 _JOB = (
     "model=llama-8b seq_len=2048 batch_size=1 accumulation=2 activation_checkpointing=true "
@@ -34,7 +34,7 @@ def main() -> None:
     dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
     device = "cuda:0" if torch.cuda.is_available() else "cpu"
     order = WorkOrder(kind="trial", configs=(trial.config,), device=device)
-    with mock.patch("sweep.worker.drivers.loop.assembly.join_ranks", return_value=Ranks()):
+    with mock.patch("sweep.loop.assembly.join_ranks", return_value=Ranks()):
         assembly = assemble(order, Channel(io.StringIO()))
     print_row("Built", format_size(assembly.meter.read().peak_bytes or 0))
     assembly.meter.enforce("build")  # from here on, the allocator keeps to memory_cap

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from harness import FAST, JOBS, PLAIN, Bench, open_bench, parse_options, settings_in, words_of
 
-from sweep.search.seen import seen_in
+from sweep.search.choosing.seen import seen_in
 
 RECORDED = Path(__file__).parents[1] / "tests/grids"
 

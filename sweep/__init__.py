@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from sweep.api import Result, load, run, tune
     from sweep.base.errors import BadInput, RunError, Unsupported
     from sweep.commands.apply import apply
-    from sweep.models.workload import Workload
-    from sweep.speed.setup import Setup
+    from sweep.loop.models.workload import Workload
+    from sweep.speed.update.setup import Setup
 
 __all__ = [
     "BadInput",
@@ -35,9 +35,9 @@ if not (Path(__file__).parent / "conf").is_dir():
 _HOMES = {
     "sweep.api": ("Result", "load", "run", "tune"),
     "sweep.base.errors": ("BadInput", "RunError", "Unsupported"),
-    "sweep.speed.setup": ("Setup",),
+    "sweep.speed.update.setup": ("Setup",),
     "sweep.commands.apply": ("apply",),
-    "sweep.models.workload": ("Workload",),
+    "sweep.loop.models.workload": ("Workload",),
 }
 
 

@@ -9,13 +9,13 @@ import torch
 import transformers
 
 from sweep.config.request import Request
-from sweep.search.same_maths import differences
-from sweep.worker.channel import Channel
-from sweep.worker.drivers.loop.assembly import assemble
-from sweep.worker.drivers.loop.runner import Runner
-from sweep.worker.failures import describe
-from sweep.worker.measure.sketch import prepare, sketches
-from sweep.worker.order import WorkOrder
+from sweep.loop.assembly import assemble
+from sweep.loop.runner import Runner
+from sweep.search.checking.same_maths import differences
+from sweep.trial.channel import Channel
+from sweep.trial.failures import describe
+from sweep.trial.order import WorkOrder
+from sweep.trial.sketch import prepare, sketches
 
 _LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8}
 _LATENT |= {

@@ -17,12 +17,12 @@ from sweep.config.request import Request
 from sweep.launch.launcher import modules_to_preload
 from sweep.launch.local import LocalLauncher
 from sweep.launch.progress import Progress
+from sweep.loop.assembly import assemble
 from sweep.runs.coordinator import Attempt, Coordinator
-from sweep.worker.channel import Channel
-from sweep.worker.drivers.loop.assembly import assemble
-from sweep.worker.order import WorkOrder
+from sweep.trial.channel import Channel
+from sweep.trial.order import WorkOrder
 from tests.architectures import reset_torch
-from tests.commands import BRIEF, QUICK, ROOT, unwrapped
+from tests.command_line import BRIEF, QUICK, ROOT, unwrapped
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")

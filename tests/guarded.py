@@ -9,17 +9,17 @@ import tempfile
 
 import pytest
 
-from tests.commands import ROOT
+from tests.command_line import ROOT
 from tests.kernels import CANNOT, USER
 
 KERNELS = ("redirect", "deny", "none")
 _PARENT = """
 import json, os, sys
 from sweep.launch.scratch import scratch_folder
-from sweep.worker.drivers.script.guard.launch import Guard
-from sweep.worker.script_process import SITE
+from sweep.script.guard.launch import Guard
+from sweep.script.parent.reports import SITE
 if os.environ.get("FIRST_LANDLOCK"):  # as on Linux 5.15, where no file may change its folder
-    from sweep.worker.drivers.script.guard import landlock
+    from sweep.script.guard import landlock
     landlock._REFER = 0
 words, allow = json.loads(sys.argv[1])
 with scratch_folder() as scratch:

@@ -13,9 +13,9 @@ import pandas
 from sweep.catalog.declaration import Situation
 from sweep.config.request import Request
 from sweep.records.record import Facts
+from sweep.search.choosing.proposals import propose
+from sweep.search.choosing.space import Point, Seen, Space
 from sweep.search.plan import priors_in
-from sweep.search.proposals import propose
-from sweep.search.space import Point, Seen, Space
 
 GRIDS = Path(__file__).with_name("grids")
 ON_GPU = {"on_gpu": True, "compiles_side_by_side": True}

@@ -1,6 +1,6 @@
 """Where a model can come from. Each source is declared here once, and nowhere else.
 
-A source of kind NAME has a config in `conf/model/`, and a `build` in `sweep/models/NAME.py`.
+A source of kind NAME has a config in `conf/model/`, and a `build` in `sweep/loop/models/NAME.py`.
 """
 
 import re

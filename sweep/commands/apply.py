@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from sweep.config.request import read_spec
-from sweep.speed.optimizer import ParamGroups
-from sweep.speed.setup import Setup, set_up
+from sweep.speed.update.optimizer import ParamGroups
+from sweep.speed.update.setup import Setup, set_up
 
 if TYPE_CHECKING:
     import torch

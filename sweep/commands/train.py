@@ -18,7 +18,7 @@ from sweep.records.folder import record_paths
 from sweep.records.record import Record
 from sweep.runs.coordinator import Attempt, folder_for, open_run
 from sweep.runs.resume import measured_settings
-from sweep.search.recheck import check_answer
+from sweep.search.checking.recheck import check_answer
 
 
 def run_training(request: Request, progress: Progress) -> Path:

@@ -12,9 +12,9 @@ from sweep.base.tree import is_under
 from sweep.config.overrides import Setting
 from sweep.config.request import Request
 from sweep.launch.choose import cluster_for, follow_leader
+from sweep.launch.cluster.slurm import Cluster
+from sweep.launch.cluster.slurm_job import reporting
 from sweep.launch.progress import Progress
-from sweep.launch.slurm import Cluster
-from sweep.launch.slurm_job import reporting
 from sweep.records.folder import record_paths, runs_inside
 from sweep.runs.coordinator import Interrupted, folder_for, open_run
 from sweep.search.plan import SEARCHED, StudyPlan

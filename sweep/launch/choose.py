@@ -7,12 +7,12 @@ from sweep.base.errors import BadInput
 from sweep.catalog.files import named_files
 from sweep.catalog.spec import TrialSpec
 from sweep.config.request import Request
+from sweep.launch.cluster.slurm import Cluster, ClusterLauncher
+from sweep.launch.cluster.torchrun import TorchrunLauncher, follow, membership
 from sweep.launch.foreground import ForegroundLauncher
 from sweep.launch.launcher import Launcher, Listener, modules_to_preload
 from sweep.launch.local import LocalLauncher
 from sweep.launch.progress import Progress
-from sweep.launch.slurm import Cluster, ClusterLauncher
-from sweep.launch.torchrun import TorchrunLauncher, follow, membership
 
 _ADDRESS_FILE = ".team"  # in the run folder; rank 0 writes there how the other ranks reach it
 

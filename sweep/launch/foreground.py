@@ -12,9 +12,9 @@ from typing import Any
 from sweep.catalog.spec import TrialSpec
 from sweep.launch.launcher import Finished, Launch
 from sweep.launch.scratch import scratch_folder
-from sweep.worker import script_process
-from sweep.worker.nvml import every_gpu
-from sweep.worker.script_process import Fields, Reports
+from sweep.script.parent import reports as script_process
+from sweep.script.parent.reports import Fields, Reports
+from sweep.trial.memory.nvml import every_gpu
 
 _PASSED_ON = (
     *(signal.SIGINT, signal.SIGQUIT, signal.SIGTERM),

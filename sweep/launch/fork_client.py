@@ -16,7 +16,7 @@ from typing import Any
 import sweep
 from sweep.base.errors import RunError
 from sweep.base.files import writing
-from sweep.worker.order import WorkOrder
+from sweep.trial.order import WorkOrder
 
 _LOG_BYTES = 2**19  # a log keeps this much of the output's start, and as much of its end
 _READ_BYTES = 2**16  # one read empties a full pipe of Linux's default size

@@ -47,7 +47,7 @@ def _preload(modules: list[str]) -> str | None:
     sys.modules["torchao"] = None  # type: ignore[assignment]
     gc.disable()  # imports make many objects and next to no garbage
     try:
-        importlib.import_module("sweep.worker.main")
+        importlib.import_module("sweep.launch.worker")
         for name in modules:
             with contextlib.suppress(Exception):  # a worker that needs it reports the failure
                 importlib.import_module(name)
@@ -86,8 +86,8 @@ def _become_worker(order_fd: int, events_fd: int, output_fd: int) -> NoReturn:
         os.dup2(output_fd, 2)
         os.set_inheritable(events_fd, False)
         faulthandler.enable()
-        from sweep.worker.main import work
-        from sweep.worker.order import WorkOrder
+        from sweep.launch.worker import work
+        from sweep.trial.order import WorkOrder
 
         with open(order_fd, encoding="utf-8") as file:
             file.seek(0)

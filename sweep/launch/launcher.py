@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from sweep.catalog.spec import TrialSpec
-from sweep.worker.order import WorkOrder
+from sweep.trial.order import WorkOrder
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -17,7 +17,7 @@ from sweep.launch.launcher import Finished, Launch, Listener
 from sweep.launch.locks import holding_devices
 from sweep.launch.scratch import scratch_folder
 from sweep.launch.supervisor import POLL_SECONDS, Fields, Supervisor, for_ranks, merge_ranks
-from sweep.worker.order import WorkOrder
+from sweep.trial.order import WorkOrder
 
 # The time limit for work that is not an attempt, such as scanning a large data file. A day
 # stands for no limit.

@@ -12,7 +12,7 @@ import psutil
 from sweep.base.host import host_memory
 from sweep.base.sizes import GIB, format_size
 from sweep.launch.fork_client import ForkServer, Worker
-from sweep.worker.order import WorkOrder
+from sweep.trial.order import WorkOrder
 
 POLL_SECONDS = 0.05  # the longest wait for news before the limits are checked again
 # After one rank fails, the others get this long to report a cause of their own.

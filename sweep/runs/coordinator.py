@@ -38,7 +38,7 @@ from sweep.records.folder import (
 )
 from sweep.records.record import Record, Role
 from sweep.runs.resume import began_in_format_1, describe_run, keys_added_since, reconcile
-from sweep.worker.order import WorkOrder
+from sweep.trial.order import WorkOrder
 
 # Trials that agree in these keys share one check before the run, and one compilation.
 _CHECKED = ("model", "data", "seq_len", "token_budget", "compile")

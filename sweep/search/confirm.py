@@ -17,11 +17,11 @@ from sweep.records.verdict import (
     entries_of,
     preferred,
 )
-from sweep.search.checks import Checks
-from sweep.search.cost_model import CostModel
-from sweep.search.larger_cap import larger_cap
+from sweep.search.checking.checks import Checks
+from sweep.search.choosing.cost_model import CostModel
+from sweep.search.choosing.larger_cap import larger_cap
+from sweep.search.choosing.space import History, Point, Space
 from sweep.search.ledger import Ledger
-from sweep.search.space import History, Point, Space
 
 CONFIRM_SECONDS = 2.0  # twice a screening trial's, since this figure is the promise
 # Steps of this length are timed for twice as long, so that a stall in every twentieth is seen.

@@ -10,8 +10,8 @@ from sweep.records.folder import save_record
 from sweep.records.record import Hold, Record, Role, StudyNote
 from sweep.records.verdict import Entry
 from sweep.runs.coordinator import Attempt, Coordinator
+from sweep.search.choosing.space import Point
 from sweep.search.plan import StudyPlan
-from sweep.search.space import Point
 
 
 class Ledger:

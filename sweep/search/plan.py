@@ -16,7 +16,7 @@ from sweep.config.overrides import Setting, parse_override
 from sweep.config.request import Request, Trial
 from sweep.records.record import Facts, Hold, Record
 from sweep.search.batches import Batches, Split, split_in
-from sweep.search.space import Point, Space, Variant, next_above
+from sweep.search.choosing.space import Point, Space, Variant, next_above
 
 SIZES = ("batch_size", "token_budget")
 SEARCHED = tuple(key for key, setting in SETTINGS.items() if setting.candidates)  # unasked

@@ -15,8 +15,8 @@ from sweep.config.request import Request, Trial
 from sweep.records.defaults import SCRIPT
 from sweep.records.record import Facts, Hold, Record, ScriptFacts
 from sweep.search.batches import Batches, batch_range
+from sweep.search.choosing.space import Point, Space
 from sweep.search.plan import StudyPlan, priors_in
-from sweep.search.space import Point, Space
 
 _UNASKED = tuple(key for key, setting in SCRIPT_SETTINGS.items() if setting.candidates)
 # A schedule's length may differ by a step, because an epoch's last batch is rounded.

@@ -15,18 +15,18 @@ from sweep.launch.progress import describe_attempt
 from sweep.records.record import Record
 from sweep.records.verdict import Entry, choose_winner, entries_of
 from sweep.runs.coordinator import Coordinator, label_of
-from sweep.search.checks import Checks
+from sweep.search.checking.checks import Checks
+from sweep.search.choosing.cost_model import CostModel
+from sweep.search.choosing.importance import importances
+from sweep.search.choosing.proposals import with_the_starts_loader
+from sweep.search.choosing.sampler import upcoming
+from sweep.search.choosing.seen import seen_in
+from sweep.search.choosing.space import History, Point, leader_of
 from sweep.search.confirm import CHECK_ATTEMPTS, CONFIRM_SECONDS, Confirmation
-from sweep.search.cost_model import CostModel
-from sweep.search.importance import importances
 from sweep.search.journal import Journal, open_storage
 from sweep.search.ledger import Ledger
 from sweep.search.plan import StudyPlan, priors_in
-from sweep.search.proposals import with_the_starts_loader
-from sweep.search.sampler import upcoming
 from sweep.search.script_plan import ScriptPlan
-from sweep.search.seen import seen_in
-from sweep.search.space import History, Point, leader_of
 from sweep.search.ways_out import measure_ways_out
 
 _SCREEN_STEP_SECONDS = 0.2  # a screening trial accumulates until one step fills a timed block

@@ -1,0 +1,173 @@
+"""Report on a `train` run, with what its study promised beside what it measured."""
+
+import json
+import math
+import shlex
+from collections import Counter
+from typing import Any
+
+from sweep.base.sizes import GIB, format_size
+from sweep.base.text import number
+from sweep.catalog.declaration import label_of
+from sweep.catalog.script import BATCH_KEYS
+from sweep.catalog.spec import spec_of
+from sweep.records.defaults import SCRIPT
+from sweep.records.record import Record
+
+from ..blocks import Cell, Code, Headline, Page, Part, Plot, Section, Table, figure
+from ..load import Run
+from ..plots.canvas import COLOURS, DARK_GREY, finish, memory_unit, new_axes
+
+_MOST_POINTS = 2000  # More points than this make a plot's file larger but show nothing new.
+_MARKED_POINTS = 30  # A curve with fewer points marks each, since a single one draws no line.
+_COMPILING_STEPS = 3  # The first steps may compile, and their times would dwarf the others.
+Line = dict[str, Any]
+
+
+def read_metrics(run: Run) -> list[Line]:
+    path = run.folder / "metrics.jsonl"
+    if not path.exists():
+        return []
+    with path.open(encoding="utf-8") as file:
+        return [json.loads(line) for line in file if line.endswith("\n")]
+
+
+def training_headline(run: Run) -> Headline:
+    record, spec = run.records[-1], spec_of(run.records[-1])
+    timed = [each for each in run.records if each.blocks]
+    promise = next((r.training.promise for r in reversed(run.records) if r.training), {})
+    figures, sentences = [], []
+    if timed:
+        blocks = [block for each in timed for block in each.blocks]
+        unit = "samples" if blocks[0].tokens is None else "tokens"
+        rate = sum(getattr(b, unit) for b in blocks) / sum(b.seconds for b in blocks)
+        remark = "in training steps"
+        if promised := promise.get(f"{unit}_per_second"):
+            remark = f"{rate / promised - 1:+z.1%} against the promised {number(promised)}"
+        figures.append(("Throughput", f"{number(rate)} {unit}/s", remark))
+    if peaks := [(each.peak_bytes, each.memory) for each in run.records if each.peak_bytes]:
+        peak, memory = max(peaks, key=lambda pair: pair[0])
+        remark = f"of a {format_size(memory.cap_bytes)} cap" if memory else ""
+        if promised := promise.get("peak_memory_gib"):
+            remark += f", {peak / GIB / promised - 1:+z.1%} against the promise"
+        figures.append(("Peak memory", format_size(peak), remark))
+    if record.last_loss is not None:
+        held_out = record.evaluation.get("loss")
+        remark = "" if held_out is None else f"{held_out:.4f} in evaluation"
+        figures.append(("Last loss", f"{record.last_loss:.4f}", remark))
+    if not record.ok:
+        sentences.append(f"{record.status}: {record.message}")
+    elif record.message:
+        sentences.append(record.message)
+    if record.status in ("error", "oom", "unsupported"):
+        sentences += _without_our_settings(record)
+    if spec.script and record.peak_bytes and not record.on_gpu:
+        sentences.append("On a CPU, the peak is that of one early step, without evaluation.")
+    if promise.get("changed"):
+        sentences.append(f"The promise was made with other {', '.join(promise['changed'])}.")
+    if promise and record.environment and promise["device_name"] != record.environment["device"]:
+        sentences.append(f"The promise was made on {promise['device_name']}.")
+    steps = max((each.training.steps for each in run.records if each.training), default=0)
+    return Headline(
+        title="Trained" if record.ok else "Training stopped",
+        settings=f"{steps:,} steps of {'the script' if spec.script else spec.model.preset}",
+        figures=figures,
+        sentences=sentences,
+        warnings=[*run.damage, *record.warnings.values()],
+    )
+
+
+def _without_our_settings(record: Record) -> list[str]:
+    """For a script that has failed."""
+    spec = spec_of(record)
+    if not spec.script:
+        return []
+    keys = [key for key in spec.speed if not spec.leaves(key)]
+    given = {key: label_of(spec.speed[key]) for key in keys}
+    given |= {k: getattr(spec, k) for k in BATCH_KEYS[:2] if not spec.script.takes(k)}
+    given["memory_cap"] = spec.memory_cap
+    if not (in_place := " ".join(f"{key}={value}" for key, value in given.items() if value)):
+        return []
+    first = next(key for key, value in given.items() if value)
+    return [
+        f"These settings were in place: {in_place}. To go on without one, add it to the command "
+        f"as in {first}={'null' if first == 'memory_cap' else SCRIPT}. To go on without any, run "
+        f"the script by itself: {shlex.join(spec.script.words(record.config))}"
+    ]
+
+
+def _curve(
+    axes: Any, lines: list[Line], key: str, name: str, colour: str, scale: float = 1
+) -> None:
+    points = [(line["step"], line[key] * scale) for line in lines if line.get(key) is not None]
+    if points:
+        stride = math.ceil(len(points) / _MOST_POINTS)
+        points = points[::stride]
+        marker = "o" if len(points) < _MARKED_POINTS else ""
+        axes.plot(*zip(*points, strict=True), color=colour, label=name, marker=marker, markersize=4)
+
+
+def _plots(run: Run, lines: list[Line]) -> list[Plot]:
+    record = run.records[-1]
+    promise = record.training.promise if record.training else {}
+    dashes = {"linestyle": "--", "linewidth": 1}
+    loss = new_axes("Step", "Loss", height=3.4)
+    _curve(loss, lines, "loss", "training", COLOURS[0])
+    _curve(loss, lines, "eval_loss", "evaluation", COLOURS[1])
+    time = new_axes("Step", "Time in one step (ms)", height=3.2)
+    later = lines[_COMPILING_STEPS:] or lines
+    _curve(time, later, "step_seconds", "step", COLOURS[0], 1000)
+    _curve(time, later, "data_seconds", "waiting for data", COLOURS[1], 1000)
+    if promise and record.facts and record.facts.samples_per_step:
+        seconds = record.facts.samples_per_step / promise["samples_per_second"]
+        time.axhline(1000 * seconds, color=COLOURS[2], label="promised", **dashes)
+    unit, size = memory_unit([(line.get("peak_memory_gib") or 0) * GIB for line in lines])
+    memory = new_axes("Step", f"Memory ({unit})", height=3.2)
+    _curve(memory, lines, "peak_memory_gib", "peak so far", COLOURS[0], GIB / size)
+    _curve(memory, lines, "held_gib", "held between steps", COLOURS[1], GIB / size)
+    if promise:
+        promised = promise["peak_memory_gib"] * GIB / size
+        memory.axhline(promised, color=COLOURS[2], label="promised", **dashes)
+    if record.memory and spec_of(record).memory_cap:
+        memory.axhline(record.memory.cap_bytes / size, color=DARK_GREY, label="cap", **dashes)
+    for axes in (time, memory):
+        axes.set_ylim(0, axes.get_ylim()[1] * 1.1)
+    return [
+        finish(loss, "loss", "Loss"),
+        finish(time, "step_time", "Step time"),
+        finish(memory, "memory", "Memory over time"),
+    ]
+
+
+def time_table(run: Run) -> Table:
+    seconds: Counter[str] = Counter()
+    for record in run.records:
+        if record.training:
+            seconds.update(record.training.seconds)
+    total = sum(seconds.values()) or 1
+    usual = [] if "script" in run.records[0].config else ["data", "evaluation", "checkpoints"]
+    names = dict.fromkeys(["steps", *usual, *seconds])
+    rows = [[Cell(n), figure(seconds[n]), figure(seconds[n] / total, "{:.1%}")] for n in names]
+    return Table(["Spent on", "Seconds", "Share"], rows)
+
+
+def training_page(run: Run, subtitle: str, details: list[Section]) -> Page:
+    lines = read_metrics(run)
+    plots = _plots(run, lines) if lines else []
+    note = "Time that was lost with a killed process is not counted."
+    if "script" not in run.records[0].config:
+        note = f"Steps include compiling. {note}"
+    sections = [Section("Time and memory", [*plots[1:], time_table(run), note])]
+    if samples := [line for line in lines if "sample" in line]:
+        parts: list[Part] = []
+        first, *later = samples
+        for line in [first, *later[-2:]]:
+            parts += [f"Step {line['step']:,}", Code(line["sample"])]
+        sections.append(Section("Samples", parts))
+    return Page(
+        name=run.name,
+        subtitle=subtitle,
+        headline=training_headline(run),
+        plot=plots[0] if plots else None,
+        sections=sections + details,
+    )

@@ -1,0 +1,1 @@
+"""Attempts under torchrun and Slurm."""

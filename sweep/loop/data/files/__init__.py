@@ -1,0 +1,1 @@
+"""Read the user's data files into token ids."""

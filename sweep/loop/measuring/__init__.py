@@ -1,0 +1,1 @@
+"""Trials of the built-in loop, and what is done before and after them."""

@@ -1,0 +1,1 @@
+"""The parts of a Hugging Face model's builder."""

@@ -1,0 +1,1 @@
+"""The real run of the built-in loop, and its checkpoints."""

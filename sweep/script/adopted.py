@@ -1,0 +1,342 @@
+"""The script's model once it is found: change it as the settings say, and report what it is."""
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Callable, Generator, Sequence, Sized
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils._pytree import tree_map_only
+from torch.utils.data import IterableDataset
+
+from sweep.base.checking import spell
+from sweep.base.errors import BadInput, Unsupported
+from sweep.base.fingerprint import fingerprint
+from sweep.records.record import Facts, ScriptFacts
+from sweep.script import link
+from sweep.script.finding import Found
+from sweep.script.guard.opening import configs_read
+from sweep.script.loaders.settings import loader_settings
+from sweep.script.loaders.watching import LOADER_KEYS, LOADERS
+from sweep.script.own import OwnSettings
+from sweep.script.patching import around
+from sweep.script.saving import noting_changes
+from sweep.script.steps.totals import Totals, counted_in
+from sweep.script.steps.watcher import Step, Watcher
+from sweep.script.trainers import running as trainers
+from sweep.speed.applying import prepare_process, speed_up, verify
+from sweep.speed.attention import kernels_behind, uses_attention
+from sweep.speed.precision import apply_precision, resolve_precision, widen_weights
+from sweep.speed.structure import Forward, facts_of, find_layers, wrap_forward
+from sweep.speed.target import Target
+from sweep.trial.environment import describe_environment
+from sweep.trial.memory.loader_room import worker_counts
+from sweep.trial.memory.meters import CpuMeter, GpuMeter, Meter
+from sweep.trial.state.dataset_state import examine
+from sweep.trial.state.user_code import code_files
+from sweep.trial.stopwatch import compile_in_this_process, compiled_graphs
+
+# An observer is a generator that is sent each step. `ScriptEnded` is thrown into it at the end.
+Observing = Generator[None, Step, None]
+_NO_TRAINER = "the script uses neither transformers' Trainer nor Lightning"
+_STATE_IT = "State it with script.samples_per_batch, as a number or as {batch_size}."
+
+
+class ScriptEnded(Exception):
+    """The script is exiting while it is still observed."""
+
+
+class Adopted:
+    def __init__(
+        self,
+        found: Found,
+        optimizers: Sequence[Any],
+        watcher: Watcher,
+        *,
+        compiles_a_function: bool,
+        is_first: bool,
+    ) -> None:
+        self.found, self.optimizers, self.watcher = found, optimizers, watcher
+        self.spec, self.channel, self.device = link.spec(), link.channel(), found.device
+        self.trainer = trainers.running[-1] if trainers.running else None
+        is_distributed = dist.is_available() and dist.is_initialized()
+        self.rank = dist.get_rank() if is_distributed else 0
+        ranks = dist.get_world_size() if is_distributed else 1
+        classes = " ".join({type(module).__name__ for module in found.model.modules()})
+        self.totals = Totals(
+            ranks=ranks,
+            stated_samples=self._stated_samples(),
+            is_causal="CausalLM" in classes or "LMHeadModel" in classes,
+        )
+        self.channel.send(rank=self.rank, environment=describe_environment(self.device))
+        if self.spec.device.startswith("cuda") and self.device.type != "cuda":
+            raise BadInput(
+                f"device={self.spec.device}, but the script trains on {self.device.type}."
+            )
+        self._own = OwnSettings(found, optimizers, self.spec, compiles_a_function)
+        self.facts = self._first_facts()
+        self._compare_with_the_study(is_first)
+        self._target = Target(
+            model=found.model,
+            spec=self.spec,
+            device=self.device,
+            layers=find_layers(found.model),
+            head=found.head,
+            entries=found.entries,
+            facts=self.facts,
+        )
+        self._note_loader()  # now, since the first step may run out of memory
+        self.report()
+        names = " and ".join(dict.fromkeys(type(each).__name__ for each in optimizers))
+        classes = " and ".join(dict.fromkeys(type(each).__name__ for each in found.entries))
+        self.channel.send(about=f"The script trains {classes or 'its tensors'}, with {names}.")
+        self._graphs = compiled_graphs()
+        with noting_changes(found.modules()):
+            self._change()
+        watcher.restart(self.device)
+
+    def _stated_samples(self) -> int | None:
+        assert self.spec.script is not None
+        stated = self.spec.script.samples_per_batch
+        return self.spec.batch_size if isinstance(stated, str) else stated
+
+    def _first_facts(self) -> Facts:
+        model, files, trainer = self.found.model, self.found.source_files(), self.trainer
+        script = ScriptFacts(
+            world_size=self.totals.ranks,
+            batch_held_by=_NO_TRAINER,
+            model_signature=self.found.signature(),
+        )
+        if trainer:
+            script = dataclasses.replace(
+                script,
+                trainer=trainer.name,
+                batch_size=trainer.batch_size,
+                accumulation=trainer.accumulation,
+                batch_held_by=trainer.batch_held_by,
+                split_matters=trainer.split_matters(),
+                own_global_batch=trainer.own_global_batch,
+            )
+        return dataclasses.replace(
+            facts_of(model, find_layers(model), self.found.head),
+            has_attention=uses_attention(model, files),
+            source_files={path: fingerprint(path) for path in files},
+            script=script,
+        )
+
+    def _compare_with_the_study(self, is_first: bool) -> None:
+        """Its files are as they were, but a config or a variable may have changed the script."""
+        order, script = link.order(), self.facts.script
+        assert script is not None
+        if is_first and order.model_signature not in (None, script.model_signature):
+            raise BadInput(
+                "The script builds another model than the one that these settings were checked "
+                "for; run `sweep tune` again."
+            )
+        if trainers.is_another_training(script.own_global_batch):
+            message = (
+                f"The script now has a global batch of {script.own_global_batch}, and was tuned "
+                f"with {order.own_global_batch}. It keeps its own batch size and accumulation."
+            )
+            self.channel.warn("own_batch", message)
+            print(f"stepsweep: {message}", file=sys.stderr)
+
+    def report(self, **script_facts: Any) -> None:
+        assert self.facts.script is not None
+        script_facts |= {"own": self._own.values, "fixed": tuple(sorted(self._own.fixed))}
+        script = dataclasses.replace(self.facts.script, **script_facts)
+        self.facts = dataclasses.replace(self.facts, script=script)
+        self.channel.send(facts=self.facts)
+
+    def _change(self) -> None:
+        spec = self.spec
+        self._own.make_way()
+        prepare_process(spec, self.device)
+        if not spec.leaves("precision"):
+            self._set_precision()
+        if spec.compile.scope == "blocks":  # a whole model has enough kernels for Inductor's pool
+            compile_in_this_process(spec.compile, self.device)
+        speed_up(self._target)
+        self._own.hide_from_its_compiler()
+        self.watcher.watch(self.found.watched, eager_evaluation=spec.compile.enabled)
+
+    def _set_precision(self) -> None:
+        numerics = resolve_precision(self.spec.precision, self.device)
+        self.channel.send(precision=numerics.name)
+        widen_weights(self.found.model, numerics)
+        apply_precision(numerics, self._target)
+        if self.trainer:  # it was told, and it also scales an fp16 loss
+            return
+        if numerics.compute is torch.float16:
+            raise Unsupported("fp16 needs a loss scaler in the script's own loop; use bf16.")
+        for entry in self.found.entries:
+            wrap_forward(entry, _computing_in(numerics.compute, self.device))
+
+    def verify(self, losses: Any) -> None:
+        """After the first forward pass, so that no row names a setting that did nothing."""
+        self.channel.enter("the first step")
+        self.facts = dataclasses.replace(self.facts, attention_kernels=kernels_behind(losses))
+        self._own.verify()
+        verify(self._target)
+        if self.spec.compile.enabled and compiled_graphs() == self._graphs:
+            raise Unsupported(
+                "Nothing was compiled, so the script would run eagerly. It must call the model "
+                "or its layers, and TORCHDYNAMO_DISABLE must not be set."
+            )
+
+    def make_meter(self) -> Meter:
+        if self.device.type != "cuda":
+            return CpuMeter(self.spec, self.channel)
+        meter = GpuMeter(self.spec, self.device, self.channel, link.gpus_before())
+
+        def reset(original: Callable[..., None], *args: Any) -> None:
+            meter.keep_peaks()
+            original(*args)
+
+        for name in ("_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats"):
+            around(torch._C, name, reset)  # a script may reset them to log peaks of its own
+        return meter
+
+    def watching(self, meter: Meter) -> contextlib.AbstractContextManager[None]:
+        """Count the next steps towards the peak. A GPU's meter sees them unasked."""
+        if not isinstance(meter, CpuMeter):
+            return contextlib.nullcontext()
+        gradients = (each.grad for each in self.found.model.parameters())
+        return meter.watching(each for each in gradients if each is not None)
+
+    def learn_batch(self, steps: Sequence[Step]) -> None:
+        """Report the batch of the first steps, and check it against the settings."""
+        totals, script = self.totals, self.facts.script
+        assert script is not None and self.spec.script is not None
+        # The first step may hold batches that the script only looked at. An epoch's last is short.
+        usual = [step for step in steps[1:] if step.is_usual] or steps[-1:]
+        fullest = max(usual, key=lambda step: totals.samples(step) or 0)
+        samples, count = totals.samples(fullest), totals.micro_batches(fullest)
+        if not (samples and count):
+            raise BadInput(f"The samples in the script's batches cannot be counted. {_STATE_IT}")
+        size = round(samples / count / totals.ranks)
+        counted = [each for step in steps for each in counted_in(step)]
+        tokens = [each for each in counted if each.tokens is not None and len(each.shape) == 2]
+        self.facts = dataclasses.replace(
+            self.facts,
+            samples_per_step=samples,
+            seq_len=max((each.shape[1] for each in tokens), default=None),
+            varied_shapes=len({each.shape[1:] for each in counted}) > 1,
+        )
+        self.report(
+            batch_size=script.batch_size or size,
+            accumulation=script.accumulation or count,
+            code_files=code_files([*self.spec.script.named_files(), *configs_read(link.SCRATCH)]),
+            learning_rates=tuple(step.learning_rate for step in steps),
+        )
+        if not (fullest.batches or totals.stated_samples):
+            self._doubt_count(fullest, size)
+        self._check_batch(size, count)
+        try:
+            self._check_loader()
+        except Unsupported as error:
+            if link.order().kind != "train":
+                raise
+            self.channel.warn("unused_setting", f"{error} The loader runs as the script made it.")
+        self._note_loader()
+        self.report()
+
+    def _check_loader(self) -> None:
+        stream = LOADERS.training
+        if stream and (reason := loader_settings().why_held(stream.dataset)):
+            raise Unsupported(f"data.workers would change what the script learns from: {reason}.")
+        for key in (key for key in LOADER_KEYS if not self.spec.leaves(key)):
+            if stream is None or stream.settings[key] != self.spec.speed[key]:
+                needs = (
+                    "workers" if stream and key == "data.prefetch" else "a DataLoader to train from"
+                )
+                raise Unsupported(f"{key} has no effect, because it needs {needs}.")
+
+    def _note_loader(self) -> None:
+        if (stream := LOADERS.feeding) is None:
+            return
+        own = {key: spell(value) for key, value in stream.settings.items() if value is not None}
+        self._own.values |= {key: value for key, value in own.items() if self.spec.leaves(key)}
+        # An iterable data set may repeat itself in each worker, so its workers stay.
+        if not isinstance(stream.dataset, IterableDataset):
+            counts = worker_counts(stream.batch_bytes, self.totals.ranks)
+            self.facts = dataclasses.replace(self.facts, worker_counts=counts)
+        if stream.has_plain_batches and isinstance(stream.dataset, Sized):
+            self.report(examples=len(stream.dataset))
+
+    def examine_the_data_set(self) -> None:
+        """Tell a study if it need not try other workers."""
+        if (
+            self.spec.leaves("data.workers")
+            and self.facts.worker_counts
+            and (s := LOADERS.training)
+        ):
+            reason = examine(s.dataset, s.collate, s.is_batched).held_by
+            self.facts = dataclasses.replace(self.facts, workers_held_by=reason)
+            self.report()
+
+    def _doubt_count(self, step: Step, size: int) -> None:
+        """Without a loader, samples are the rows of the model's first input."""
+        modules = self.found.model.modules()
+        doubts = {
+            "it calls its model more than once for a backward pass": (
+                step.calls > len(step.inputs) * len(self.found.watched)
+            ),
+            "it has several optimizers and backward passes": (
+                len(self.optimizers) > 1 and step.backward_passes > 1
+            ),
+            "its model has layers that take the sequence first": (
+                any(getattr(each, "batch_first", True) is False for each in modules)
+            ),
+            "its batches have a single row, which may be packed": size == 1
+            and self.totals.tokens(step) is not None,
+        }
+        doubt = next((doubt for doubt, applies in doubts.items() if applies), None)
+        if doubt and size != self.spec.batch_size:
+            self.channel.warn(
+                "unsure_count",
+                f"A micro-batch was counted as {size} samples, but that is unsure, because "
+                f"{doubt}. {_STATE_IT}",
+            )
+
+    def _check_batch(self, size: int, count: int) -> None:
+        spec, script = self.spec, self.spec.script
+        assert script is not None
+        if self.trainer and self.trainer.batch_size:  # its adapter has set them
+            return
+        total = self.facts.samples_per_step
+        counted = {"batch_size": size, "accumulation": count, "global_batch_size": total}
+        wrong = [key for key in counted if getattr(spec, key) not in (None, counted[key])]
+        for key in wrong:
+            found = f"{key}={getattr(spec, key)}, but the script trains with {counted[key]}"
+            if any(map(script.takes, counted)) and (
+                script.takes(key) or key == "global_batch_size"
+            ):
+                self.channel.warn("batch_size_ignored", f"{found}. Its figures are as counted.")
+                return
+            name = "accumulation" if key == "global_batch_size" else key
+            raise Unsupported(
+                f"{found}, which cannot be changed from outside. If it has a flag for it, put "
+                f"{{{name}}} in the command, as in `--{name.replace('_', '-')} {{{name}}}`."
+            )
+
+
+def _computing_in(compute: torch.dtype, device: torch.device) -> Callable[[Forward], Forward]:
+    is_mixed = compute is not torch.float32
+
+    def widened(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.float() if tensor.dtype is compute else tensor
+
+    def wrap(forward: Forward) -> Forward:
+        def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            with torch.autocast(device.type, compute if is_mixed else None, enabled=is_mixed):
+                result = forward(module, *args, **kwargs)
+            # The script's own code after the model expects fp32.
+            return tree_map_only(torch.Tensor, widened, result) if is_mixed else result
+
+        return call
+
+    return wrap

@@ -1,0 +1,70 @@
+"""The first thing in each Python that the command starts. It imports nothing heavy.
+
+Launchers and loader workers get no further than this, because they never make an optimizer.
+"""
+
+import functools
+import importlib.util
+import random
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+from sweep.script import link
+from sweep.script.patching import after_import, around
+
+_NEEDED = ("torch", "pydantic", "omegaconf", "psutil")
+_SEED = 0  # a script that seeds nothing must still see the same data in every trial
+_TRAINERS = {
+    "transformers.trainer": "trainers.transformers_trainer",
+    "lightning.pytorch": "trainers.lightning_trainer",
+    "pytorch_lightning": "trainers.lightning_trainer",
+}
+
+
+def boot() -> None:
+    if link.order().kind != "train":
+        _part("guard.install").install(link.SCRATCH)
+        random.seed(_SEED)
+        after_import("numpy.random", lambda module: module.seed(_SEED))
+    if link.order().is_probe:
+        _part("probe.bars").watch_bars()
+        after_import("torch", lambda _: _part("probe.data").make_data_repeatable())
+    if _lacks_stepsweep():
+        link.send_plainly(lacks_stepsweep=sys.executable)
+    after_import("torch", _watch_torch)
+    after_import("safetensors.torch", lambda module: _part("saving").watch_safetensors(module))
+    for package, adapter in _TRAINERS.items():
+        after_import(package, functools.partial(_adapt, adapter))
+
+
+def _adapt(adapter: str, package: ModuleType) -> None:
+    _part(adapter).adapt(package)
+
+
+def _part(name: str) -> ModuleType:
+    return import_module(f"{__package__}.{name}")
+
+
+def _lacks_stepsweep() -> bool:
+    return not all(name in sys.modules or importlib.util.find_spec(name) for name in _NEEDED)
+
+
+def _watch_torch(torch: ModuleType) -> None:
+    if link.order().kind != "train":
+        torch.manual_seed(_SEED)
+    _part("loaders.watching").watch_loaders()
+    _part("loaders.settings").apply_to_loaders()
+    _part("saving").watch_torch()
+
+    def make_optimizer(
+        original: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        original(optimizer, *args, **kwargs)
+        if _lacks_stepsweep():
+            link.leave(f"{sys.executable} does not have stepsweep; install it there too.")
+        _part("training").optimizer_made(optimizer)
+
+    around(torch.optim.Optimizer, "__init__", make_optimizer)

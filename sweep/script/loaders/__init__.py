@@ -1,0 +1,1 @@
+"""The script's DataLoaders: what they yield, and their workers."""

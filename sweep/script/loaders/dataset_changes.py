@@ -1,0 +1,60 @@
+"""Notice when the script changes its data set, which loader workers would not see."""
+
+import operator
+import types
+from collections.abc import Mapping
+from typing import Any
+
+from sweep.trial.state.references import is_users_function, names_in, reachable
+
+_OF_LIBRARIES = {"dataset", "datasets", "indices", "transform", "transforms", "target_transform"}
+_PLAIN = (bool, int, float, str, type(None))
+
+
+class Snapshot:
+    """It holds what the user's code reads by name, and the settings of a library's transforms."""
+
+    def __init__(self, *roots: Any) -> None:
+        found = [each for _, each in reachable(roots)]
+        functions = [
+            each for each in found if is_users_function(each) and each.__name__ != "__init__"
+        ]
+        names = {name for each in functions for name in names_in(each.__code__)} | _OF_LIBRARIES
+        names |= {
+            text for each in functions for text in each.__code__.co_consts if type(text) is str
+        }
+        slots = {
+            (id(each.__globals__), name): each.__globals__
+            for each in functions
+            for name in names_in(each.__code__)
+            if name in each.__globals__
+        }
+        for each in found:
+            owner = each if type(each) is dict else _attributes(each)
+            is_transform = callable(each) and "transforms" in type(each).__module__
+            keys = list(owner) if is_transform else [name for name in names if name in owner]
+            slots |= {(id(owner), key): owner for key in keys}
+        self._slots = [(owner, key) for (_, key), owner in slots.items()]
+        self._lists = [each for each in self._read() if type(each) is list]
+        self._values, self._lengths = self._read(), list(map(len, self._lists))
+
+    def _read(self) -> list[Any]:
+        return [owner.get(key) for owner, key in self._slots]
+
+    def has_changed(self) -> bool:
+        now = self._read()
+        if list(map(len, self._lists)) != self._lengths:
+            return True
+        return not all(map(operator.is_, now, self._values)) and any(
+            new is not old and not (type(new) in _PLAIN and type(old) in _PLAIN and new == old)
+            for new, old in zip(now, self._values, strict=True)
+        )
+
+
+def _attributes(value: Any) -> Mapping[str, Any]:
+    kind = type(value)
+    if issubclass(kind, type):
+        return vars(value)
+    if issubclass(kind, types.ModuleType | types.FunctionType) or not kind.__dictoffset__:
+        return {}
+    return object.__getattribute__(value, "__dict__")

@@ -1,0 +1,204 @@
+"""Watch the script's DataLoaders. Samples are best counted here, before anything packs them."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import IterableDataset
+from torch.utils.data.dataloader import _BaseDataLoaderIter, _DatasetKind
+
+from sweep.script.loaders.counts import Counted, count, first_tensor
+from sweep.script.patching import around
+
+LOADER_KEYS = ("data.workers", "data.pin_memory", "data.prefetch")
+_MOST_KEPT = 2**14  # bounds what is kept in a process that draws batches but never steps
+# Of two batches in a row, one adds to gradients that are already there, if a step accumulates.
+_LONGEST_BATCHES = 2
+
+
+class _Asked(NamedTuple):
+    indices: Any = None
+    samples: int | None = None
+    is_longest: bool = False  # we have put the longest example into it
+
+
+@dataclass(eq=False)
+class Stream:
+    """One pass over one loader."""
+
+    dataset: Any
+    collate: Callable[[Any], Any]
+    settings: dict[str, Any]  # by the keys in `LOADER_KEYS`
+    is_batched: bool
+    has_plain_batches: bool  # all have one size, so any example may be in any of them
+    # The batches that were asked for and have not arrived.
+    asked: deque[_Asked] = field(default_factory=lambda: deque(maxlen=_MOST_KEPT))
+    to_drop: int = 0  # so many of the next batches are thrown away, and asked for again
+    drawn: deque[Counted] = field(default_factory=lambda: deque(maxlen=_MOST_KEPT))
+    batch_bytes: int = 0  # of its first batch
+    # Where we have added workers: whether the script has changed the data set since they started.
+    is_stale: Callable[[], bool] | None = None
+    fetcher: Any = None  # once it has, this loads the rest of the pass in the script's process
+    trains: bool = False
+    has_ended: bool = False
+
+
+class Loaders:
+    def __init__(self) -> None:
+        self.training: Stream | None = None  # the latest that fed a step
+        self._active: dict[Stream, None] = {}  # drawn from in this step
+        self._recent: list[Stream] = []  # drawn from since the last evaluation or backward pass
+        self._lookahead: dict[int, int] = {}  # by the id of a data set
+        self._longest: tuple[Any, int] = None, 0  # a data set, and an index in it
+        self._longest_left = 0
+        self.waited_seconds = 0.0  # by the host, for all batches so far
+
+    @property
+    def feeding(self) -> Stream | None:
+        """The training stream. Until a step has ended, that is the one last drawn from."""
+        return self.training or next(reversed(self._recent), None)
+
+    def lengthen(self, dataset: Any, index: int, batches: int = _LONGEST_BATCHES) -> int:
+        """Put one example into the next batches of `dataset`. Gives their number."""
+        self._longest, self._longest_left = (dataset, index), batches
+        return batches
+
+    def empty(self) -> None:
+        """Have the workers make anew what they have ready, so that an epoch loses no batch.
+
+        An iterable data set cannot be asked for a batch again.
+        """
+        if self.training and not isinstance(self.training.dataset, IterableDataset):
+            self.training.to_drop = len(self.training.asked)
+
+    def ask(self, stream: Stream, indices: Any) -> Any:
+        is_wanted = self._longest_left > 0 and self._longest[0] is stream.dataset
+        is_longest = is_wanted and stream.has_plain_batches
+        if is_longest:
+            self._longest_left -= 1
+            indices = [self._longest[1], *indices[1:]]
+        has_size = stream.is_batched and hasattr(indices, "__len__")
+        stream.asked.append(_Asked(indices, len(indices) if has_size else None, is_longest))
+        return indices
+
+    def draw(self, stream: Stream, batch: Any) -> None:
+        _, samples, is_longest = stream.asked.popleft() if stream.asked else _Asked()
+        if isinstance(stream.dataset, IterableDataset):  # its last batch is shorter than asked for
+            first = first_tensor(batch)
+            if first is not None and len(first) > 1:  # a single row may be a packed one
+                samples = len(first)
+        if not stream.batch_bytes:
+            tensors = (each for each in tree_leaves(batch) if isinstance(each, torch.Tensor))
+            stream.batch_bytes = sum(each.numel() * each.element_size() for each in tensors) or 1
+        stream.drawn.append(count(batch, samples, holds_tokens=False, is_longest=is_longest))
+        self._active[stream] = None
+        if torch.is_grad_enabled() and stream not in self._recent:
+            self._recent.append(stream)
+
+    def end(self, stream: Stream) -> None:
+        stream.has_ended = True
+        if stream.drawn:
+            self._active[stream] = None
+
+    def evaluation_ran(self) -> None:
+        self._recent.clear()
+
+    def forget_evaluation(self) -> None:
+        self._active = {stream: None for stream in self._active if stream.trains}
+
+    def backward_ran(self) -> None:
+        for stream in self._recent:
+            stream.trains = True
+        self._recent.clear()
+
+    def take(self, backward_passes: int) -> tuple[list[list[Counted]], bool]:
+        """The step's batches from each training data set, and whether other loaders ran in it."""
+        taken: dict[int, list[Counted]] = {}
+        active, self._active = self._active, {}
+        # Beside a stream, indexed data counts as the training data, since it may get workers.
+        for stream in sorted(
+            active, key=lambda each: not isinstance(each.dataset, IterableDataset)
+        ):
+            batches = [stream.drawn.popleft() for _ in range(self._used(stream, backward_passes))]
+            if stream.trains and batches:
+                taken.setdefault(id(stream.dataset), []).extend(batches)
+                self.training = stream
+        return list(taken.values()), not all(stream.trains for stream in active)
+
+    def _used(self, stream: Stream, backward_passes: int) -> int:
+        """Accelerate and Lightning draw one batch ahead, to learn which is an epoch's last."""
+        if stream.has_ended or not stream.trains:
+            return len(stream.drawn)
+        ahead = int(len(stream.drawn) > backward_passes)
+        return max(0, len(stream.drawn) - self._lookahead.setdefault(id(stream.dataset), ahead))
+
+
+LOADERS = Loaders()
+
+
+def watch_loaders() -> None:
+    around(_BaseDataLoaderIter, "_next_index", _next_index)
+    around(_BaseDataLoaderIter, "_reset", _begin_epoch)
+    around(_BaseDataLoaderIter, "__next__", _next_batch)
+
+
+def stream_of(iterator: Any) -> Stream:
+    if "_stepsweep" not in vars(iterator):
+        is_indexed = iterator._auto_collation and not isinstance(iterator._dataset, IterableDataset)
+        is_plain = is_indexed and getattr(iterator._index_sampler, "batch_size", None) is not None
+        prefetch = getattr(iterator, "_prefetch_factor", None)
+        values = iterator._num_workers, bool(iterator._pin_memory), prefetch
+        settings = dict(zip(LOADER_KEYS, values, strict=True))
+        iterator._stepsweep = Stream(
+            iterator._dataset, iterator._collate_fn, settings, iterator._auto_collation, is_plain
+        )
+    return iterator._stepsweep  # type: ignore[no-any-return, unused-ignore]
+
+
+def _next_index(original: Callable[..., Any], iterator: Any) -> Any:
+    stream = stream_of(iterator)
+    if stream.to_drop:  # the oldest batch has just arrived, and the loader asks for another
+        stream.asked.rotate(-1)
+        return stream.asked[-1].indices
+    return LOADERS.ask(stream, original(iterator))
+
+
+def _begin_epoch(original: Callable[..., Any], iterator: Any, *args: Any, **kwargs: Any) -> Any:
+    """Persistent workers serve each epoch through the same iterator."""
+    vars(iterator).pop("_stepsweep", None)
+    return original(iterator, *args, **kwargs)
+
+
+def _next_batch(original: Callable[..., Any], iterator: Any) -> Any:
+    start, stream = time.perf_counter(), stream_of(iterator)
+    try:
+        if stream.is_stale and stream.is_stale():
+            _stop_workers(iterator, stream)
+        while stream.to_drop and not stream.fetcher:
+            original(iterator)
+            stream.to_drop -= 1
+        batch = _fetch_here(iterator, stream) if stream.fetcher else original(iterator)
+    except StopIteration:
+        LOADERS.end(stream)
+        raise
+    finally:
+        LOADERS.waited_seconds += time.perf_counter() - start
+    LOADERS.draw(stream, batch)
+    return batch
+
+
+def _stop_workers(iterator: Any, stream: Stream) -> None:
+    iterator._shutdown_workers()
+    parts = stream.dataset, stream.is_batched, stream.collate, iterator._drop_last
+    stream.is_stale, stream.fetcher = None, _DatasetKind.create_fetcher(_DatasetKind.Map, *parts)
+
+
+def _fetch_here(iterator: Any, stream: Stream) -> Any:
+    """First the batches that the workers had been asked for."""
+    stream.to_drop = 0
+    indices = stream.asked[0].indices if stream.asked else iterator._next_index()
+    return stream.fetcher.fetch(indices)

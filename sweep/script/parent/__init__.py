@@ -1,0 +1,1 @@
+"""The process that starts the script, and hears from it."""

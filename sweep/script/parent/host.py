@@ -1,0 +1,169 @@
+"""Start the user's script from a worker, end it once it is measured, and say how it went."""
+
+import contextlib
+import os
+import select
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Collection
+from pathlib import Path
+
+import psutil
+
+from sweep.base.secrets import masked_text, secrets_in
+from sweep.catalog.script import deaf_flag, is_python
+from sweep.catalog.spec import TrialSpec, parse_spec
+from sweep.script.guard.launch import Guard
+from sweep.script.parent import reports as script_process
+from sweep.script.parent.reports import SITE, TRACE, Fields, Reports, for_record
+from sweep.trial.channel import Channel
+from sweep.trial.failures import describe_output
+from sweep.trial.memory.nvml import every_gpu
+from sweep.trial.order import WorkOrder
+
+_POLL_SECONDS = 0.05
+_READ_BYTES = 2**16
+_TAIL_BYTES, _TAIL_LINES = 20_000, 30  # of the script's output, to find and to show its error
+_AHEAD_SECONDS = 0.5  # of the launcher's own timeout, so that the message has the script's output
+_EXIT_SECONDS = 10  # killed processes take a moment to give their GPU memory back
+_BEFORE_STEPS = "the script's start, before it made an optimizer"
+
+
+def run_script(order: WorkOrder, channel: Channel) -> Fields:
+    """The last fields of the record, with its status."""
+    spec = parse_spec(order.configs[0])
+    assert spec.script is not None and order.scratch is not None
+    variables = script_process.environment(order, spec, every_gpu())
+    scratch, words = Path(order.scratch), spec.script.words(order.configs[0])
+    guard = Guard(scratch, spec.script.allow, variables | {"PYTHONUNBUFFERED": "1"})
+    channel.enter(_BEFORE_STEPS)
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    if order.kind == "train":  # on a cluster
+        process = subprocess.Popen(words, env=variables, **pipes)  # type: ignore[call-overload]
+    else:
+        process = guard.start(words, **pipes)
+    output = _Output(process, secrets_in(order.configs[0]))
+    try:
+        fields = _follow(process, output, order, spec, channel)
+    finally:
+        _end_descendants()
+        output.flush()
+        guard.finish()
+    if order.trace_path and (scratch / TRACE).exists():
+        shutil.move(scratch / TRACE, order.trace_path)
+    if fields["status"] in ("error", "timeout") and not fields.get("traceback"):
+        fields["traceback"] = output.last_lines()
+        if order.kind != "train" and (advice := guard.advice(output.text(), fields["message"])):
+            fields["message"] = fields["message"].rstrip(".") + "." + advice
+    return for_record(fields) | ({"phase": ""} if fields["status"] == "ok" else {})
+
+
+class _Output:
+    """Pass the script's output on to the attempt's log, without secrets, and keep its end."""
+
+    def __init__(self, process: subprocess.Popen[bytes], secrets: Collection[str]) -> None:
+        assert process.stdout is not None
+        self._pipe, self._secrets = process.stdout.fileno(), secrets
+        self._tail = self._unfinished = b""
+
+    def wait(self) -> bool:
+        """Wait briefly for output, and say whether there was any."""
+        data = b""
+        if select.select([self._pipe], [], [], _POLL_SECONDS)[0]:
+            if not (data := os.read(self._pipe, _READ_BYTES)):  # it has closed its output
+                time.sleep(_POLL_SECONDS)
+            self._tail = (self._tail + data)[-_TAIL_BYTES:]
+            # A secret may arrive in two reads, so only whole lines are passed on.
+            waiting = self._unfinished + data
+            end = (
+                max(waiting.rfind(b"\n"), waiting.rfind(b"\r"), len(waiting) - _READ_BYTES - 1) + 1
+            )
+            self._write(waiting[:end])
+            self._unfinished = waiting[end:]
+        return bool(data)
+
+    def flush(self) -> None:
+        self._write(self._unfinished)
+
+    def _write(self, data: bytes) -> None:
+        sys.stdout.buffer.write(masked_text(data.decode(errors="replace"), self._secrets).encode())
+        sys.stdout.buffer.flush()
+
+    def text(self) -> str:
+        return self._tail.decode(errors="replace")
+
+    def last_lines(self) -> str:
+        # Of a progress bar, which redraws its line after a carriage return, only the last stays.
+        lines = (line.rstrip().rpartition("\r")[2] for line in self.text().split("\n"))
+        return "\n".join([line for line in lines if line][-_TAIL_LINES:])
+
+
+def _follow(
+    process: subprocess.Popen[bytes],
+    output: _Output,
+    order: WorkOrder,
+    spec: TrialSpec,
+    channel: Channel,
+) -> Fields:
+    reports, sent = Reports(order.scratch or ""), Fields()
+    deadline = time.monotonic() + spec.timeout - _AHEAD_SECONDS
+    while True:
+        code, has_more = process.poll(), output.wait()
+        fields = reports.read()
+        if "status" in fields:
+            return fields
+        if fields != sent:  # so that the record has them if this worker is killed
+            channel.send(**for_record(sent := fields))
+        if not fields.get("phase") and (deaf := _python_without_us()):
+            message = f"`{deaf}` ignores or replaces PYTHONPATH, so stepsweep cannot get into it."
+            return {"status": "error", "message": message, "bad_input": True}
+        if order.kind != "train" and time.monotonic() > deadline:
+            phase = fields.get("phase", _BEFORE_STEPS)
+            message = f"Not done after {spec.timeout:g} s, in {phase}; raise `timeout`."
+            return fields | {"status": "timeout", "message": message}
+        if code is not None and not has_more:
+            return fields | _ending(code, fields, output)
+
+
+def _ending(code: int, fields: Fields, output: _Output) -> Fields:
+    phase = fields.get("phase", _BEFORE_STEPS)
+    if code == 0 and fields.get("blocks"):
+        return {"status": "ok"}
+    if code == -signal.SIGKILL:
+        message = f"Killed in {phase} by SIGKILL, which is how the kernel ends a process "
+        return {"status": "oom", "message": message + "when memory runs out."}
+    if code and (known := describe_output(output.text(), phase)):
+        return known
+    if code == 0:
+        message = script_process.without_steps(fields)
+    elif "EOFError" in output.last_lines():
+        message = "The script waits for input, and a trial has none; pass it as an argument."
+    else:
+        last = output.last_lines().rpartition("\n")[2]
+        message = f"The script {script_process.how_it_ended(code)}: {last}".removesuffix(": ")
+        if python := fields.get("lacks_stepsweep"):
+            message += f". {script_process.lacks_stepsweep(python)}"
+    return {"status": "error", "message": message, "bad_input": True}
+
+
+def _python_without_us() -> str | None:
+    """The command of a Python that would run unguarded, because it skips our sitecustomize."""
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            words, variables = child.cmdline(), child.environ()
+            runs_a_file = len(words) > 1 and any(word.endswith(".py") for word in words[1:])
+            is_deaf = deaf_flag(words) or SITE not in variables.get("PYTHONPATH", "")
+            if variables and runs_a_file and is_python(words[0]) and is_deaf:
+                return " ".join(words)
+    return None
+
+
+def _end_descendants() -> None:
+    descendants = psutil.Process().children(recursive=True)
+    for each in descendants:
+        with contextlib.suppress(psutil.Error):
+            each.kill()
+    psutil.wait_procs(descendants, timeout=_EXIT_SECONDS)

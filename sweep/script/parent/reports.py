@@ -1,0 +1,107 @@
+"""What the script's parent needs: the script's environment, and what its processes report."""
+
+import json
+import os
+import signal
+from pathlib import Path
+from typing import Any
+
+from sweep.base.host import only_gpus
+from sweep.catalog.spec import TrialSpec
+from sweep.trial.order import WorkOrder
+
+SITE = str(Path(__file__).parents[1] / "site")
+TRACE = "trace.json"  # in the scratch folder, since a trial cannot write to the run folder
+Fields = dict[str, Any]
+
+
+def environment(order: WorkOrder, spec: TrialSpec, gpus_before: dict[str, Any]) -> dict[str, str]:
+    """Leave the order in the scratch folder, and give the variables that lead the script to it."""
+    assert order.scratch is not None
+    scratch = Path(order.scratch)
+    (scratch / "events").mkdir(parents=True)
+    (scratch / "order.json").write_text(json.dumps(vars(order)))
+    (scratch / "gpus.json").write_text(json.dumps(gpus_before))
+    paths = [SITE, *filter(None, [os.environ.get("PYTHONPATH")])]
+    variables = {"PYTHONPATH": os.pathsep.join(paths), "STEPSWEEP_SCRATCH": str(scratch)}
+    # The profiler that measures a CPU's memory would announce itself in the script's output.
+    variables["KINETO_LOG_LEVEL"] = os.environ.get("KINETO_LOG_LEVEL", "6")
+    if spec.device == "cpu":
+        variables["CUDA_VISIBLE_DEVICES"] = ""
+    elif ":" in spec.device:
+        variables["CUDA_VISIBLE_DEVICES"] = only_gpus([int(spec.device.partition(":")[2])])
+    return dict(os.environ) | variables
+
+
+class Reports:
+    """Each process of the script appends its record's fields to a file of its own."""
+
+    def __init__(self, scratch: str) -> None:
+        self._folder = Path(scratch, "events")
+        self._read_bytes: dict[str, int] = {}
+        self._by_process: dict[str, Fields] = {}
+
+    def read(self) -> Fields:
+        """The fields of rank 0, with the memory of the fullest rank and the failure of any."""
+        for entry in os.scandir(self._folder):
+            done = self._read_bytes.get(entry.name, 0)
+            if entry.stat().st_size > done:
+                with open(entry, "rb") as file:
+                    file.seek(done)
+                    lines = [line for line in file if line.endswith(b"\n")]
+                self._read_bytes[entry.name] = done + sum(map(len, lines))
+                for line in lines:
+                    self._by_process.setdefault(entry.name, {}).update(json.loads(line))
+        every = list(self._by_process.values())
+        merged: Fields = {}
+        for fields in every:
+            if not fields.get("rank"):
+                merged |= fields
+        memories = [fields["memory"] for fields in every if fields.get("memory")]
+        if "memory" in merged:
+            fullest = max(memories, key=lambda memory: memory["peak_bytes"] or 0)
+            if (fullest["peak_bytes"] or 0) > (merged["memory"]["peak_bytes"] or 0):
+                merged["memory"] = fullest | {"held_bytes": merged["memory"]["held_bytes"]}
+        for fields in every:
+            if fields.get("status", "ok") != "ok":
+                merged |= {key: fields[key] for key in _OF_A_FAILURE if key in fields}
+                break
+        merged.pop("rank", None)
+        return merged
+
+
+_OF_A_FAILURE = ("status", "message", "phase", "traceback", "bad_input", "memory")
+
+
+def how_it_ended(code: int) -> str:
+    if code < 0:
+        return f"was ended by {signal.Signals(-code).name}"
+    return f"failed with exit status {code}"
+
+
+def without_steps(fields: Fields) -> str:
+    """Why a script that ended well has no figures. Its last phase says how far it came."""
+    if python := fields.get("lacks_stepsweep"):
+        return lacks_stepsweep(python)
+    if not fields.get("phase"):
+        return (
+            "The script ended without stepping a torch optimizer, so there is nothing to measure."
+        )
+    steps = fields.get("steps_seen", 0)
+    if not steps:
+        return "The script made an optimizer, but ended without calling its step()."
+    return (
+        f"The script ended after {steps} optimizer step{'s' * (steps > 1)}, which is too few to "
+        "time, because the first ones are slower. Let it train for longer; a trial ends it early."
+    )
+
+
+def lacks_stepsweep(python: str) -> str:
+    return f"The script's Python, {python}, does not have stepsweep; install it there too."
+
+
+def for_record(fields: Fields) -> Fields:
+    """Without the fields that only the script's parent reads."""
+    return {
+        key: value for key, value in fields.items() if key not in ("lacks_stepsweep", "steps_seen")
+    }

@@ -1,0 +1,162 @@
+"""Follow a probe's steps with the weights held still, and send what each of them did."""
+
+import contextlib
+import math
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from sweep.script import link
+from sweep.script.adopted import Adopted, Observing, ScriptEnded
+from sweep.script.loaders.watching import LOADERS
+from sweep.script.patching import around
+from sweep.script.probe.state import State
+from sweep.script.steps.watcher import Step
+from sweep.speed.precision import resolve_precision
+from sweep.trial.failures import MOST_SKIPS_IN_A_ROW
+from sweep.trial.sketch import local_part, prepare, random_state, saved_buffers, sketches
+from sweep.trial.state.dataset_state import generators_in
+from sweep.trial.state.random_state import global_generators, state_of
+
+
+def follow_steps(adopted: Adopted) -> Observing:
+    order, probe = link.order(), _Probe(adopted)
+    adopted.watcher.listener = probe
+
+    def begin_epoch(original: Callable[..., Any], loader: Any) -> Any:
+        """After a shortened epoch, the script need not evaluate or go on."""
+        if (
+            LOADERS.training
+            and LOADERS.training.has_ended
+            and len(probe.steps) >= order.probe_steps
+        ):
+            probe.send()
+        return original(loader)
+
+    if order.ragged_epoch:
+        around(DataLoader, "__iter__", begin_epoch)
+    with contextlib.suppress(ScriptEnded):
+        while len(probe.steps) < order.probe_steps + bool(order.ragged_epoch) or (
+            not probe.first and len(probe.steps) < MOST_SKIPS_IN_A_ROW
+        ):
+            probe.step_ended((yield))
+    probe.send()
+
+
+class _Probe:
+    def __init__(self, adopted: Adopted) -> None:
+        self._adopted, self._model, device = adopted, adopted.found.model, adopted.device
+        self._rounding = prepare(self._model, link.order(), device, _compute_types(adopted))
+        self._state = State(self._model)
+        self._device_state = random_state(device)
+        self._generators: list[Any] = []
+        self._random_states: list[Any] = []
+        self._sketches: dict[str, list[float]] = {"gradients": [], "buffers": []}
+        self._norm = self._final_norm = 0.0  # of the gradients: after backward, and in the update
+        self._left: tuple[float, float] | None = None  # by the last backward pass of this step
+        self._rates: list[Any] = []
+        self._moved: set[str] = set()
+        self._is_sent = False
+        self.first: dict[str, Any] = {}  # of the first step that was not skipped
+        self.steps: list[dict[str, Any]] = []
+
+    def _norms(self) -> tuple[float, float]:
+        gradients = (each.grad for each in self._model.parameters())
+        return _norm(gradients), _norm(saved_buffers(self._model))
+
+    def before_backward(self) -> None:
+        if self._left and self.steps:  # in the first step, wrappers still set themselves up
+            parts = zip(("gradients", "buffers"), self._left, self._norms(), strict=True)
+            self._moved |= {name for name, old, new in parts if math.isfinite(old) and old != new}
+
+    def after_backward(self) -> None:
+        scaler, self._left = self._adopted.watcher.scaler, self._norms()
+        scale = scaler.get_scale() if scaler else 1.0
+        self._sketches, self._norm = sketches(self._model), self._left[0] / scale
+        self._sketches["gradients"] = [each / scale for each in self._sketches["gradients"]]
+
+    def before_update(self, optimizer: Any) -> None:
+        self._rates = [group.get("lr") for group in optimizer.param_groups]
+        for group, rate in zip(optimizer.param_groups, self._rates, strict=True):
+            if rate is not None:
+                group["lr"] = rate * 0
+
+    def after_update(self, optimizer: Any) -> None:
+        for group, rate in zip(optimizer.param_groups, self._rates, strict=True):
+            if rate is not None:
+                group["lr"] = rate
+        self._left, self._final_norm = None, self._norms()[0]
+
+    def step_ended(self, step: Step) -> None:
+        is_skipped, self._left = "skipped update" in step.activities, None
+        device_state = random_state(self._adopted.device)
+        if not (self.first or is_skipped):
+            draws = device_state != self._device_state
+            self.first = {"loss": [step.loss], **self._sketches, "draws_random_numbers": draws}
+        self._generators = self._generators or _generators_of_the_loop()
+        before, self._random_states = (
+            self._random_states,
+            [device_state, *map(state_of, self._generators)],
+        )
+        self.steps.append(
+            {
+                "samples": self._adopted.totals.samples(step),
+                "loss": step.loss,
+                "gradients": None if is_skipped else self._sketches["gradients"],
+                "norm": self._norm,
+                "final_norm": self._final_norm or self._norm,
+                "rates": [float(rate or 0) for rate in self._rates] if not is_skipped else None,
+                "is_random": bool(before) and before != self._random_states,
+            }
+        )
+        self._state.step_ended()
+
+    def send(self) -> None:
+        if self._is_sent or self._adopted.rank or not self.first:
+            return
+        self._is_sent, watcher = True, self._adopted.watcher
+        unfinished, bars = watcher.unfinished_step, self._state.bars()
+        unfinished.batches, _ = LOADERS.take(unfinished.backward_passes)
+        left_over = self._adopted.totals.samples(unfinished) if unfinished.backward_passes else 0
+        self._adopted.channel.send(
+            **self.first,
+            rounding=self._rounding,
+            steps=self.steps,
+            left_over=left_over,
+            split_matters=self._adopted.trainer and self._adopted.trainer.split_matters(),
+            moved=sorted(self._moved),
+            state=self._state.read(),
+            bars=[] if self._adopted.trainer else bars,  # a trainer's own show no budget
+            status="ok",
+        )
+
+
+def _generators_of_the_loop() -> list[Any]:
+    """A data set's own generators are left out: they draw for each example, in the same order."""
+    frames, frame = [], sys._getframe()
+    while frame := frame.f_back:  # type: ignore[assignment]
+        frames.append(list(frame.f_locals.values()))
+    values = (value for variables in frames for value in variables)
+    of_the_data = set(map(id, generators_in(LOADERS.training and LOADERS.training.dataset)))
+    own = (each for each in generators_in(*values, depth=1) if id(each) not in of_the_data)
+    return [*global_generators(), *own]
+
+
+@torch.no_grad()
+def _norm(tensors: Iterable[Tensor | None]) -> float:
+    parts = (local_part(each).to_dense() for each in tensors if each is not None)
+    norms = [each.float().norm().cpu() for each in parts if not each.is_complex()]
+    return float(torch.stack(norms).norm()) if norms else 0.0
+
+
+def _compute_types(adopted: Adopted) -> Iterator[torch.dtype]:
+    if torch.is_autocast_enabled(adopted.device.type):
+        yield torch.get_autocast_dtype(adopted.device.type)
+    if adopted.trainer and adopted.trainer.computes_in:  # its autocast begins inside the model
+        yield adopted.trainer.computes_in
+    if not adopted.spec.leaves("precision"):
+        yield resolve_precision(adopted.spec.precision, adopted.device).compute

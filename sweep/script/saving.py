@@ -1,0 +1,78 @@
+"""What the script saves must load without stepsweep, so our changes stay out of it."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from sweep.script.patching import after_import, around
+
+_UNDO = "_stepsweep_undo"  # an attribute of a changed module: its other attributes, as they were
+_ABSENT = object()
+listeners: list[Callable[[], None]] = []  # each is called when the script saves something
+
+
+@contextlib.contextmanager
+def noting_changes(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Remember which attributes of `modules` are set within this context."""
+    before = {module: dict(vars(module)) for module in modules}
+    yield
+    for module, old in before.items():
+        changed = [
+            name for name, value in vars(module).items() if old.get(name, _ABSENT) is not value
+        ]
+        if changed:
+            undo = {name: old.get(name, _ABSENT) for name in changed}
+            vars(module)[_UNDO] = undo | old.get(_UNDO, {})
+
+
+@contextlib.contextmanager
+def _unchanged(modules: Iterable[nn.Module]) -> Iterator[None]:
+    changed = {module: vars(module) for module in modules if _UNDO in vars(module)}
+    for module, ours in changed.items():
+        theirs = (ours | ours[_UNDO] | {_UNDO: _ABSENT}).items()
+        _set_attributes(module, {name: value for name, value in theirs if value is not _ABSENT})
+    try:
+        yield
+    finally:
+        for module, ours in changed.items():
+            _set_attributes(module, ours)
+
+
+def _set_attributes(module: nn.Module, attributes: dict[str, Any]) -> None:
+    object.__setattr__(module, "__dict__", attributes)
+
+
+def watch_torch() -> None:
+    around(torch, "save", _save)
+    around(nn.Module, "__reduce_ex__", _pickle)
+    for owner, name in ((torch.jit, "trace"), (torch.jit._recursive, "create_script_module")):
+        around(owner, name, _convert)
+    for package in ("torch.onnx", "torch.export"):
+        after_import(package, lambda module: around(module, "export", _convert))
+
+
+def _save(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    for listener in listeners:
+        listener()
+    return original(*args, **kwargs)
+
+
+def _pickle(original: Callable[..., Any], module: nn.Module, protocol: int) -> Any:
+    """This also serves `copy.deepcopy`, so an averaged copy of the model is a plain one."""
+    with _unchanged([module]):
+        return original(module, protocol)
+
+
+def _convert(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    models = [each for each in (*args, *kwargs.values()) if isinstance(each, nn.Module)]
+    with _unchanged(module for model in models for module in model.modules()):
+        return original(*args, **kwargs)
+
+
+def watch_safetensors(module: ModuleType) -> None:
+    for name in ("save", "save_file"):
+        around(module, name, _save)

@@ -1,0 +1,111 @@
+"""Follow a script's real run. It waits for the device only when it reports, which is seldom."""
+
+import dataclasses
+import time
+from collections import Counter, deque
+
+import torch
+
+from sweep.base.sizes import format_size
+from sweep.catalog.spec import TrialSpec
+from sweep.records.record import Block, TrainingNote
+from sweep.script import link
+from sweep.script.adopted import Adopted, Observing, ScriptEnded
+from sweep.script.steps.totals import Totals
+from sweep.script.steps.watcher import Step
+from sweep.speed.attention import allow_other_kernels
+from sweep.trial.memory.footprint import state_sizes
+from sweep.trial.memory.meters import GpuMeter, Meter
+from sweep.trial.stopwatch import synchronize
+from sweep.trial.timing import joined
+
+_FIRST_STEPS = 3  # they warm up, and show the batch and the memory
+# Figures are sent this often, and ever more rarely. A script that is killed loses only the latest.
+_FIRST_SECONDS, _MOST_SECONDS = 1.0, 60.0
+
+
+def follow_real_run(adopted: Adopted) -> Observing:
+    meter = adopted.make_meter()
+    capped = meter if isinstance(meter, GpuMeter) and adopted.spec.memory_cap else None
+    if capped:
+        capped.hold()  # as in the trials, or the allocator would keep more than it needs
+    tally, device = _Tally(adopted.totals, meter), adopted.device
+    try:
+        first = [tally.add((yield))]
+        _let_settings_give_way(adopted.spec)
+        if capped:
+            capped.hold()  # the context has grown with the kernels that the step loaded
+        with adopted.watching(meter):
+            first.append(tally.add((yield)))
+        first.append(tally.add((yield)))
+        adopted.learn_batch(first)
+        tally.sizes = state_sizes(adopted.found.model, adopted.optimizers)
+        if capped:  # the trials saw these first steps. What the script does later must not fail.
+            capped.hold_loosely()
+        adopted.watcher.restart()
+        del adopted, first  # the script may drop this model, and train another
+        pause = _FIRST_SECONDS
+        while True:
+            sent = time.monotonic()
+            while time.monotonic() < sent + pause:
+                if not tally.add((yield)).is_usual and capped:
+                    capped.trim()
+            tally.send()
+            pause = min(2 * pause, _MOST_SECONDS)
+    except ScriptEnded:
+        synchronize(device)
+        tally.send()
+
+
+def _let_settings_give_way(spec: TrialSpec) -> None:
+    """Once a step has shown that they work, they yield to whatever they cannot run."""
+    if spec.compile.enabled:
+        torch._dynamo.config.suppress_errors = True
+    if not spec.leaves("attention") and spec.speed["attention"] != "auto":
+        allow_other_kernels(spec.speed["attention"])
+
+
+class _Tally:
+    def __init__(self, totals: Totals, meter: Meter) -> None:
+        self._totals, self._meter = totals, meter
+        self._running: deque[Step] = deque()  # the device may not have ended these yet
+        self._timed: Block | None = None
+        self._seconds: Counter[str] = Counter()
+        self._latest: Step | None = None
+        self._count = 0
+        self.sizes: dict[str, int] = {}
+
+    def add(self, step: Step) -> Step:
+        self._running.append(step)
+        return step
+
+    def _count_ended(self) -> None:
+        while self._running and (end := self._running[0].end) and end.has_passed():
+            step = self._latest = self._running.popleft()
+            self._count += 1
+            if self._count <= _FIRST_STEPS or step.compiled:
+                kind = "first steps and compiling"
+            elif not step.is_usual:
+                kind = f"steps with {' and '.join(sorted(step.activities))}"
+            else:
+                kind, block = "steps", self._totals.block([step])
+                self._timed = joined(self._timed, block) if self._timed else block
+            self._seconds[kind] += step.seconds  # type: ignore[assignment]
+
+    def send(self) -> None:
+        self._count_ended()
+        memory = self._meter.read()
+        if link.spec().memory_cap and (memory.peak_bytes or 0) > memory.cap_bytes:
+            link.channel().warn(
+                "over_cap",
+                f"The run took {format_size(memory.peak_bytes or 0)}, which is over the cap, for "
+                "something that no trial saw. It was allowed to, so that it could go on.",
+            )
+        link.channel().send(
+            phase="training",
+            blocks=[self._timed] if self._timed else [],
+            memory=dataclasses.replace(memory, **self.sizes),  # type: ignore[arg-type]
+            last_loss=self._latest.loss if self._latest else None,
+            training=TrainingNote(steps=self._count, seconds=dict(self._seconds)),
+            steps_seen=self._count,
+        )

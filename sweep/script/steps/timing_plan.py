@@ -1,0 +1,59 @@
+"""Decide which of a script's steps a trial times, from what its first steps have shown."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from sweep.catalog.spec import Measure
+from sweep.script import link
+from sweep.script.adopted import Adopted
+from sweep.script.loaders.longest import NONE_LONGER
+from sweep.script.loaders.watching import LOADERS
+from sweep.script.steps.totals import counted_in
+from sweep.script.steps.watcher import Step
+
+# Where lengths vary, a block has this many steps, or as many as fit in this time.
+_VARIED_STEPS, _VARIED_SECONDS = 8, 1.0
+
+
+class TimingPlan(NamedTuple):
+    """The first three are as for an `Observer`."""
+
+    measure: Measure
+    period: int = 1
+    prefetched_steps: int = 0
+    lengths_vary: bool = False
+
+
+def plan_timing(adopted: Adopted, first: Sequence[Step], steps_done: int) -> TimingPlan:
+    measure, script = adopted.spec.measure, adopted.facts.script
+    if _lengths_vary(adopted, first):
+        return _on_the_same_data(adopted, first, steps_done)._replace(lengths_vary=True)
+    loader = LOADERS.training and LOADERS.training.settings
+    if not (loader and (workers := loader["data.workers"]) and script):
+        return TimingPlan(measure)
+    # Workers deliver in bursts, so a block holds whole rounds of them.
+    period = workers // math.gcd(workers, adopted.totals.micro_batches(first[-1]))
+    ready = math.ceil(workers * loader["data.prefetch"] / (script.accumulation or 1))
+    return TimingPlan(measure, period, ready)
+
+
+def _lengths_vary(adopted: Adopted, first: Sequence[Step]) -> bool:
+    script = adopted.facts.script
+    if link.order().timed_samples or (script and script.longest_index not in (None, NONE_LONGER)):
+        return True
+    counted = (each for step in first for each in counted_in(step) if each.tokens is not None)
+    lengths = {int(each.tokens or 0) / (each.samples or 1) for each in counted}
+    return adopted.facts.varied_shapes or len(lengths) > 1
+
+
+def _on_the_same_data(adopted: Adopted, first: Sequence[Step], steps_done: int) -> TimingPlan:
+    """The first trial times enough steps to even the lengths out. The others time the same."""
+    measure = adopted.spec.measure
+    if (window := link.order().timed_samples) is None:
+        fitting = round(_VARIED_SECONDS / first[-1].seconds)
+        return TimingPlan(measure, period=max(1, min(_VARIED_STEPS, fitting)))
+    untimed, timed = (round(n / (adopted.facts.samples_per_step or 1)) for n in window)
+    warm_up = max(0, untimed - steps_done)
+    return TimingPlan(dataclasses.replace(measure, warmup_steps=warm_up, steps=max(1, timed)))

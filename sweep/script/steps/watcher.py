@@ -1,0 +1,244 @@
+"""See the script's steps: its calls of the model, its backward passes and its optimizers."""
+
+import weakref
+from collections import Counter, deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from sweep.script import saving
+from sweep.script.loaders.counts import Counted, count
+from sweep.script.loaders.watching import LOADERS
+from sweep.script.patching import around
+from sweep.speed.structure import Forward, wrap_forward
+from sweep.trial.stopwatch import compiled_graphs
+from sweep.trial.timeline import Moment, Timeline
+
+# Evaluating or saving counts as a part of training if this many steps before had it too.
+_STEPS_TO_A_HABIT = 2
+# If another optimizer steps this often while the first does not, a new training has begun.
+_STEPS_TO_TAKE_OVER = 16
+
+
+@dataclass(eq=False)
+class Step:
+    """From the end of one update to the end of the next."""
+
+    start: Moment
+    end: Moment | None = None
+    batches: list[list[Counted]] = field(default_factory=list)  # from each training data set
+    inputs: list[Counted] = field(default_factory=list)  # the first call before each backward pass
+    calls: int = 0  # of the model, in training
+    backward_passes: int = 0
+    losses: list[Tensor] = field(default_factory=list)
+    activities: set[str] = field(default_factory=set)  # "evaluation", "saving", "skipped update"
+    is_usual: bool = True  # False: it has an activity that other steps lack, and is not timed
+    compiled: bool = False
+    learning_rate: float = 0.0
+
+    @property
+    def seconds(self) -> float:
+        assert self.end is not None
+        return self.end.since(self.start)
+
+    @property
+    def loss(self) -> float | None:
+        """The sum of what the script passed to `backward`, before any loss scaling."""
+        return sum(float(loss) for loss in self.losses) if self.losses else None
+
+
+class Listener(Protocol):
+    def before_backward(self) -> None: ...
+    def after_backward(self) -> None: ...
+    def before_update(self, optimizer: Any) -> None: ...
+    def after_update(self, optimizer: Any) -> None: ...
+
+
+class Watcher:
+    """It calls `on_backward` with each loss before its pass, and `on_step` after each update.
+
+    Attributes:
+        timeline: If set, it is told of each phase.
+        listener: If set, it is told before and after each backward pass and each update.
+        scaler: The loss scaler that the script last used.
+        optimizer: The first optimizer to step. Others belong to its step, as in a GAN.
+    """
+
+    def __init__(self, on_backward: Callable[[Any], None], on_step: Callable[[Step], None]) -> None:
+        self._on_backward, self._on_step = on_backward, on_step
+        self._device = torch.device("cpu")
+        self._step = Step(Moment(self._device))
+        self._earlier: deque[set[str]] = deque(maxlen=_STEPS_TO_A_HABIT)
+        self._depth: Counter[str] = (
+            Counter()
+        )  # of calls that may nest, of which the outermost counts
+        self._graphs = compiled_graphs()
+        self._lead: Callable[[], Any] = lambda: None
+        self._others: Counter[int] = Counter()
+        self._updates = 0
+        self._awaits_input, self._unscaled = True, list[Tensor]()
+        self.timeline: Timeline | None = None
+        self.listener: Listener | None = None
+        self.scaler: Any = None
+        # In a training step that the script compiles, the compiler must pass these by.
+        hidden = torch.compiler.disable
+        register_optimizer_step_pre_hook(hidden(self._before_update))
+        register_optimizer_step_post_hook(hidden(self._after_update))
+        around(torch.autograd, "backward", hidden(self._backward))
+        around(torch.amp.GradScaler, "scale", hidden(self._scale))
+        around(torch.amp.GradScaler, "step", hidden(self._scaled_update))
+        saving.listeners.append(lambda: self._step.activities.add("saving"))
+
+    @property
+    def optimizer(self) -> Any:
+        return self._lead()
+
+    @property
+    def unfinished_step(self) -> Step:
+        return self._step
+
+    def restart(self, device: torch.device | None = None) -> None:
+        """Have the current step start now, so that our own work before it is not timed."""
+        self._device = device or self._device
+        self._step.start, self._graphs = Moment(self._device), compiled_graphs()
+
+    def forget_activities(self) -> None:
+        """Leave out of the current step what we did ourselves."""
+        self._step.activities.clear()
+        LOADERS.forget_evaluation()
+
+    def watch(self, modules: Iterable[nn.Module], *, eager_evaluation: bool) -> None:
+        for module in modules:
+            has_embedding = any(isinstance(part, nn.Embedding) for part in module.modules())
+            wrap_forward(module, self._watching(has_embedding, eager_evaluation))
+
+    def _watching(self, holds_tokens: bool, eager_evaluation: bool) -> Callable[[Forward], Forward]:
+        def wrap(forward: Forward) -> Forward:
+            def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+                if torch.compiler.is_compiling() or self._depth["model"] or self._depth["backward"]:
+                    return forward(module, *args, **kwargs)
+                self._called(module, [*args, kwargs], holds_tokens)
+                self._depth["model"] += 1
+                try:
+                    if eager_evaluation and not self._suits_the_compiler([*args, *kwargs.values()]):
+                        with torch.compiler.set_stance("force_eager"):
+                            return forward(module, *args, **kwargs)
+                    return forward(module, *args, **kwargs)
+                finally:
+                    self._depth["model"] -= 1
+
+            return call
+
+        return wrap
+
+    def _suits_the_compiler(self, inputs: list[Any]) -> bool:
+        """Compiling for evaluation and generation would cost more than it saves.
+
+        An input that asks for its gradient is for a penalty, which needs a second backward pass.
+        Compiled code has none.
+        """
+        tensors = (each for each in inputs if type(each) is Tensor)
+        asks = any(each.requires_grad and each.is_leaf for each in tensors)
+        return torch.is_grad_enabled() and not (asks and self._updates)
+
+    def _called(self, module: nn.Module, inputs: list[Any], holds_tokens: bool) -> None:
+        if not torch.is_grad_enabled() or not module.training:
+            self._step.activities.add("evaluation")
+        if not torch.is_grad_enabled():
+            if not module.training:
+                LOADERS.evaluation_ran()
+            return
+        self._step.calls += 1
+        if self._awaits_input:
+            self._awaits_input = False
+            self._step.inputs.append(count(inputs, None, holds_tokens=holds_tokens))
+            self._mark("forward")
+
+    def _mark(self, phase: str) -> None:
+        if self.timeline is not None:
+            self.timeline.mark(phase)
+
+    def _scale(self, original: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
+        if isinstance(outputs, Tensor) and outputs.requires_grad:
+            self._unscaled, self.scaler = [outputs.detach()], scaler
+        return original(scaler, outputs)
+
+    def _backward(
+        self, original: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self._depth["backward"]:  # reentrant checkpointing runs passes of its own
+            return original(tensors, *args, **kwargs)
+        self._on_backward(tensors)
+        if isinstance(tensors, Tensor) and tensors.numel() == 1:
+            self._step.losses += self._unscaled or [tensors.detach()]
+        self._unscaled, self._awaits_input = [], True
+        self._step.backward_passes += 1
+        LOADERS.backward_ran()
+        if self.listener:
+            self.listener.before_backward()
+        self._mark("backward")
+        self._depth["backward"] += 1
+        try:
+            result = original(tensors, *args, **kwargs)
+        finally:
+            self._depth["backward"] -= 1
+        self._mark("data")  # unless an update follows
+        if self.listener:
+            self.listener.after_backward()
+        return result
+
+    def _before_update(self, optimizer: Any, *_: Any) -> None:
+        if self.listener and not self._depth["update"]:
+            self.listener.before_update(optimizer)
+        self._depth["update"] += 1
+
+    def _after_update(self, optimizer: Any, *_: Any) -> None:
+        self._depth["update"] -= 1
+        if not self._depth["update"]:  # a subclass's step may call that of its parent
+            if self.listener:
+                self.listener.after_update(optimizer)
+            self._updated(optimizer)
+
+    def _scaled_update(
+        self, original: Callable[..., Any], scaler: Any, optimizer: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Where gradients overflow, the scaler does not call the optimizer at all."""
+        updates = self._updates
+        result = original(scaler, optimizer, *args, **kwargs)
+        if self._updates == updates:
+            self._step.activities.add("skipped update")
+            self._updated(optimizer)
+        return result
+
+    def _updated(self, optimizer: Any) -> None:
+        self._updates += 1
+        if self.timeline is not None and self.timeline.names[-1] == "data":
+            self.timeline.names[-1] = "optimizer"
+        self._others[id(optimizer)] += 1
+        if self.optimizer is None or self._others[id(optimizer)] >= _STEPS_TO_TAKE_OVER:
+            self._lead = weakref.ref(optimizer)
+        if optimizer is self.optimizer:
+            self._others.clear()
+            self._end_step(optimizer)
+        self._mark("data")
+
+    def _end_step(self, optimizer: Any) -> None:
+        step = self._step
+        step.end = Moment(self._device)
+        step.batches, drew_from_others = LOADERS.take(step.backward_passes)
+        if drew_from_others:
+            step.activities.add("evaluation")
+        rate = optimizer.param_groups[0].get("lr")
+        step.learning_rate = rate if isinstance(rate, float) else 0.0  # a tensor would wait
+        step.is_usual = all(step.activities <= earlier for earlier in self._earlier)
+        step.compiled = compiled_graphs() > self._graphs
+        self._earlier.append(step.activities)
+        self._step, self._graphs = Step(step.end), compiled_graphs()
+        self._on_step(step)

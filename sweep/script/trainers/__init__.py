@@ -1,0 +1,1 @@
+"""Reach the trainers that run a script's loop."""

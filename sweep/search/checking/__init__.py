@@ -1,0 +1,1 @@
+"""Check that a winner trains as the untouched job does."""

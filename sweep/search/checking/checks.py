@@ -1,0 +1,131 @@
+"""A study's checks that it trains as the start does: of the batch size, and of the winner."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+
+from sweep.base.errors import BadInput
+from sweep.config.overrides import Setting
+from sweep.config.request import Trial
+from sweep.records.record import Record
+from sweep.records.verdict import Entry
+from sweep.search.checking.same_maths import Comparison, Maths, Probes, Unchecked
+from sweep.search.choosing.space import Point
+from sweep.search.ledger import Ledger
+
+_SPLIT_MATTERS = {"batch_norm", "split_changes_loss"}  # warnings
+
+
+class Checks:
+    def __init__(self, ledger: Ledger, start: Record) -> None:
+        self._ledger, self._plan = ledger, ledger.plan
+        self._probes = Probes(ledger.run, start)
+
+    def check_split(self) -> None:
+        """Hold a script's batch before the search, if the next size would train otherwise."""
+        plan, ledger = self._plan, self._ledger
+        is_done = any(record.study and record.study.split_checked for record in ledger.records)
+        if is_done or ledger.is_late or not (plan.start.spec.script and plan.may_hold_batch):
+            return
+        place = plan.sizes.index(plan.start_point.size)
+        # The smaller size is sure to fit. If the start does not, the two smallest stand for it.
+        pairs = [(plan.sizes[place], plan.sizes[place - 1 if place else 1]), plan.sizes[1::-1]]
+        for sizes in pairs:
+            untouched, other = (plan.reference(plan.start_point.but(size)) for size in sizes)
+            if self._probes.fits(untouched) and self._probes.fits(other):
+                if reason := self._why_split_matters(untouched, other):
+                    ledger.hold_batch(reason)
+                first = next(each for each in ledger.records if each.role == "baseline")
+                ledger.note(first, split_checked=True)
+                return
+
+    def _why_split_matters(self, untouched: Trial, other: Trial) -> str | None:
+        try:
+            return self._probes.why_split_matters(untouched, other)
+        except Unchecked as error:
+            return f"that cannot be ruled out, since the check failed ({str(error).rstrip('.')})"
+
+    def passes(self, finalist: Entry) -> bool:
+        """Note the result in its records. One that fails can no longer win."""
+        settings = " ".join(f"{key}={value}" for key, value in finalist.record.varied.items())
+        try:
+            found, split_matters = self._compare(finalist.record)
+        except (Unchecked, BadInput) as error:
+            problem = f"{settings} cannot win, because its maths could not be checked. {error}"
+            self._rule_out(finalist, warnings={"unchecked": problem})
+            return False
+        for record in finalist.attempts:
+            self._ledger.note(record, maths=found.maths)
+        if not found.is_same:
+            problem = f"{settings} changes {found.describe()}, so it cannot win."
+            self._rule_out(finalist, warnings={"other_training": problem})
+        elif split_matters:
+            self._ledger.hold_batch(split_matters)
+        return found.is_same and not split_matters
+
+    def _rule_out(self, finalist: Entry, warnings: dict[str, str]) -> None:
+        self._ledger.run.progress.warn(" ".join(warnings.values()))
+        for record in [
+            each for each in self._ledger.records if each.trial == finalist.record.trial
+        ]:
+            warned = dataclasses.replace(record, warnings=record.warnings | warnings)
+            self._ledger.replace(record, warned)
+
+    def _compare(self, winner: Record) -> tuple[Comparison, str | None]:
+        """Its differences from the untouched model, and why its batch size must not be taken.
+
+        One size is known to fit and the winner's is compiled, so those two are tried first.
+        """
+        plan, probes, point = self._plan, self._probes, self._plan.point_of(winner)
+        fitting, spec = self._size_that_runs_untouched(), plan.start.spec
+        samples = 2 * math.lcm(point.size, fitting)  # both sizes divide this, and both accumulate
+        plain, changed = plan.to_compare(point, samples)
+        has_changes = plain.config != changed.config
+        # A user's loss may be the same for a split batch, and still have other gradients.
+        is_in_doubt = has_changes or spec.script is not None or spec.model.runs_user_code
+        untouched = plan.reference(point.but(fitting), samples)
+        across = None
+        if is_in_doubt and point.size != fitting and self._splits_alike(winner, fitting):
+            across = probes.first_step(untouched, changed)
+        found = across if across and across.is_same else Comparison({}, True)
+        if has_changes and found is not across:
+            found = probes.maths(self._pairs(point, fitting, samples))
+        if across is None or not found.is_same:
+            return found, None
+        if spec.script:
+            reason = self._why_split_matters(untouched, changed)
+        elif across.is_same or probes.is_random(untouched):  # its trials judge a random loss
+            reason = None
+        else:
+            reason = f"its gradients would differ by {across.maths['gradients']:.1%}"
+        split: Maths = {}
+        if reason or not across.is_same:
+            split = {"split": across.maths["gradients"] if reason else None}
+        return Comparison(found.maths | split, True), reason if plan.may_hold_batch else None
+
+    def _pairs(self, point: Point, fitting: int, samples: int) -> Iterator[tuple[Trial, Trial]]:
+        """Without and with the changes, at ever smaller sizes, and at last with checkpointing."""
+        plan = self._plan
+        for size in dict.fromkeys([point.size, min(point.size, fitting), plan.sizes[0]]):
+            yield plan.to_compare(point.but(size), math.lcm(size, samples))
+        lean = Setting.of("activation_checkpointing", True)
+        yield plan.to_compare(point.but(size), math.lcm(size, samples), lean)
+
+    def _splits_alike(self, winner: Record, fitting: int) -> bool:
+        """Whether both sizes make a step of the same samples."""
+        plan, point = self._plan, self._plan.point_of(winner)
+        counts = [plan.accumulation(size, point.variant) for size in (point.size, fitting)]
+        if winner.warnings.keys() & _SPLIT_MATTERS or not (counts[0] and counts[1]):
+            return False
+        if plan.start.spec.script:
+            return counts[0] * point.size == counts[1] * fitting
+        # `Workload.batch` and streams give each size other samples. Neither has workers to search.
+        has_indices = bool(winner.facts and winner.facts.worker_counts)
+        return has_indices or not plan.start.spec.model.runs_user_code
+
+    def _size_that_runs_untouched(self) -> int:
+        """The start's, or if that failed, one at which the start's other settings ran."""
+        plan, start = self._plan, self._plan.start_point
+        good = (r for r in self._ledger.records if r.ok and r.study and not r.study.way_out)
+        points = map(plan.point_of, good)
+        return next((point.size for point in points if point.variant == start.variant), start.size)

@@ -1,0 +1,1 @@
+"""Choose the next point from what was seen so far. Nothing here runs a trial."""

@@ -1,0 +1,1 @@
+"""Measure memory, and hold it to the cap."""

@@ -1,0 +1,122 @@
+"""A model's gradients and buffers in a form that another process's can be compared with."""
+
+from collections.abc import Iterable
+
+import torch
+import torch._inductor.config
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from sweep.trial.order import WorkOrder
+
+# Values are given random signs and summed into this many numbers. That keeps the distance between
+# two sets of them to within about 2%.
+_SKETCH_SIZE = 4096
+_SKETCH_STRIDE = 389  # any odd number; it keeps small tensors from all landing on the first places
+_DROPOUT_NAMES = ("dropout", "drop_prob", "pdrop")
+_TF32_ROUNDING = 2**-11
+# Moving one weight in this many by its last digit changes the gradients about as bf16 does. In
+# fp32, long sums drift further, so there all weights are moved.
+_JITTERED_ONE_IN = 16
+_FILLED_SHARE = 0.1  # of the size that a matrix is usually initialised with
+
+
+def prepare(
+    model: nn.Module, order: WorkOrder, device: torch.device, types: Iterable[torch.dtype]
+) -> float:
+    """Make the next step comparable. Gives the relative rounding step of the narrowest type."""
+    _turn_off_dropout(model)
+    _fill_zero_matrices(model)
+    # Compiled code then draws the numbers that eager code does. It must be compiled anew for that.
+    torch._inductor.config.fallback_random = order.draws_random_numbers
+    own = {each.dtype for each in model.parameters() if each.is_floating_point()}
+    steps = [torch.finfo(each).eps / 2 for each in {*own, *types}]
+    if device.type == "cuda":  # convolutions use TF32 by default
+        steps.append(_TF32_ROUNDING)
+    if order.kind == "noise":
+        _jitter(model, max(steps))
+        # cuBLAS may add up a long product in 16 bits. For a head with an odd number of outputs,
+        # that alone has moved the gradients by 8%.
+        matmul = torch.backends.cuda.matmul
+        matmul.allow_bf16_reduced_precision_reduction = False
+        matmul.allow_fp16_reduced_precision_reduction = False
+    return max(steps)
+
+
+def random_state(device: torch.device) -> list[int]:
+    state = torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
+    return state.tolist()
+
+
+def sketches(model: nn.Module) -> dict[str, list[float]]:
+    """The keys are those that the worker sends."""
+    return {
+        "gradients": _sketch(each.grad for each in model.parameters()),
+        "buffers": _sketch(saved_buffers(model)),
+    }
+
+
+def saved_buffers(model: nn.Module) -> list[Tensor]:
+    """Those that a checkpoint holds. The others are caches, such as a rotary embedding's."""
+    return [
+        buffer
+        for module in model.modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if name not in module._non_persistent_buffers_set
+    ]
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """This rank's shard, or else the whole."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def _turn_off_dropout(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, nn.modules.dropout._DropoutNd):
+            module.p = 0.0
+        for name, value in vars(module).items():
+            if isinstance(value, float) and name.endswith(_DROPOUT_NAMES):
+                setattr(module, name, 0.0)
+
+
+@torch.no_grad()
+def _fill_zero_matrices(model: nn.Module) -> None:
+    """A matrix that starts at zero, as in LoRA, would hide every error in the layers before it."""
+    for number, weight in enumerate(model.parameters()):
+        local = local_part(weight)
+        if weight.requires_grad and local.ndim > 1 and local.numel() and not local.any():
+            local.copy_(_signs(local, number) * _FILLED_SHARE / local[0].numel() ** 0.5)
+
+
+@torch.no_grad()
+def _jitter(model: nn.Module, share: float) -> None:
+    """Frozen weights too: under an adapter, nearly all the rounding happens in their products."""
+    for number, weight in enumerate(model.parameters()):
+        if weight.is_floating_point() and getattr(weight, "quant_state", None) is None:
+            local = local_part(weight)
+            signs = _signs(local, number)
+            if share >= _TF32_ROUNDING:
+                signs *= _draws(local, number + 1, _JITTERED_ONE_IN) == 0
+            local.mul_(1 + 2 * share * signs)
+
+
+def _draws(like: Tensor, seed: int, stop: int) -> Tensor:
+    own = torch.Generator(like.device).manual_seed(seed)
+    return torch.randint(stop, like.shape, generator=own, device=like.device, dtype=torch.int8)
+
+
+def _signs(like: Tensor, seed: int) -> Tensor:
+    return _draws(like, seed, 2) * 2 - 1
+
+
+@torch.no_grad()
+def _sketch(tensors: Iterable[Tensor | None]) -> list[float]:
+    total = torch.zeros(_SKETCH_SIZE)
+    for number, tensor in enumerate(tensors):
+        if tensor is not None and tensor.is_floating_point():
+            values = local_part(tensor).to_dense().flatten()
+            signed = F.pad(values * _signs(values, number), (0, -len(values) % _SKETCH_SIZE))
+            folded = signed.view(-1, _SKETCH_SIZE).sum(0, dtype=torch.float32)
+            total += folded.cpu().roll(number * _SKETCH_STRIDE)
+    return total.tolist()

@@ -1,0 +1,1 @@
+"""Find what the user's objects keep from step to step."""

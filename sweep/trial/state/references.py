@@ -1,0 +1,92 @@
+"""Follow the references from the user's objects and functions, to find the state that they keep."""
+
+import contextlib
+import functools
+import gc
+import itertools
+import sys
+import types
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+import torch
+
+from sweep.trial.state.user_code import is_users_file
+
+T = TypeVar("T")
+DEPTH = 12  # a data set's nested transforms need about eight
+_MOST_ITEMS = 64  # a longer list or dict is data, and only its first items are looked into
+_MOST_OBJECTS = 50_000
+
+
+def instances(kind: type[T]) -> list[T]:
+    # Not isinstance, which would wake lazy objects and deprecated aliases.
+    return [each for each in gc.get_objects() if issubclass(type(each), kind)]
+
+
+def counters_in(*roots: Any, kinds: tuple[type, ...] = (int,)) -> dict[str, str]:
+    """The value of all that could count, by the path to it."""
+    found = reachable(roots)
+    return {path: repr(each) for path, each in found if type(each) in (*kinds, itertools.count)}
+
+
+def reachable(roots: Iterable[Any], depth: int = DEPTH) -> Iterator[tuple[str, Any]]:
+    """The objects that the roots refer to, nearest first, each with the path to it."""
+    waiting = deque((str(place), root, depth) for place, root in enumerate(roots))
+    seen: dict[int, Any] = {}
+    while waiting and len(seen) < _MOST_OBJECTS:
+        path, value, left = waiting.popleft()
+        yield path, value
+        if left and id(value) not in seen:
+            seen[id(value)] = value
+            waiting += [(f"{path}.{name}", part, left - 1) for name, part in _parts(value)]
+
+
+def _parts(value: Any) -> Iterator[tuple[object, Any]]:
+    kind = type(value)
+    if issubclass(kind, dict):
+        yield from (item for item, _ in zip(dict.items(value), range(_MOST_ITEMS), strict=False))
+    elif issubclass(kind, list | tuple):
+        yield from zip(range(_MOST_ITEMS), value, strict=False)
+    elif kind is types.MethodType:
+        yield from (("self", value.__self__), ("function", value.__func__))
+    elif kind is functools.partial:
+        yield from (("function", value.func), ("args", value.args), ("keywords", value.keywords))
+    elif kind is types.FunctionType:
+        yield from _used_by(value)
+    elif issubclass(kind, type):
+        if _is_the_users(value.__module__):
+            yield from (*vars(value).items(), ("bases", value.__bases__))
+    elif not issubclass(kind, types.ModuleType | torch.Tensor) and kind.__dictoffset__:
+        yield from (*object.__getattribute__(value, "__dict__").items(), ("class", kind))
+
+
+def is_users_function(value: Any) -> bool:
+    file = value.__code__.co_filename if type(value) is types.FunctionType else None
+    return file == "<string>" or is_users_file(file)
+
+
+def _used_by(function: Any) -> Iterator[tuple[object, Any]]:
+    """Its closure and defaults, and the globals that it names. A library's keep nothing of note."""
+    code = function.__code__
+    if not is_users_function(function):
+        return
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # the variable has no value yet
+            yield name, cell.cell_contents
+    yield from (("defaults", function.__defaults__), *vars(function).items())
+    names = (name for name in names_in(code) if name in function.__globals__)
+    yield from ((name, function.__globals__[name]) for name in names)
+
+
+def names_in(code: types.CodeType) -> list[str]:
+    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
+    return [*code.co_names, *(name for each in inner for name in names_in(each))]
+
+
+@functools.cache
+def _is_the_users(module: str | None) -> bool:
+    """A module that was loaded from a file by its path may not be listed."""
+    loaded = sys.modules.get(module or "")
+    return module == "__main__" or not loaded or is_users_file(getattr(loaded, "__file__", None))

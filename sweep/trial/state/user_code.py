@@ -1,0 +1,43 @@
+"""Tell the user's own code from that of libraries."""
+
+import sys
+import sysconfig
+from collections.abc import Iterable
+from pathlib import Path
+from types import ModuleType
+
+import torch
+
+from sweep.base.fingerprint import fingerprint
+from sweep.records.defaults import BUILT_IN
+
+_LIBRARIES = (
+    sysconfig.get_path("stdlib"),
+    *(
+        f"{folder}/"
+        for folder in (Path(torch.__file__).parent, Path(__file__).parents[2], BUILT_IN)
+    ),
+)
+
+
+def is_users_file(path: object) -> bool:
+    if not isinstance(path, str) or "-packages/" in path or path.startswith(_LIBRARIES):
+        return False
+    return Path(path).is_file()
+
+
+def code_files(named: Iterable[str]) -> dict[str, str]:
+    """The version of each file in `named`, and of each of the user's modules that is loaded.
+
+    Paths in the current folder are relative, so that they also stand for a copy of the project.
+    """
+    modules = (
+        module
+        for name, module in list(sys.modules.items())
+        if isinstance(module, ModuleType) and name.partition(".")[0] != "sweep"
+    )
+    loaded = (object.__getattribute__(each, "__dict__").get("__file__") for each in modules)
+    paths = {Path(each).resolve() for each in (*named, *loaded) if is_users_file(each)}
+    here = Path.cwd().resolve()
+    names = (path.relative_to(here) if path.is_relative_to(here) else path for path in paths)
+    return {str(name): fingerprint(name) for name in sorted(names)}

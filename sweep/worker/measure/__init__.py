@@ -1,1 +1,0 @@
-"""Watch the steps that a driver makes: their time and their memory."""

@@ -1,0 +1,109 @@
+"""What transformers' Trainer and Lightning do by the batch size, beside their steps."""
+
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+import yaml
+
+from sweep.script.trainers import transformers_trainer
+from tests.command_line import ROOT, sweep
+
+
+@pytest.fixture
+def edited(tmp_path):
+    """The command for one of the scripts in tests/scripts, with some of its text replaced."""
+
+    def edited(name, *replacements):
+        source = (ROOT / f"tests/scripts/{name}.py").read_text()
+        for old, new in zip(replacements[::2], replacements[1::2], strict=True):
+            assert old in source
+            source = source.replace(old, new)
+        (tmp_path / "train.py").write_text(source)
+        return [sys.executable, str(tmp_path / "train.py")]
+
+    return edited
+
+
+OPTIMIZER = "        return torch.optim.AdamW(self.parameters())\n"
+EVERY_FOURTH = """        optimizer = torch.optim.AdamW(self.parameters())
+        schedule = torch.optim.lr_scheduler.StepLR(optimizer, 10)
+        return [optimizer], [{"scheduler": schedule, "interval": "step", "frequency": 400}]
+"""
+WITH_HOOKS = """    def on_validation_start(self):
+        self.seen = []
+
+    def on_validation_epoch_start(self):
+        self.seen.append(None)
+
+    def validation_step(self, batch):
+        batch = self.seen.pop() or batch["second"]
+"""
+COMBINED = """lightning.pytorch.utilities.CombinedLoader(
+    {"first": DataLoader(data, 8), "second": DataLoader(data, 8)}, "max_size"
+)"""
+
+
+def test_lightning_counts_a_schedulers_frequency_in_micro_batches(measure_script, edited):
+    record = measure_script(edited("with_lightning", OPTIMIZER, EVERY_FOURTH))
+    assert "frequency=400" in record.facts.script.split_matters
+
+
+def test_lightning_validates_after_its_hooks_and_drops_other_examples(measure_script, edited):
+    command = edited(
+        "with_lightning",
+        *("    def validation_step(self, batch):\n", WITH_HOOKS),
+        *("DataLoader(data, 8000)", COMBINED),
+        *("24_000", "24_005", "shuffle=True", "drop_last=True"),
+    )
+    record = measure_script(command)
+    assert record.ok, record.message + record.traceback
+    assert record.memory.evaluation_bytes
+    assert "under drop_last" in record.facts.script.split_matters
+
+
+def test_a_trainer_neither_shrinks_its_batch_nor_keeps_logits_on_the_device(
+    measure_script, edited, tmp_path
+):
+    command = edited(
+        "with_trainer",
+        *("use_cpu=True,", "use_cpu=True, auto_find_batch_size=True,"),
+        *("data_collator=collate,", "data_collator=collate, compute_metrics=lambda _: {},"),
+        "trainer.train()",
+        "assert arguments.eval_accumulation_steps == 1 and not arguments.auto_find_batch_size\n"
+        "trainer.train()",
+    )
+    record = measure_script(command, "batch_size=8", "global_batch_size=8", "memory_cap=1GiB")
+    assert record.ok, record.message + record.traceback
+    assert (record.facts.script.split_matters, record.facts.script.own_global_batch) == (None, 8)
+
+
+def test_an_edited_global_batch_stands(edited, tmp_path):
+    command = edited(
+        "with_trainer",
+        *("accumulation_steps=4", "accumulation_steps=16"),
+        "trainer.save_model()",
+        'print("global", arguments.train_batch_size * arguments.gradient_accumulation_steps)',
+    )
+    checked = {"model": None, "files": {"absent.py": "missing"}, "own_global_batch": 8}
+    answer = {"script": {"command": [*command, "--steps", "4"], "checked": checked}}
+    batch = {"batch_size": 8, "accumulation": 1, "global_batch_size": 8}
+    (tmp_path / "best.yaml").write_text(yaml.safe_dump(answer | batch))
+    output = sweep("train", "best.yaml", cwd=tmp_path)
+    assert "global 32" in output
+    assert "now has a global batch of 32, and was tuned with 8" in output
+
+
+def test_trls_kto_pairs_its_examples_by_the_batch_size():
+    kto = pytest.importorskip("trl").KTOTrainer
+    assert "compares the examples" in transformers_trainer._split_matters(kto.__new__(kto))
+
+
+@pytest.mark.parametrize(
+    ("devices", "is_spread"), [({"a": 0, "b": 1}, True), ({"a": 0, "b": "cpu"}, False), ({}, False)]
+)
+def test_a_model_over_several_devices_is_no_data_parallel_one(devices, is_spread):
+    model, arguments = SimpleNamespace(hf_device_map=devices), SimpleNamespace()
+    arguments.device = torch.device("cuda:0")
+    assert transformers_trainer._is_spread_over_devices(model, arguments) == is_spread
