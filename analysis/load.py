@@ -26,6 +26,11 @@ class Run:
         return str(self.manifest.get("title") or self.name)
 
     @property
+    def warnings(self) -> list[str]:
+        """About the folder, and not about any trial."""
+        return [*self.damage, *filter(None, [self.manifest.get("cannot_go_on")])]
+
+    @property
     def kind(self) -> str:
         role = self.records[0].role
         return role if role in ("grid", "train") else "tune"

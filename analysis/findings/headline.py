@@ -44,7 +44,7 @@ def headline_of(run: Run) -> Headline:
         changes=contributions(run),
         limit=main_limit(run, best),
         warnings=[
-            *run.damage,
+            *run.warnings,
             *best.warnings.values(),
             *_split_warning(best),
             *_creep(best),

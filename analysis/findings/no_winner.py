@@ -35,7 +35,7 @@ def headline_without_best(run: Run) -> Headline:
             group = [e for e in run.entries if e.ok and (e.card, e.record.unit) == (card, unit)]
             top = max(group, key=lambda entry: (entry.is_sound, entry.rate.value))
             sentences.append(f"On {card}: {settings_of(top)}, {number(top.rate.value)} {unit}/s.")
-        return Headline(title="Fastest of each kind", sentences=sentences, warnings=run.damage)
+        return Headline(title="Fastest of each kind", sentences=sentences, warnings=run.warnings)
     if _why_no_best(run) == _UNCONFIRMED and (leader := unconfirmed_leader(run)):
         return _unconfirmed(run, leader)
     title = "No recommendation" if any(entry.ok for entry in run.entries) else "No trial succeeded"
@@ -49,10 +49,12 @@ def headline_without_best(run: Run) -> Headline:
             f"The mildest way out that fits is {way.changes}. It needs {need}, and {verb} "
             "the maths."
         ]
-        return Headline(title=title, sentences=sentences, warnings=run.damage, command=way.command)
+        return Headline(
+            title=title, sentences=sentences, warnings=run.warnings, command=way.command
+        )
     if tried:
         sentences.append(f"No way out fits either; the last was {tried[-1][1].changes}.")
-    return Headline(title=title, sentences=sentences, warnings=run.damage)
+    return Headline(title=title, sentences=sentences, warnings=run.warnings)
 
 
 def _unconfirmed(run: Run, leader: Entry) -> Headline:
@@ -72,7 +74,7 @@ def _unconfirmed(run: Run, leader: Entry) -> Headline:
         figures=figures,
         sentences=[NOTHING_SEARCHED if is_alone else _UNCONFIRMED, *hold_sentences(run)],
         limit=main_limit(run, leader),
-        warnings=[*run.damage, *leader.warnings.values()],
+        warnings=[*run.warnings, *leader.warnings.values()],
         command=(record.study and record.study.real_command) or record.command,
     )
 

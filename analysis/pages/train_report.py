@@ -73,7 +73,7 @@ def training_headline(run: Run) -> Headline:
         settings=f"{steps:,} steps of {'the script' if spec.script else spec.model.preset}",
         figures=figures,
         sentences=sentences,
-        warnings=[*run.damage, *record.warnings.values()],
+        warnings=[*run.warnings, *record.warnings.values()],
     )
 
 

@@ -1,5 +1,5 @@
 # Muon for the hidden matrices. Embeddings, the head, norms and biases get fused AdamW.
-_target_: sweep.fast.muon.MuonWithAdamW
+_target_: sweep.speed.muon.MuonWithAdamW
 lr: 3e-4
 weight_decay: 0.1
 momentum: 0.95

@@ -105,9 +105,6 @@ class TrialSpec:
     train: Train
     report: Report
     script: Script | None = None
-    # This is no setting. A run that began in format 1 keeps that version's tokens, held-out
-    # examples and fp32 frozen weights, so that its old and new figures are of the same work.
-    as_format_1: bool = False
 
     def leaves(self, key: str) -> bool:
         """Whether a speed setting is left to the user's own script."""
@@ -135,9 +132,8 @@ class TrialSpec:
         return cast(Parallel, self.speed["parallel"])
 
 
-_FIELDS = {each.name for each in fields(TrialSpec)} - {"speed", "as_format_1"}
+_FIELDS = {each.name for each in fields(TrialSpec)} - {"speed"}
 KEYS = frozenset({*_FIELDS, *(key for key in SETTINGS if "." not in key)})
-FORMAT_1_MARK = "began in format 1"  # a key of such a run's manifest, and of its workers' configs
 
 
 def _typed(config: dict[str, Any]) -> TrialSpec:
@@ -149,7 +145,7 @@ def _typed(config: dict[str, Any]) -> TrialSpec:
         absent = default_of(key) if "." in key else None  # another option may lack the part
         speed[key] = check(setting.values, lookup(config, key, absent), key)
     given = {key: value for key, value in config.items() if key in _FIELDS}
-    return build(TrialSpec, given | {"speed": speed, "as_format_1": FORMAT_1_MARK in config})
+    return build(TrialSpec, given | {"speed": speed})
 
 
 def _typed_script(config: dict[str, Any]) -> TrialSpec:

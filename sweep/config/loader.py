@@ -1,7 +1,7 @@
 """A Hydra loader of our own. Hydra's global one may belong to the app that imported us.
 
-This is the one file that relies on more of Hydra than its documented API. `tests/commands/test_hydra.py`
-lists what that is, and fails when Hydra has changed it.
+This is the one file that relies on more of Hydra than its documented API.
+`tests/commands/test_hydra.py` lists what that is, and fails when Hydra has changed it.
 """
 
 from pathlib import Path

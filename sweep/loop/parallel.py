@@ -77,8 +77,7 @@ def _shard(
 
     mesh = init_device_mesh(device.type, (spec.parallel.world_size,))
     policy = MixedPrecisionPolicy()
-    is_mixed = compute is not torch.float32 and not spec.as_format_1
-    if is_mixed:
+    if is_mixed := compute is not torch.float32:
         # Weights travel in the type that they are computed in, so autocast makes no copies of them.
         policy = MixedPrecisionPolicy(
             compute, reduce_dtype=torch.float32, cast_forward_inputs=False

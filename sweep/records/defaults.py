@@ -6,7 +6,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
+from sweep.records.upgrade import upgraded_optimizer
 
 BUILT_IN = Path(str(resources.files("sweep.conf")))
 SCRIPT = "script"  # the value of a setting that is left to the user's own script
@@ -14,6 +14,8 @@ SCRIPT = "script"  # the value of a setting that is left to the user's own scrip
 
 @functools.cache
 def _read(name: str) -> dict[str, Any]:
+    from omegaconf import OmegaConf  # deferred: a script's own process may lack it
+
     content: Any = OmegaConf.to_container(OmegaConf.load(BUILT_IN / f"{name}.yaml"))
     return dict(content)
 
@@ -56,7 +58,7 @@ def built_in_config() -> dict[str, Any]:
 def filled_group(group: str, stored: dict[str, Any]) -> dict[str, Any]:
     """A stored group, with the keys that the option for its kind has gained since."""
     if group == "optimizer":  # its keys are the arguments of whichever class it names
-        return stored
+        return upgraded_optimizer(stored)
     name = stored.get("kind")
     if not (BUILT_IN / group / f"{name}.yaml").is_file():
         name = default_of(group)

@@ -21,6 +21,7 @@ from sweep.records.format import (
     without_version,
 )
 from sweep.records.record import Record
+from sweep.records.upgrade import upgraded
 
 
 def new_folder(kind: str) -> Path:
@@ -105,7 +106,8 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     """What the run was asked to do, and on which machine. Empty if there is no run.json."""
     path = folder / "run.json"
     try:
-        return masked(without_version(json.loads(path.read_text(encoding="utf-8")), str(path)))
+        stored = json.loads(path.read_text(encoding="utf-8"))
+        return masked(upgraded(without_version(stored, str(path)), stored["format_version"]))
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except NewerFormat:
@@ -115,11 +117,6 @@ def read_manifest(folder: Path) -> dict[str, Any]:
             f"{path} is damaged ({error}). Delete it to report on the trials, "
             "and use a new `out` to measure more."
         ) from None
-
-
-def format_of(folder: Path) -> int:
-    """The format version of a run.json that `read_manifest` has read."""
-    return int(json.loads((folder / "run.json").read_text(encoding="utf-8"))["format_version"])
 
 
 def existing_folders(names: list[str]) -> list[Path]:

@@ -21,7 +21,6 @@ from sweep.base.files import write_atomically, writing
 from sweep.base.secrets import masked, masked_text, secrets_in
 from sweep.base.tree import without
 from sweep.catalog.settings import SETTINGS
-from sweep.catalog.spec import FORMAT_1_MARK
 from sweep.config.request import Request, Trial
 from sweep.launch.choose import choose_launcher
 from sweep.launch.launcher import Launch, Launcher
@@ -37,7 +36,7 @@ from sweep.records.folder import (
     without_secrets,
 )
 from sweep.records.record import Record, Role
-from sweep.runs.resume import began_in_format_1, describe_run, keys_added_since, reconcile
+from sweep.runs.resume import describe_run, keys_added_since, reconcile
 from sweep.trial.order import WorkOrder
 
 # Trials that agree in these keys share one check before the run, and one compilation.
@@ -70,10 +69,6 @@ def _identity(trial: Trial, keys: Sequence[str]) -> str:
     return json.dumps([config.get(key) for key in keys], sort_keys=True, default=str)
 
 
-def _marks_of(folder: Path) -> dict[str, Any]:
-    return {FORMAT_1_MARK: True} if began_in_format_1(folder) else {}
-
-
 def folder_for(out: str | None, kind: str) -> Path:
     folder = Path(out).expanduser() if out else new_folder(kind)
     if folder.exists() and not folder.is_dir():
@@ -87,16 +82,11 @@ class Coordinator:
     ) -> None:
         self.folder, self.launcher, self.progress = folder, launcher, progress
         self.machine = machine
-        self._marks = _marks_of(folder)
         self._attempts: Counter[int] = Counter()
         self._compiled: dict[str, dict[str, Any]] = {}
         self._refused: set[str] = set()  # by the compile cache
         self._sources: dict[str, str] = {}
         self._script_data: dict[str, dict[str, Any]] = {}  # parts of a work order, by the command
-
-    def config_of(self, trial: Trial) -> dict[str, Any]:
-        """What a worker is given."""
-        return trial.config | self._marks
 
     def earlier_records(self) -> Iterator[Record]:
         """What the folder holds already. Damaged records are renamed, and so measured again."""
@@ -123,7 +113,7 @@ class Coordinator:
         wanted = {_identity(trial, _COMPILED): trial for trial in compiling}
         launches = {
             Launch(
-                order=WorkOrder(kind="compile", configs=(self.config_of(trial),)),
+                order=WorkOrder(kind="compile", configs=(trial.config,)),
                 spec=trial.spec,
                 label=f"Compiling {label_of(trial, without(trial.varied, ['accumulation']))}",
                 log=None,
@@ -165,7 +155,7 @@ class Coordinator:
 
     def ask(self, trial: Trial, label: str, **parts: Any) -> dict[str, Any]:
         """Run a work order that leaves no record, and give what the worker sent."""
-        order = WorkOrder(configs=(self.config_of(trial),), **parts)
+        order = WorkOrder(configs=(trial.config,), **parts)
         launch = Launch(
             order=order, spec=trial.spec, label=label, log=None, seconds=trial.spec.timeout
         )
@@ -191,7 +181,7 @@ class Coordinator:
         return Launch(
             order=WorkOrder(
                 kind="train" if is_training else "trial",
-                configs=(self.config_of(trial),),
+                configs=(trial.config,),
                 stop_below=attempt.stop_below,
                 trace_path=str(log.with_suffix(".trace.json")),
                 folder=str(self.folder.resolve()),
@@ -266,8 +256,7 @@ def open_run(
         with contextlib.closing(launcher), contextlib.closing(progress):
             for name in later_imports:
                 importlib.import_module(name)
-            manifest |= (marks := _marks_of(folder))
-            manifest["machine"] = launcher.prepare(specs, [c | marks for c in distinct.values()])
+            manifest["machine"] = launcher.prepare(specs, list(distinct.values()))
             progress.forget("Starting")
             reconcile(folder, manifest, progress.note)
             command = request.command("" if kind == "grid" else kind)

@@ -14,10 +14,9 @@ from sweep.base.fingerprint import fingerprint
 from sweep.base.secrets import MASK, masked
 from sweep.base.tree import differences, flatten, lookup, without
 from sweep.catalog.files import named_files
-from sweep.catalog.spec import FORMAT_1_MARK
 from sweep.config.request import Trial
 from sweep.records.defaults import filled
-from sweep.records.folder import format_of, read_manifest, read_records, record_paths
+from sweep.records.folder import read_manifest, read_records
 
 # These change how long a run goes on or what it says, but none of its figures.
 _FREE = (
@@ -96,12 +95,6 @@ def keys_added_since(folder: Path, trials: Sequence[Trial]) -> set[str]:
     return added - changed
 
 
-def began_in_format_1(folder: Path) -> bool:
-    manifest = read_manifest(folder)
-    has_begun = bool(manifest) and bool(record_paths(folder) or (folder / "checkpoints").exists())
-    return has_begun and (FORMAT_1_MARK in manifest or format_of(folder) == 1)
-
-
 def reconcile(folder: Path, new: dict[str, Any], note: Callable[[str], None]) -> None:
     """Raise unless `new` may go on in `folder`. A run that only failed is set aside instead."""
     old = read_manifest(folder)
@@ -122,6 +115,8 @@ def reconcile(folder: Path, new: dict[str, Any], note: Callable[[str], None]) ->
         statuses - {"error", "unsupported", "interrupted"} or (folder / "checkpoints").exists()
     )
     failed = statuses & {"error", "unsupported"}
+    if has_figures and (reason := old.get("cannot_go_on")):
+        raise BadInput(f"out={folder}: {reason}")
     if change and has_figures:
         raise BadInput(
             f"out={folder} holds figures from before a change: {change}. They cannot be mixed "
@@ -146,7 +141,7 @@ def _first_change(old: dict[str, Any], new: dict[str, Any], files: dict[str, str
                 for key, (before, after) in itertools.islice(changed.items(), 3)
             )
     # Before format 3, the digest covered secrets too.
-    if old.get("digest") != new["digest"] and MASK not in str(new["settings"]):
+    if old.get("digest") not in (None, new["digest"]) and MASK not in str(new["settings"]):
         return "the overrides came in another order"
     edited = (path for path, before in files.items() if fingerprint(path) != before)
     return next((f"{path} has changed" for path in edited), None)

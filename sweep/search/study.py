@@ -44,7 +44,7 @@ def run_study(plan: StudyPlan, run: Coordinator, deadline: float | None) -> None
     storage = open_storage(plan.tune.storage, run.folder)
     ledger = Ledger(plan, run, deadline)
     if plan.searches_budget:
-        plan.learn_lengths(run.launcher.longest_example(run.config_of(plan.start)))
+        plan.learn_lengths(run.launcher.longest_example(plan.start.config))
     trial = plan.baseline()
     if ledger.entry("baseline", trial) is None:
         run.compile_ahead([trial], deadline=deadline)

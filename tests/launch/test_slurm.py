@@ -196,7 +196,8 @@ def test_a_job_left_by_a_killed_run_is_adopted_only_for_the_same_settings(gated,
 
 def test_a_shell_in_an_allocation_is_no_rank_but_its_own_tasks_are(slurm, tmp_path):
     (tmp_path / "size.py").write_text(
-        "from sweep.launch.cluster.torchrun import membership; print(getattr(membership(), 'size', 0))"
+        "from sweep.launch.cluster.torchrun import membership\n"
+        "print(getattr(membership(), 'size', 0))"
     )
     size = f"{sys.executable} {tmp_path}/size.py"
     terminal, own = os.openpty()

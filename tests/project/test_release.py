@@ -5,7 +5,6 @@ and files are used here. See stored/README.md.
 """
 
 import dataclasses
-import importlib
 import inspect
 import json
 import os
@@ -184,9 +183,9 @@ def test_a_released_config_gives_a_setup_with_all_its_attributes():
     assert set(RELEASED["attributes"]["Setup"]) <= set(dir(setup))
 
 
-def test_the_optimizer_that_released_configs_name_still_imports():
-    optimizer = importlib.import_module("sweep.fast.muon").MuonWithAdamW
-    assert issubclass(optimizer, torch.optim.Optimizer)
+def test_a_released_config_still_gets_muon():
+    setup = package.apply(STORED / MUON / "config.yaml", torch.nn.Linear(4, 4))
+    assert type(setup.optimizer).__name__ == "MuonWithAdamW"
 
 
 @pytest.mark.parametrize(
@@ -270,17 +269,12 @@ def test_compare_pairs_a_stored_grid_with_the_same_grid_today(todays_grid, tmp_p
     assert "Only in NEW, and so not compared: 1 of its 4" in output  # the trial that it lacks
 
 
-def test_an_adapters_checkpoint_goes_on_with_the_tokens_and_the_split_of_the_release(
-    todays_grid, tmp_path
-):
+def test_a_run_whose_data_is_now_read_otherwise_reports_and_says_that_it_cannot_go_on(tmp_path):
     folder = copy_of("format-1-lora", tmp_path)
     shutil.copy(folder / "data.jsonl", tmp_path)
-    for path in folder.rglob("*.json"):
-        path.write_text(path.read_text().replace("/tmp/stored", str(tmp_path)))
-    machine = read(todays_grid / "run.json")["machine"]
-    (folder / "run.json").write_text(json.dumps(read(folder / "run.json") | {"machine": machine}))
-    words = [word for word in command_of("format-1-lora", folder) if "train.steps" not in word]
-    for steps in (7, 10):  # the second time from a checkpoint that today's version wrote
-        sweep(*words, f"train.steps={steps}", cwd=tmp_path)
-    expected = losses(folder / "expected-metrics.jsonl")
-    assert losses(folder / "metrics.jsonl") == pytest.approx(expected, abs=5e-4)
+    assert "This run cannot go on" in sweep("report", folder)
+    assert_holds(rows(folder), rows(STORED / "format-1-lora"))
+    before = {path: path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
+    output = sweep(*command_of("format-1-lora", folder), "train.steps=7", cwd=tmp_path, status=2)
+    assert "the reading of data has changed" in output
+    assert {path: path.read_bytes() for path in before} == before

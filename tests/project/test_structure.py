@@ -41,7 +41,7 @@ def importers(*packages):
         (("sweep.launch.worker",), ("sweep/launch/fork_server",)),
         (
             ("sweep.loop", "sweep.speed"),
-            (*WITH_TORCH, "sweep/launch/worker", "sweep/__init", "sweep/fast/"),
+            (*WITH_TORCH, "sweep/launch/worker", "sweep/__init"),
         ),
         (("optuna",), ("sweep/search/",)),
         (

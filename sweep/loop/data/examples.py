@@ -88,8 +88,6 @@ def split_off(examples: int, spec: TrialSpec) -> list[np.ndarray]:
     if examples <= 1:
         return [indices]
     count = min(spec.train.eval_examples, max(examples // _HELD_OUT_ONE_IN, 1))
-    held = indices[-count:]
-    if not spec.as_format_1:
-        generator = np.random.default_rng([spec.seed, 0, _SPLIT_STREAM])
-        held = np.sort(generator.choice(examples, count, replace=False))
+    generator = np.random.default_rng([spec.seed, 0, _SPLIT_STREAM])
+    held = np.sort(generator.choice(examples, count, replace=False))
     return [np.delete(indices, held), held]

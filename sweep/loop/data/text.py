@@ -13,8 +13,8 @@ from sweep.base.errors import BadInput
 from sweep.catalog.groups import ImageData, SyntheticData
 from sweep.catalog.spec import TrialSpec
 from sweep.loop.data.collate import Example, collate_packed, collate_padded, padded_length
-from sweep.loop.data.documents import Documents
 from sweep.loop.data.examples import Examples, split_off
+from sweep.loop.data.files.documents import Documents
 from sweep.loop.data.files.reader import UNBOUNDED, Reader, Vocabulary, files_of
 from sweep.loop.data.packing import PackedRows, pack
 

@@ -46,7 +46,7 @@ _WEIGHTS = {
 def build(spec: TrialSpec, given: HfModel, device: torch.device, hold_out: bool) -> Built:
     named = base_of(given)
     config = load_config(named)
-    task, auto_class = find_task(named, config, spec.as_format_1)
+    task, auto_class = find_task(named, config)
     text = config.get_text_config()
     used_cache, text.use_cache = getattr(text, "use_cache", None), False
     _prepare_config(config, task, spec, given)
@@ -58,10 +58,10 @@ def build(spec: TrialSpec, given: HfModel, device: torch.device, hold_out: bool)
     elif task == "image-classification":
         class_ids = fit_classes(config, named, set(images.class_names(spec)))
     dtype, fill = torch.float32, None
-    is_lean, is_real = given.has_adapter and not spec.as_format_1, device.type != "meta"
+    is_lean, is_real = given.has_adapter, device.type != "meta"
     if is_lean and is_real:
         dtype = resolve_precision(spec.precision, device).compute
-    if is_sharded(spec) and is_real and not spec.as_format_1:
+    if is_sharded(spec) and is_real:
         trained = resolve_precision(spec.precision, device).weights
         base, fill = instantiate_in_parts(named, config, auto_class, device, dtype, trained)
     else:
@@ -70,7 +70,7 @@ def build(spec: TrialSpec, given: HfModel, device: torch.device, hold_out: bool)
     base_parameters = count_parameters(base) if is_lean else None
     is_real_decoder = task == "causal-lm" and is_real
     must_shift, warnings = False, {}
-    if is_real_decoder and not spec.as_format_1:
+    if is_real_decoder:
         must_shift = not shifts_its_labels(base)
         warnings = hide_later_tokens(base, not given.config.keys() & ATTENTION_KEYS)
     if spec.data.batching == "pack" and is_real_decoder:

@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import IO, Any
 
 from sweep.base.errors import BadInput, optional_import
-from sweep.base.text import open_text
+from sweep.base.text import decoded
 from sweep.catalog.data_files import kind_of
 from sweep.loop.data.files import jsonl
 
 Row = tuple[str, dict[str, Any]]  # where it stands, for messages, and its values by column
 _MAGIC = {b"PAR1": "parquet", b"\xff\xff\xff\xff": "arrow"}
+_GZIP_MAGIC = b"\x1f\x8b"
 _ARROW_ROWS = 256  # are turned into Python objects at a time
 _BUFFER_BYTES = 2**20
 _SEPARATORS = ",;\t|"
@@ -33,12 +34,15 @@ class Container:
     def __init__(self, path: Path, known: Collection[str], *, always_jsonl: bool) -> None:
         self._path, self._known, self._always_jsonl = path, known, always_jsonl
         self.share_read = lambda: 0.0
+        self._opener: Any = open
 
     def rows(self) -> Iterator[Row]:
         path = self._path
         try:
             with path.open("rb") as file:
-                kind = _MAGIC.get(file.read(4)) or kind_of(path) or ""
+                start = file.read(4)
+            kind = _MAGIC.get(start) or kind_of(path) or ""
+            self._opener = gzip.open if start.startswith(_GZIP_MAGIC) else open
             if self._always_jsonl and kind in _MAGIC.values():
                 raise BadInput(f"{path} is a {kind.capitalize()} file; use data=file.")
             if self._always_jsonl:
@@ -60,7 +64,7 @@ class Container:
 
     def _open(self) -> IO[str]:
         try:
-            return open_text(self._path, errors="surrogateescape")
+            return decoded(self._opener(self._path, "rb"), errors="surrogateescape")
         except (OSError, EOFError, zlib.error) as error:
             raise BadInput(f"Cannot read {self._path} after line 0: {error}") from None
 
@@ -159,7 +163,7 @@ class Container:
     def _arrow_rows(self, kind: str) -> Iterator[Row]:
         arrow, path, done = optional_import("pyarrow", "data"), self._path, 0
         try:
-            with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            with self._opener(path, "rb") as file:
                 if kind == "parquet":
                     table = optional_import("pyarrow.parquet", "data").ParquetFile(
                         file, buffer_size=_BUFFER_BYTES, pre_buffer=False

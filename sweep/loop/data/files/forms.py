@@ -50,7 +50,6 @@ class Reading:
     field: str | None = None
     label_field: str | None = None
     train_on: str | None = None
-    as_format_1: bool = False  # only the named columns count, and text gets no end
 
     @property
     def known_columns(self) -> set[str]:
@@ -74,7 +73,7 @@ class Reading:
         """Advice, if a row's responses are there but its plain text is read."""
         row = _in_lower_case(row)
         others = [form for form in _FORMS[2:] if _has(row, form)]
-        is_open = not (self.field or self.train_on or self.as_format_1)
+        is_open = not (self.field or self.train_on)
         if is_open and self.task == "causal-lm" and others and self._columns(row)[0] == "text":
             return (
                 f"The column text is read, and not {' with '.join(others[0])}. To read those and "
@@ -100,7 +99,7 @@ class Reading:
         if self.task != "sequence-classification":
             named = [name for name in named if not isinstance(row[name], int | float)]
             named = [*form[1:], *named]
-        return form[0], None if self.as_format_1 else next(iter(named), None)
+        return form[0], next(iter(named), None)
 
     def _without_form(self, row: Values) -> str:
         if self.field:
@@ -128,13 +127,13 @@ class Reading:
         if isinstance(row[target], str) and (isinstance(inputs, str) or row[target][:1] != "["):
             return Draft(inputs, row[target])
         labels = _ids(row, target, are_labels=True)
-        if not self.as_format_1:  # what follows its last label is padding
-            labels = labels[: np.flatnonzero(labels != IGNORED).max(initial=-1) + 1]
+        # What follows its last label is padding.
+        labels = labels[: np.flatnonzero(labels != IGNORED).max(initial=-1) + 1]
         return Draft(inputs, labels)
 
     def _from_ids(self, row: Values, source: str, target: str | None) -> Draft:
         ids = _ids(row, source)
-        masks = () if self.as_format_1 else ("attention_mask", *_LOSS_MASKS)
+        masks = ("attention_mask", *_LOSS_MASKS)
         flags = {name: _one_each(row, name, ids) != 0 for name in masks if _has(row, (name,))}
         real = flags.pop("attention_mask", slice(None))
         if self.task not in ("causal-lm", "masked-lm", "token-classification"):
@@ -167,7 +166,7 @@ class Reading:
         return Draft(self._ended(text + response), prompt=None if self.train_on == "all" else text)
 
     def _ended(self, text: str) -> str:
-        end = "" if self.as_format_1 else self.tokenizer.end_of_text
+        end = self.tokenizer.end_of_text
         return text if text.endswith(end) else text + end
 
     def _from_chat(self, row: Values, source: str, target: str | None) -> Draft:

@@ -11,8 +11,8 @@ from sweep.base.errors import BadInput
 from sweep.catalog.data_files import data_files
 from sweep.catalog.groups import ExampleData, JsonlData, SyntheticData, TokenData
 from sweep.catalog.spec import TrialSpec
-from sweep.loop.data.documents import Documents
 from sweep.loop.data.files.columns import Column, RandomTokens, flat_file, likely_type
+from sweep.loop.data.files.documents import Documents
 from sweep.loop.data.files.forms import Reading
 from sweep.loop.data.files.scan import NO_TARGET, Scanned, Summary, scan
 from sweep.loop.data.tokenizer import BYTES, Tokenizer
@@ -67,7 +67,6 @@ def _scan(files: list[Path], spec: TrialSpec, task: str, tokenizer: Tokenizer) -
         field=data.field,
         label_field=data.label_field,
         train_on=data.train_on,
-        as_format_1=spec.as_format_1,
     )
     return scan(files, reading, always_jsonl=isinstance(data, JsonlData))
 
@@ -152,7 +151,7 @@ class Reader:
 
     def _read_flat(self, path: Path, dtype: str | None) -> Documents:
         size = self._vocabulary.size
-        if dtype is None and not self._spec.as_format_1:
+        if dtype is None:
             dtype = likely_type(path, size)
         rows, largest = flat_file(path, dtype, self.seq_len)
         self._check_ids(largest, str(path), "check data.dtype")
@@ -188,7 +187,7 @@ class Reader:
 
     def _closing(self, summary: Summary) -> int:
         """A causal model's text is not ended where it is cut, since it did not end there."""
-        if self._task == "causal-lm" or self._spec.as_format_1:
+        if self._task == "causal-lm":
             return 0
         if summary.had_text:
             return self._tokenizer.closing_tokens
@@ -199,7 +198,7 @@ class Reader:
         whole = usable = documents.inputs.lengths >= self._shortest
         if documents.labels is not None and self._task in _WITH_OWN_LABELS:
             whole = usable = usable & (documents.labels.lengths > 0)
-        elif not self._spec.as_format_1:
+        else:
             whole = usable & (firsts != NO_TARGET)
             is_short = documents.inputs.lengths <= self.seq_len
             usable = whole & (is_short | (firsts < self.seq_len - documents.closing[0]))

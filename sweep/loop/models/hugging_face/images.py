@@ -18,7 +18,7 @@ def image_input(named: HfModel, config: Any, spec: TrialSpec) -> ImageInput:
     is_transformer = hasattr(vision, "image_size") and hasattr(vision, "num_attention_heads")
     has_size = is_transformer or "image_size" in named.config
     needs_processor = isinstance(spec.data, ImageData) or not has_size  # it may be on the Hub
-    stored = _processor(named) if needs_processor and not spec.as_format_1 else {}
+    stored = _processor(named) if needs_processor else {}
     size = getattr(vision, "image_size", usual.sides)
     if not has_size:
         size = _processed_size(stored) or size

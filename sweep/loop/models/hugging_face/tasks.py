@@ -17,7 +17,6 @@ _TASKS = {
     "token-classification": ("AutoModelForTokenClassification",),
     "audio-classification": ("AutoModelForAudioClassification",),
 }
-_ONLY_SINCE_FORMAT_2 = ("SpeechSeq2Seq", "CTC", "ImageTextToText", "TokenClassification")
 # For a name that transformers has no class of, as with a model's own code, its ending tells.
 _ENDINGS = {
     "causal-lm": ("ForCausalLM", "LMHeadModel"),
@@ -29,9 +28,9 @@ _ENDINGS = {
 }
 
 
-def find_task(model: HfModel, config: Any, as_format_1: bool) -> tuple[str, Any]:
+def find_task(model: HfModel, config: Any) -> tuple[str, Any]:
     """The task, and the auto class that builds the model for it."""
-    given, ways = _true_task(model.task, config, as_format_1), _ways(config, as_format_1)
+    given, ways = _true_task(model.task, config), _ways(config)
     possible = list(dict.fromkeys(task for task, _, _ in ways))
     if not possible:
         raise BadInput(
@@ -48,28 +47,26 @@ def find_task(model: HfModel, config: Any, as_format_1: bool) -> tuple[str, Any]
         return exact[0][:2]
     task = given if given != "auto" else _likeliest(possible, architecture, config)
     chosen = [way for way in ways if way[0] == task]
-    if given == "auto" and not as_format_1:
+    if given == "auto":
         _refuse_another_class(architecture, task, config)
         if hasattr(config, "vision_config"):  # with its tower, although that gets no images
             chosen.reverse()
     return chosen[0][:2]
 
 
-def _true_task(task: str, config: Any, as_format_1: bool) -> str:
+def _true_task(task: str, config: Any) -> str:
     """transformers lists decoders with an audio tower among its sequence-to-sequence models."""
     is_decoder = hasattr(config, "text_config") and not getattr(config, "is_encoder_decoder", False)
-    return "causal-lm" if task == "seq2seq-lm" and is_decoder and not as_format_1 else task
+    return "causal-lm" if task == "seq2seq-lm" and is_decoder else task
 
 
-def _ways(config: Any, as_format_1: bool) -> list[tuple[str, Any, list[str]]]:
+def _ways(config: Any) -> list[tuple[str, Any, list[str]]]:
     """Each task and auto class that takes this config, with the names of the classes it builds."""
     transformers = optional_import("transformers", "hf")
     remote, ways = getattr(config, "auto_map", None) or {}, []
     for listed, names in _TASKS.items():
-        task = _true_task(listed, config, as_format_1)
+        task = _true_task(listed, config)
         for name in names:
-            if as_format_1 and name.endswith(_ONLY_SINCE_FORMAT_2):
-                continue
             auto_class = getattr(transformers, name)
             if name in remote:
                 ways.append((task, auto_class, [str(remote[name]).rpartition(".")[2]]))
