@@ -5,9 +5,7 @@ from dataclasses import dataclass, field
 from sweep.base.sizes import format_size
 from sweep.base.stats import Estimate
 from sweep.base.text import number
-from sweep.catalog.declaration import label_of
-from sweep.catalog.script import BATCH_KEYS
-from sweep.catalog.spec import spec_of
+from sweep.job.choose import job_of
 from sweep.records.verdict import Entry
 
 
@@ -123,13 +121,4 @@ def settings_of(entry: Entry) -> str:
         varied = {key: value for key, value in varied.items() if key != "accumulation"}
     if varied:
         return " ".join(f"{key}={value}" for key, value in varied.items())
-    spec = spec_of(entry.record)
-    if spec.script:
-        given = [key for key in spec.speed if not spec.leaves(key)]
-        changes = [f"{key}={label_of(spec.speed[key])}" for key in given]
-        changes += [f"{key}={getattr(spec, key)}" for key in BATCH_KEYS[:2] if getattr(spec, key)]
-        changes += [f"{key}={value}" for key, value in spec.script.values.items()]
-        return " ".join(changes) or "the script as it is"
-    if spec.batch_size:
-        return f"model={spec.model.preset} batch_size={spec.batch_size}"
-    return f"model={spec.model.preset} token_budget={spec.token_budget}"
+    return job_of(entry.record).label()

@@ -6,7 +6,9 @@ from typing import Any
 from sweep.base.text import printable
 from sweep.catalog.declaration import Trainer, label_of
 from sweep.catalog.settings import SETTINGS
-from sweep.catalog.spec import TrialSpec, spec_of
+from sweep.catalog.spec import TrialSpec
+from sweep.config.spec import spec_of
+from sweep.job.choose import job_of
 from sweep.records.defaults import default_of
 from sweep.records.record import Record
 
@@ -195,7 +197,7 @@ def _for_plain_loop(record: Record, spec: TrialSpec) -> _Export:
 def exports(record: Record) -> dict[str, str]:
     """Each file's name and text. A script needs none, because `sweep train` runs it."""
     spec = spec_of(record)
-    if spec.script:
+    if not job_of(spec).has_our_loop:
         return {}
     makers = zip(FILES, (_for_plain_loop, _for_transformers, _for_lightning), strict=False)
     files = {}

@@ -12,9 +12,10 @@ from sweep.base.checking import spell
 from sweep.base.sizes import GIB
 from sweep.base.stats import Estimate
 from sweep.base.text import printable
-from sweep.base.tree import lookup
-from sweep.catalog.script import BATCH_KEYS, Checked
-from sweep.catalog.spec import spec_of
+from sweep.base.tree import flatten, lookup
+from sweep.catalog.script import Checked
+from sweep.config.spec import spec_of
+from sweep.job.choose import job_of
 from sweep.records.defaults import BUILT_IN, SCRIPT, option_of
 from sweep.records.format import FORMAT_VERSION
 from sweep.records.record import Record
@@ -34,20 +35,25 @@ _WHOLE = (
     "trainable_parameters",
     "truncated_examples",
     "allocator_retries",
+    "script_start",
 )
 # A spreadsheet runs a cell that starts with one of these as a formula, unless it is a number.
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
 
+def _placeholder_values(record: Record) -> dict[str, str]:
+    return dict(lookup(record.config, "script.values", {}))
+
+
 def setting_of(record: Record, key: str) -> str:
     """Spell the value of any key that a user may vary, as it is written on the command line."""
-    script = record.config.get("script")
-    if script and key in script["values"]:
-        return str(script["values"][key])
-    value = lookup(record.config, key, SCRIPT if script else None)
-    if script and key in ("optimizer", "parallel"):  # only a part of these can be given
-        return SCRIPT
+    if key in (filled_in := _placeholder_values(record)):
+        return str(filled_in[key])
+    value = lookup(record.config, key)
+    is_part = key in ("optimizer", "parallel") and "preset" not in (value or ())
+    if (is_part or value is None) and not job_of(record).has_our_loop:
+        return "null" if key in flatten(record.config) and value is None else SCRIPT
     if isinstance(value, dict) and "preset" in value:
         return str(value["preset"])
     return record.varied.get(key) or spell(value)
@@ -75,8 +81,7 @@ def _precision_of(record: Record) -> str:
 
 
 def world_size_of(record: Record) -> int:
-    script = record.facts and record.facts.script
-    return script.world_size if script else spec_of(record).parallel.world_size
+    return job_of(record).world_size_in(record)
 
 
 def padding_share(record: Record) -> float | None:
@@ -141,14 +146,14 @@ def row_of(record: Record) -> dict[str, Any]:
         "phase": record.phase,
         "warnings": " ".join(record.warnings),
         "wall_seconds": record.wall_seconds,
+        "script_start": record.script_start,
     }
 
 
 def _full_row(record: Record, varied: list[str]) -> dict[str, Any]:
     row = row_of(record)
     own = {"model", "optimizer", "precision", "compile", *_WHOLE}
-    if script := spec_of(record).script:  # a placeholder's value is text, and no count of ours
-        own -= {*script.values} & {*_WHOLE}
+    own -= {*_placeholder_values(record)} & {*_WHOLE}  # those are text, and no counts of ours
     for key in varied:
         if key not in own:
             # A user's label gets a prefix where it would overwrite a figure.
@@ -229,18 +234,10 @@ def answer_config(run: Run) -> dict[str, Any]:
 
 def checked_in(run: Run) -> Checked | None:
     best, start = run.best and run.best.record, run.baseline and run.baseline.record
-    if not (run.kind == "tune" and best and start and best.facts and (script := best.facts.script)):
+    if not (run.kind == "tune" and best and start):
         return None
     has_own_sizes = run.manifest.get("settings", {}).get("searched sizes", "[]") != "[]"
-    samples = start.facts and start.facts.samples_per_step
-    is_freed = has_own_sizes or samples not in (None, best.facts.samples_per_step)
-    return Checked(
-        files=script.code_files,
-        model=script.model_signature,
-        own_global_batch=script.own_global_batch,
-        has_indexed_data=bool(best.facts.worker_counts),
-        start_batch=None if is_freed else {key: start.config[key] for key in BATCH_KEYS},
-    )
+    return job_of(best).checked(best, start, has_own_sizes)
 
 
 def gain_over_start(run: Run) -> Estimate | None:

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from sweep.base.secrets import MASK
 from sweep.base.text import WIDTH, printable, wrapped
-from sweep.catalog.spec import spec_of
+from sweep.base.tree import lookup
 from sweep.records.folder import attempt_path
 
 from .blocks import Cell, Headline, Table, figure, settings_of
@@ -118,9 +118,9 @@ def _print_answer(headline: Headline, next_command: str) -> None:
 
 def _train_command(run: Run) -> str:
     words = ["python", "-m", "sweep", "train", str(run.folder / "best.yaml")]
-    script = spec_of(run.best.record).script if run.best else None
-    if script and any(MASK in word for word in script.command):  # the user must fill those in
-        words += ["--", *script.command]
+    command = lookup(run.records[0].config, "script.command", [])
+    if any(MASK in word for word in command):  # the user must fill those in
+        words += ["--", *command]
     return shlex.join(words)
 
 

@@ -24,7 +24,7 @@ def main() -> None:
     job = f"{LORA_JOBS['F']} batch_size=2 precision=bf16 memory_cap=null {' '.join(sys.argv[1:])}"
     device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
     order = WorkOrder(kind="gradients", configs=(trial_of(job).config,), device=str(device))
-    with mock.patch("sweep.speed.applying.cheapen_adapters"):
+    with mock.patch("sweep.speed.lora.apply"):
         assembly = assemble(order, Channel(io.StringIO()))
     model, batch = assembly.caller.model, next(assembly.feed.steps()).batch.data
     prepare(model, order, device, [torch.bfloat16])

@@ -14,7 +14,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import optuna
 from harness import print_row
 
-from sweep.search.choosing.space import Point
+from sweep.job.space import Point
 from tests.landscapes import Landscape, recorded, search, synthetic, tpe, with_a_loader
 
 _REPLAYS, _MOST_TRIALS = 40, 60

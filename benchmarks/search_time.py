@@ -6,8 +6,8 @@ import random
 import resource
 import time
 
+from sweep.job.space import Point, Seen, Space
 from sweep.search.choosing.proposals import propose
-from sweep.search.choosing.space import Point, Seen, Space
 
 SETTINGS, VALUES, TRIALS = 12, ("a", "b", "c"), 60
 SIZES = tuple(2**power for power in range(10))

@@ -189,7 +189,7 @@ def _print_config(command: str, request: "Request", part: str, package: str | No
     from sweep.base.tree import lookup
 
     if command == "tune":
-        from sweep.commands.tune import plan_for
+        from sweep.job.planning import plan_for
 
         settings = plan_for(request, request.first, searched=()).start.config
     else:

@@ -12,10 +12,10 @@ import pandas
 
 from sweep.catalog.declaration import Situation
 from sweep.config.request import Request
+from sweep.job.plan import priors_in
+from sweep.job.space import Point, Seen, Space
 from sweep.records.record import Facts
 from sweep.search.choosing.proposals import propose
-from sweep.search.choosing.space import Point, Seen, Space
-from sweep.search.plan import priors_in
 
 GRIDS = Path(__file__).with_name("grids")
 ON_GPU = {"on_gpu": True, "compiles_side_by_side": True}

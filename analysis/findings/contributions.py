@@ -4,7 +4,7 @@ import itertools
 from collections import defaultdict
 
 from sweep.catalog.settings import EVERY_SETTING
-from sweep.catalog.spec import spec_of
+from sweep.config.spec import spec_of
 from sweep.records.record import Record
 from sweep.records.verdict import Entry
 

@@ -2,14 +2,16 @@
 
 from sweep.base.sizes import format_estimate, format_size
 from sweep.base.text import number
-from sweep.catalog.spec import spec_of
+from sweep.config.spec import spec_of
+from sweep.job.choose import job_of
 from sweep.records.verdict import SMALL_BATCH_TOLERANCE, Entry
 
 from ..blocks import Headline, counted, interval, settings_of
 from ..load import Run
 from ..table import gain_over_start
 from .contributions import contributions
-from .insight import epoch_figure, main_limit, memory_figure
+from .diagnosis import main_limit
+from .insight import epoch_figure, memory_figure
 from .no_winner import NOTHING_SEARCHED, headline_without_best, hold_sentences
 from .ranking import fastest_study, is_tie
 
@@ -37,7 +39,7 @@ def headline_of(run: Run) -> Headline:
         sentences=[
             *_rivals(run, best),
             *sentences,
-            *_script_sentences(best),
+            *job_of(best.record).remarks(best.record),
             *_maths_sentences(best),
             *_little_timed(run, best),
         ],
@@ -53,20 +55,6 @@ def headline_of(run: Run) -> Headline:
         about_command=_TRAIN_OR_MEASURE if run.kind == "tune" else "",
         command=best.record.command,
     )
-
-
-def _script_sentences(best: Entry) -> list[str]:
-    facts = best.record.facts
-    if not (facts and (script := facts.script)):
-        return []
-    batch = f"{script.batch_size} x {script.accumulation}"
-    ranks = f" on each of {script.world_size} ranks" if script.world_size > 1 else ""
-    sentences = [f"A step has {facts.samples_per_step:,} samples, as {batch}{ranks}."]
-    if script.unseen:
-        sentences.append(
-            f"Not seen: {' and '.join(script.unseen)}. The real run may need more memory there."
-        )
-    return sentences
 
 
 def _maths_sentences(best: Entry) -> list[str]:

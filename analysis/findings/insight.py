@@ -1,32 +1,25 @@
-"""Work out a run's diagnosis, its projections, the payoff of compiling, and its scaling."""
+"""Work out a run's projections, the payoff of compiling, and its scaling."""
 
 import math
-from collections import Counter
-from collections.abc import Collection
 from datetime import timedelta
 from typing import NamedTuple
 
-from sweep.base.checking import build, spell
+from sweep.base.checking import build
 from sweep.base.sizes import format_size
 from sweep.base.text import number
 from sweep.base.tree import flatten
 from sweep.catalog.settings import SETTINGS
-from sweep.catalog.spec import Report, situation_of, spec_of
-from sweep.records.record import Kernel, Record, waits_for_host
+from sweep.catalog.spec import Report
+from sweep.config.spec import spec_of
+from sweep.job.choose import job_of
+from sweep.records.record import Kernel, Record
 from sweep.records.verdict import Entry
 
 from ..blocks import Cell, Part, Table, counted, figure, settings_of
 from ..load import Run
-from ..table import padding_share, setting_of, world_size_of
+from ..table import setting_of, world_size_of
 from .ranking import screened_rate
 
-# A diagnosis names a cost only above these shares, since removing less would gain little.
-_PADDING_BOUND = 0.15
-_OTHER_BOUND = 0.2
-_OPTIMIZER_BOUND = 0.2
-_MAINLY_DATA = 0.2  # a shorter wait is mentioned, but is not called the limit
-_ALSO = "Also,"
-_LEAST_BUSY = 1e-6  # of a step; keeps a quotient finite
 _SECONDS_PER_HOUR = 3600
 _LEAST_HOURS = 0.001
 _BRIEF = Cell(f"under {_LEAST_HOURS}", 0)
@@ -38,131 +31,9 @@ class ScalingPoint(NamedTuple):
     efficiency: float
 
 
-def _shares(record: Record) -> dict[str, float]:
-    total = sum(record.phase_seconds.values())
-    if not total:
-        return {}
-    return {phase: seconds / total for phase, seconds in record.phase_seconds.items()}
-
-
-def with_phases(run: Run, entry: Entry) -> Record:
-    """A short script may end before its phases are timed. Another attempt then speaks for it."""
-    alike = (each for each in run.records if each.ok and each.varied == entry.record.varied)
-    timed = (each for each in (entry.record, *alike) if each.phase_seconds)
-    return next(timed, entry.record)
-
-
-def main_limit(run: Run, entry: Entry) -> str:
-    """The diagnosis's first finding and any lesser wait for data, without their advice."""
-    found = [each.partition(" Try ")[0] for each in diagnose(with_phases(run, entry))]
-    shown = [*found[:1], *(each for each in found if each.startswith(_ALSO))]
-    return " ".join(shown).replace("Bound by", "The main limit is", 1)
-
-
 def kernel_shares(record: Record) -> list[tuple[Kernel, float]]:
     total = record.kernel_seconds or sum(each.seconds for each in record.kernels)
     return [(each, each.seconds / total) for each in record.kernels]
-
-
-def tried_keys(run: Run) -> set[str]:
-    """The keys of which a study has tried several values."""
-    pairs = {pair for record in run.records if record.study for pair in record.study.point.items()}
-    return {key for key, count in Counter(key for key, _ in pairs).items() if count > 1}
-
-
-def _advice(remedies: dict[str, str], tried: Collection[str]) -> str:
-    """Each remedy stands under the key that it changes."""
-    left = [remedy for key, remedy in remedies.items() if key not in tried]
-    return f" Try {', or '.join(left)}." if left else ""
-
-
-def diagnose(record: Record, tried: Collection[str] = ()) -> list[str]:
-    if not (share := _shares(record)):
-        return []
-    limits = _limits(record, share, tried)
-    if not record.is_data_bound:
-        return limits or [_own_work(record, share)]
-    waiting = _waiting(record, share, tried)
-    if share["data"] > _MAINLY_DATA:
-        return [f"Bound by data: {waiting}", *limits]
-    return [*(limits or [_own_work(record, share)]), f"{_ALSO} {waiting}"]
-
-
-def _waiting(record: Record, share: dict[str, float], tried: Collection[str]) -> str:
-    spec = spec_of(record)
-    waits = f"the step waits for batches {share['data']:.0%} of its time"
-    workers = f"data.workers={max(2, 2 * spec.data.workers)}"
-    if spec.script:
-        workers = "more data.workers"
-        if "other" not in share:  # it has no DataLoader
-            waits = f"{share['data']:.0%} of a step goes to batches and logging"
-    unhindered = record.rate / max(1 - share["data"], _LEAST_BUSY)
-    advice = _advice({"data.workers": workers, "data": "preparing examples ahead"}, tried)
-    return (
-        f"{waits}. With no waiting, it would make about "
-        f"{number(float(f'{unhindered:.2g}'))} {record.unit}/s.{advice}"
-    )
-
-
-def _limits(record: Record, share: dict[str, float], tried: Collection[str]) -> list[str]:
-    """Those beside the data and the model's own work."""
-    spec = spec_of(record)
-    found = []
-    if (padding := padding_share(record) or 0) > _PADDING_BOUND:
-        if spec.script:
-            remedy = "grouping examples by length, or packing them"
-        elif spec.data.batching == "pack":
-            remedy = "a longer seq_len, whose rows fill more evenly"
-        elif spec.token_budget:
-            remedy = "a smaller token_budget, or data.batching=pack for a causal model"
-        else:
-            remedy = "token_budget, or data.batching=pack for a causal model"
-        found.append(
-            f"Bound by padding: {padding:.0%} of the tokens in a batch are padding. Try {remedy}."
-        )
-    if share.get("optimizer", 0) > _OPTIMIZER_BOUND:
-        fused = "" if spec.optimizer.get("fused") else ", or the fused optimizer=adamw"
-        found.append(
-            f"Bound by the optimizer: the update takes {share['optimizer']:.0%} of the step. "
-            f"Try a larger global_batch_size{fused}."
-        )
-    if share.get("other", 0) > _OTHER_BOUND:
-        found.append(
-            f"Bound by the script's own work between passes, such as logging: {share['other']:.0%} "
-            "of the step. Try doing it less often."
-        )
-    if waits_for_host(record.host_share):
-        size_key = "token_budget" if spec.token_budget else "batch_size"
-        remedies = {size_key: f"a larger {size_key}"}
-        if not (spec.replays or spec.script):
-            remedies |= {"cuda_graph": "cuda_graph=true", "compile": "compile=reduce-overhead"}
-        found.append(
-            "Bound by the host: the GPU finishes kernels as fast as Python launches them, or the "
-            f"code waits for it, as `.item()` does.{_advice(remedies, tried)}"
-        )
-    return found
-
-
-def _own_work(record: Record, share: dict[str, float]) -> str:
-    untried = _advised(record)
-    compute = sum(share.get(phase, 0) for phase in ("forward", "loss", "backward"))
-    advice = f" Try {' and '.join(untried)}." if untried and record.role != "confirm" else ""
-    return f"Bound by the model's own work: forward and backward take {compute:.0%}.{advice}"
-
-
-def _advised(record: Record) -> list[str]:
-    """List the settings that usually pay, that apply here, and that the trial left at default."""
-    spec = spec_of(record)
-    found = []
-    situation = situation_of(spec, record.facts, record.on_gpu)
-    script = situation.facts.script
-    settled = {*script.own, *script.fixed} if script else set()
-    for key, setting in SETTINGS.items():
-        if setting.candidates is None or key in settled or not setting.is_default(spec.speed[key]):
-            continue
-        if spell(setting.advised) in map(spell, setting.candidates(situation)):
-            found.append(f"{key}={spell(setting.advised)}")
-    return found
 
 
 def _short(count: float) -> str:
@@ -239,7 +110,7 @@ def _workload(entry: Entry) -> tuple[object, ...]:
     """Entries for which this is equal train the same thing on the same kind of card."""
     spec = spec_of(entry.record)
     state = [spec.speed[key] for key, setting in SETTINGS.items() if setting.changes_state]
-    return (entry.card, spec.script, spec.model, spec.data, spec.seq_len, *state)
+    return (entry.card, job_of(spec).workload(), spec.model, spec.data, spec.seq_len, *state)
 
 
 def _graph(record: Record) -> tuple[object, ...]:

@@ -10,7 +10,8 @@ from sweep.records.verdict import Entry
 
 from ..blocks import Headline, counted, settings_of
 from ..load import Run
-from .insight import main_limit, memory_figure
+from .diagnosis import main_limit
+from .insight import memory_figure
 from .ranking import screened_rate, unconfirmed_leader
 
 _UNCONFIRMED = (

@@ -4,7 +4,7 @@ import json
 
 from sweep.base.tree import flatten
 from sweep.catalog.settings import SETTINGS
-from sweep.catalog.spec import spec_of
+from sweep.config.spec import spec_of
 from sweep.records.verdict import Entry
 
 from ..load import Run

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from sweep.base.sizes import format_estimate, format_size
 from sweep.base.text import number
 from sweep.catalog.script import BATCH_KEYS
-from sweep.catalog.spec import spec_of
+from sweep.config.spec import spec_of
+from sweep.job.choose import job_of
 from sweep.records.verdict import SAME_MEMORY, TIE, Entry, preferred
 
 from ..blocks import Cell, Table, figure, interval, settings_of, size_cell
@@ -163,9 +164,8 @@ def needed_bytes(run: Run, entry: Entry) -> float | None:
 
 
 def _size(entry: Entry) -> int:
-    spec, facts = spec_of(entry.record), entry.record.facts
-    counted = facts.script.batch_size if facts and facts.script else None
-    return spec.token_budget or spec.batch_size or counted or 0
+    job = job_of(entry.record)
+    return job.spec.token_budget or job.batch_size_in(entry.record) or 0
 
 
 def _beside_batch(entry: Entry) -> dict[str, str]:

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from sweep.base.text import number
 from sweep.catalog.declaration import label_of
-from sweep.catalog.settings import SCRIPT_SETTINGS, SETTINGS, unsearched
-from sweep.catalog.spec import situation_of, spec_of
+from sweep.config.spec import spec_of
+from sweep.job.choose import job_of
 from sweep.records.folder import attempt_path
 from sweep.records.record import Record
 
@@ -24,6 +24,7 @@ from ..blocks import (
 )
 from ..export import exports
 from ..findings import insight
+from ..findings.diagnosis import diagnose_run
 from ..findings.headline import headline_of
 from ..findings.ranking import memory_levels, ranked, ranking_table
 from ..load import Run
@@ -100,7 +101,7 @@ def run_page(run: Run) -> Page:
     if best:
         costs = [*insight.compile_payoff(run, best), *insight.projection(run, best)]
         sections.append(Section("What a long run takes", costs))
-        if findings := insight.diagnose(insight.with_phases(run, best), insight.tried_keys(run)):
+        if findings := diagnose_run(run, best):
             sections.append(Section("Diagnosis", [Bullets(findings)]))
         files: list[Part] = [_speed_settings(best.record)]
         for name, text in exports(best.record).items():
@@ -120,8 +121,8 @@ def run_page(run: Run) -> Page:
 
 def _speed_settings(record: Record) -> Table:
     spec, rows = spec_of(record), []
-    needs = unsearched(situation_of(spec, record.facts, record.on_gpu))
-    for key, setting in (SCRIPT_SETTINGS if spec.script else SETTINGS).items():
+    needs = job_of(spec).unsearched(record.facts, record.on_gpu)
+    for key, setting in job_of(spec).settings.items():
         if key.startswith("parallel.") and spec.parallel.kind != "fsdp":
             continue
         other = "keeps the maths" if setting.keeps_maths else "may change the maths"

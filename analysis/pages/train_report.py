@@ -2,17 +2,13 @@
 
 import json
 import math
-import shlex
 from collections import Counter
 from typing import Any
 
 from sweep.base.sizes import GIB, format_size
 from sweep.base.text import number
-from sweep.catalog.declaration import label_of
-from sweep.catalog.script import BATCH_KEYS
-from sweep.catalog.spec import spec_of
-from sweep.records.defaults import SCRIPT
-from sweep.records.record import Record
+from sweep.config.spec import spec_of
+from sweep.job.choose import job_of
 
 from ..blocks import Cell, Code, Headline, Page, Part, Plot, Section, Table, figure
 from ..load import Run
@@ -33,7 +29,7 @@ def read_metrics(run: Run) -> list[Line]:
 
 
 def training_headline(run: Run) -> Headline:
-    record, spec = run.records[-1], spec_of(run.records[-1])
+    record, job = run.records[-1], job_of(run.records[-1])
     timed = [each for each in run.records if each.blocks]
     promise = next((r.training.promise for r in reversed(run.records) if r.training), {})
     figures, sentences = [], []
@@ -59,10 +55,7 @@ def training_headline(run: Run) -> Headline:
         sentences.append(f"{record.status}: {record.message}")
     elif record.message:
         sentences.append(record.message)
-    if record.status in ("error", "oom", "unsupported"):
-        sentences += _without_our_settings(record)
-    if spec.script and record.peak_bytes and not record.on_gpu:
-        sentences.append("On a CPU, the peak is that of one early step, without evaluation.")
+    sentences += job.remarks(record)
     if promise.get("changed"):
         sentences.append(f"The promise was made with other {', '.join(promise['changed'])}.")
     if promise and record.environment and promise["device_name"] != record.environment["device"]:
@@ -70,30 +63,11 @@ def training_headline(run: Run) -> Headline:
     steps = max((each.training.steps for each in run.records if each.training), default=0)
     return Headline(
         title="Trained" if record.ok else "Training stopped",
-        settings=f"{steps:,} steps of {'the script' if spec.script else spec.model.preset}",
+        settings=f"{steps:,} steps of {job.name}",
         figures=figures,
         sentences=sentences,
         warnings=[*run.warnings, *record.warnings.values()],
     )
-
-
-def _without_our_settings(record: Record) -> list[str]:
-    """For a script that has failed."""
-    spec = spec_of(record)
-    if not spec.script:
-        return []
-    keys = [key for key in spec.speed if not spec.leaves(key)]
-    given = {key: label_of(spec.speed[key]) for key in keys}
-    given |= {k: getattr(spec, k) for k in BATCH_KEYS[:2] if not spec.script.takes(k)}
-    given["memory_cap"] = spec.memory_cap
-    if not (in_place := " ".join(f"{key}={value}" for key, value in given.items() if value)):
-        return []
-    first = next(key for key, value in given.items() if value)
-    return [
-        f"These settings were in place: {in_place}. To go on without one, add it to the command "
-        f"as in {first}={'null' if first == 'memory_cap' else SCRIPT}. To go on without any, run "
-        f"the script by itself: {shlex.join(spec.script.words(record.config))}"
-    ]
 
 
 def _curve(
@@ -145,7 +119,7 @@ def time_table(run: Run) -> Table:
         if record.training:
             seconds.update(record.training.seconds)
     total = sum(seconds.values()) or 1
-    usual = [] if "script" in run.records[0].config else ["data", "evaluation", "checkpoints"]
+    usual = ["data", "evaluation", "checkpoints"] if job_of(run.records[0]).has_our_loop else []
     names = dict.fromkeys(["steps", *usual, *seconds])
     rows = [[Cell(n), figure(seconds[n]), figure(seconds[n] / total, "{:.1%}")] for n in names]
     return Table(["Spent on", "Seconds", "Share"], rows)
@@ -155,7 +129,7 @@ def training_page(run: Run, subtitle: str, details: list[Section]) -> Page:
     lines = read_metrics(run)
     plots = _plots(run, lines) if lines else []
     note = "Time that was lost with a killed process is not counted."
-    if "script" not in run.records[0].config:
+    if job_of(run.records[0]).has_our_loop:
         note = f"Steps include compiling. {note}"
     sections = [Section("Time and memory", [*plots[1:], time_table(run), note])]
     if samples := [line for line in lines if "sample" in line]:

@@ -8,7 +8,8 @@ from typing import Any
 from sweep.base.sizes import format_size
 from sweep.base.text import number
 from sweep.catalog.settings import SETTINGS
-from sweep.catalog.spec import spec_of
+from sweep.config.spec import spec_of
+from sweep.job.choose import job_of
 from sweep.records.defaults import SCRIPT
 from sweep.records.verdict import Entry
 
@@ -45,14 +46,14 @@ _DEFAULTS = {(key, setting.default_label) for key, setting in SETTINGS.items()}
 
 
 def _is_default(entry: Entry, key: str, value: str) -> bool:
-    return value == SCRIPT if "script" in entry.record.config else (key, value) in _DEFAULTS
+    return (key, value) in _DEFAULTS if job_of(entry.record).has_our_loop else value == SCRIPT
 
 
 def _value(entry: Entry, key: str) -> str:
     """A batch size that was left to a script is plotted where it was counted."""
-    value, facts = setting_of(entry.record, key), entry.record.facts
-    if key == "batch_size" and value == SCRIPT and facts and facts.script:
-        return str(facts.script.batch_size or value)
+    value = setting_of(entry.record, key)
+    if key == "batch_size" and value == SCRIPT:
+        return str(job_of(entry.record).batch_size_in(entry.record) or value)
     return value
 
 

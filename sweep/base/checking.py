@@ -1,4 +1,7 @@
-"""Check plain data against annotations with pydantic, and say what is wrong in one sentence."""
+"""Check plain data against annotations with pydantic, and say what is wrong in one sentence.
+
+pydantic is imported only to check, since a script's own process uses the annotations without it.
+"""
 
 import dataclasses
 import functools
@@ -8,13 +11,10 @@ import typing
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, TypeVar
 
-import pydantic
-
 from sweep.base.errors import BadInput, nearest
 from sweep.base.tree import lookup
 
 T = TypeVar("T")
-_CONFIG = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,18 +25,30 @@ class Rule:
     wording: str
 
     def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
+        import pydantic
+
         return pydantic.WrapValidator(self._check).__get_pydantic_core_schema__(source, handler)
 
     def _check(self, given: Any, convert: Callable[[Any], Any]) -> Any:
         value = convert(given)
         # pydantic would take true for 1 and "4" for 4. Only 1e3 may stand for a whole number.
-        changed_kind = isinstance(given, bool | str) and type(value) is not type(given)
+        is_strict = isinstance(given, bool | str) or isinstance(value, bool)
+        changed_kind = is_strict and type(value) is not type(given)
         if changed_kind or not self.holds(value):
             raise ValueError(self.wording)
         return value
 
 
-Flag = pydantic.StrictBool
+class ByKind:
+    """For `Annotated`: the field `kind` says which of a union's dataclasses is meant."""
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
+        import pydantic
+
+        return handler(Annotated[source, pydantic.Field(discriminator="kind")])
+
+
+Flag = Annotated[bool, Rule(lambda _: True, "true or false")]
 Count = Annotated[int, Rule(lambda n: n >= 1, "a whole number of at least 1")]
 Natural = Annotated[int, Rule(lambda n: n >= 0, "a whole number of at least 0")]
 Positive = Annotated[float, Rule(lambda x: x > 0, "a number above 0")]
@@ -66,6 +78,8 @@ def build(cls: type[T], data: Any, key: str = "") -> T:
 
 
 def check(hint: Any, value: Any, key: str) -> Any:
+    import pydantic
+
     try:
         return _adapter(hint).validate_python((value,))[0]
     except pydantic.ValidationError as error:
@@ -75,9 +89,11 @@ def check(hint: Any, value: Any, key: str) -> Any:
 
 
 @functools.cache
-def _adapter(hint: Any) -> pydantic.TypeAdapter[Any]:
+def _adapter(hint: Any) -> Any:
+    import pydantic
+
     # A plain dataclass takes its pydantic config only from what holds it, hence the tuple.
-    return pydantic.TypeAdapter(tuple[hint], config=_CONFIG)
+    return pydantic.TypeAdapter(tuple[hint], config={"extra": "forbid", "allow_inf_nan": False})
 
 
 def _explain(error: Any, hint: Any, value: Any, key: str) -> str:
@@ -135,7 +151,7 @@ def _fields_of(hint: Any, value: Any) -> dict[str, Any]:
 def _describe(hint: Any) -> str:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin is Annotated:
-        return str(arguments[-1].wording) if isinstance(arguments[-1], Rule) else _WORDS[bool]
+        return str(arguments[-1].wording)
     if origin is Literal:
         return " or ".join(arguments)
     if origin is tuple:

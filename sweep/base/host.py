@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
+from sweep.base.sizes import KIB
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,8 +27,9 @@ _CGROUP_V2 = _CgroupNames(limit_file="memory.max", usage_file="memory.current", 
 
 def host_memory(root: Path = Path("/")) -> tuple[int, int]:
     """Total and available bytes."""
-    memory = psutil.virtual_memory()
-    total, available = memory.total, memory.available
+    lines = map(str.split, Path("/proc/meminfo").read_text().splitlines())
+    kib = {words[0]: int(words[1]) for words in lines}
+    total, available = kib["MemTotal:"] * KIB, kib["MemAvailable:"] * KIB
     for folder, names in _limited_groups(root):
         limit = int((folder / names.limit_file).read_text())
         words = (folder / "memory.stat").read_text().split()

@@ -42,6 +42,7 @@ class Situation:
     packs: bool  # several documents share a row
     distributed: bool  # under DDP or FSDP
     sharded: bool  # under FSDP
+    has_our_loop: bool = True
 
     @property
     def has_large_head(self) -> bool:
@@ -61,6 +62,10 @@ class SpeedSetting:
         stage: When `apply` in `sweep/speed/<key>.py` is called for a value that is not the
             default: before the process uses the device, on the model, or after all others. None
             is for the groups that the training step itself is built from.
+        brings: The files in `sweep/speed/` whose `apply(target)` is called with it. They keep the
+            maths. A model in our own loop always gets them.
+        needs_start: Whether another value needs a new process. Otherwise `apply` must leave with
+            `target.undo` a way to take back all that it does, beside wrapping a `forward`.
         candidates: The values that `tune` tries unasked. None: only those that the user lists.
         needs: What it lacks where it has no candidates. Empty: not worth saying.
         is_free: Whether it costs nothing to try, and so is tried before anything is compiled.
@@ -84,6 +89,8 @@ class SpeedSetting:
     values: Any
     keeps_maths: bool = True
     stage: Literal["process", "model", "last"] | None = "model"
+    brings: tuple[str, ...] = ()
+    needs_start: bool = False
     candidates: Callable[[Situation], Sequence[Any]] | None = None
     needs: str = ""
     is_free: bool = False

@@ -23,7 +23,7 @@ def named_files(specs: Iterable[TrialSpec]) -> dict[str, str]:
     """The version of each. A worker adds the files that the user's code imports."""
     names: set[str | None] = set()
     for spec in specs:
-        names.update((spec.script or spec.model).possible_files())
+        names.update(spec.source.possible_files())
         names.update(str(file) for key in _DATA_KEYS for file in data_files(spec.data, key))
         names.add(getattr(spec.data, "tokenizer", None))
     paths = (Path(name).expanduser().resolve() for name in sorted(filter(None, names)))

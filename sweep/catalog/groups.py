@@ -3,9 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from pydantic import Discriminator
-
-from sweep.base.checking import Count, Flag, Natural, Share
+from sweep.base.checking import ByKind, Count, Flag, Natural, Share
 
 GROUPS = ("model", "optimizer", "precision", "compile", "data", "scheduler", "parallel")
 Mode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
@@ -91,9 +89,7 @@ class ImageData(_Batching):
     eval_path: str | None
 
 
-Data = Annotated[
-    SyntheticData | JsonlData | FileData | TokenData | ImageData, Discriminator("kind")
-]
+Data = Annotated[SyntheticData | JsonlData | FileData | TokenData | ImageData, ByKind()]
 
 
 @dataclass(frozen=True, kw_only=True)

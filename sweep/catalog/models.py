@@ -9,9 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Discriminator
-
-from sweep.base.checking import Count, Flag, Rule, kinds_in
+from sweep.base.checking import ByKind, Count, Flag, Rule, kinds_in
 from sweep.catalog.groups import Group
 
 Task = Literal[
@@ -210,5 +208,5 @@ def _loaded_or_random(name: str | None, pretrained: bool) -> str:
     return "The weights are random" + ("; model.pretrained=true would load them." if name else ".")
 
 
-Model = Annotated[GptModel | HfModel | TimmModel | CustomModel, Discriminator("kind")]
+Model = Annotated[GptModel | HfModel | TimmModel | CustomModel, ByKind()]
 KINDS = kinds_in(Model)

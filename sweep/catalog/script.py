@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from sweep.base.checking import Count
+from sweep.base.checking import Count, Flag
 
 BATCH_KEYS = ("batch_size", "accumulation", "global_batch_size")
 _PLACEHOLDER = re.compile(r"\{([\w.-]+)\}")
@@ -38,6 +38,7 @@ class Script:
     samples_per_batch: Count | Literal["{batch_size}"] | None = None
     values: dict[str, str] = field(default_factory=dict)  # of its placeholders, spelt as typed
     allow: tuple[str, ...] = ()  # folders and hosts that trials may write to, or `programs`
+    restart: Flag = False  # start it anew for every trial
     checked: Checked | None = None  # only in a study's best.yaml
 
     def takes(self, key: str) -> bool:

@@ -12,6 +12,8 @@ from sweep.base.checking import Count, Flag, Natural, Share
 from sweep.catalog.declaration import Effect, Export, Situation, SpeedSetting, Trainer
 from sweep.catalog.groups import Compile, Parallel, Precision
 
+_LEAN_CALLS = ("kv_cache", "lora")
+
 
 def _has_convolutions(situation: Situation, *more_kinds: str) -> bool:
     kinds = {"Conv2d", "Conv3d", "ConvTranspose2d", *more_kinds}
@@ -23,8 +25,8 @@ def _can_replay(situation: Situation) -> bool:
 
     They also overwrite their outputs at each replay, which a user's own script does not expect.
     """
-    facts = situation.facts
-    return situation.on_gpu and not (facts.varied_shapes or situation.sharded or facts.script)
+    is_steady = not (situation.facts.varied_shapes or situation.sharded)
+    return situation.on_gpu and situation.has_our_loop and is_steady
 
 
 def _compile_candidates(situation: Situation) -> list[str]:
@@ -75,6 +77,7 @@ COMPILE = SpeedSetting(
     title="Compilation",
     values=Compile,
     stage="last",
+    brings=_LEAN_CALLS,
     candidates=_compile_candidates,
     traits=_compile_traits,
     priors={
@@ -102,6 +105,7 @@ FUSED_LOSS = SpeedSetting(
     values=Flag,
     candidates=lambda situation: [True] if situation.has_large_head else [],
     needs="a large linear head",
+    brings=_LEAN_CALLS,
     traits=_fused_loss_traits,
     priors={
         # Its buffer has one size, which looks like activations that grow more slowly than a batch.
@@ -117,8 +121,11 @@ FUSED_LOSS = SpeedSetting(
 
 
 def _attention_candidates(situation: Situation) -> list[str]:
-    applies = situation.on_gpu and situation.facts.has_attention and not situation.packs
-    others = [name for name in ("cudnn", "flash") if situation.facts.attention_kernels != (name,)]
+    """Both kernels take only inputs of 16 bits."""
+    facts = situation.facts
+    applies = situation.on_gpu and facts.has_attention and not situation.packs
+    applies = applies and not facts.attends_in_fp32
+    others = [name for name in ("cudnn", "flash") if facts.attention_kernels != (name,)]
     return others if applies else []
 
 
@@ -139,7 +146,7 @@ ATTENTION = SpeedSetting(
     title="Attention kernel",
     values=Literal["auto", "cudnn", "flash", "efficient", "math"],
     candidates=_attention_candidates,
-    needs="torch's attention kernels on a GPU",
+    needs="torch's attention kernels in 16 bits on a GPU",
     priors={
         "attention=cudnn": Effect((0, 0.03), (0, 0.03), (0, 0.02)),
         "attention=flash": Effect((0.025, 0.04), (0, 0.03), (0, 0.02)),
@@ -161,6 +168,7 @@ ACTIVATION_CHECKPOINTING = SpeedSetting(
     values=Flag | Share,
     candidates=lambda situation: [0.5, True] if situation.facts.has_layers else [],
     needs="repeated layers",
+    brings=_LEAN_CALLS,
     traits=lambda share, others: {"checkpointed": share, "all checkpointed": share == 1},
     priors={
         "checkpointed": Effect((0.25, 0.05), (0.35, 0.15), (-1.0, 0.3)),
@@ -214,6 +222,7 @@ CUDNN_BENCHMARK = SpeedSetting(
     candidates=_cudnn_benchmark_candidates,
     needs="2D or 3D convolutions of one shape on a GPU",
     is_free=True,
+    needs_start=True,  # cuDNN keeps the first kernel that it has chosen for each shape
     priors={"cudnn_benchmark=true": Effect((-0.01, 0.025), (0, 0.02), (0.05, 0.15))},
     changes_graph=False,
     export=lambda value, trainer: Export({"benchmark": True}) if trainer == "lightning" else None,
@@ -340,7 +349,12 @@ _STATE: dict[str, Any] = {
     "may_fit": lambda value: True,
 }
 PRECISION = SpeedSetting(
-    key="precision", title="Precision", values=Precision, keeps_maths=False, **_STATE
+    key="precision",
+    title="Precision",
+    values=Precision,
+    keeps_maths=False,
+    needs_start=True,
+    **_STATE,
 )
 OPTIMIZER = SpeedSetting(
     key="optimizer",
@@ -355,14 +369,3 @@ PARALLEL = SpeedSetting(key="parallel", title="Parallelism", values=Parallel, **
 EVERY_SETTING = {s.key: s for s in list(globals().values()) if isinstance(s, SpeedSetting)}
 SETTINGS = {key: each for key, each in EVERY_SETTING.items() if each.drivers != "script"}
 SCRIPT_SETTINGS = {key: each for key, each in EVERY_SETTING.items() if each.drivers != "loop"}
-
-
-def unsearched(situation: Situation) -> dict[str, str]:
-    """The settings that cannot apply here, and what each needs."""
-    settings = SCRIPT_SETTINGS if situation.facts.script else SETTINGS
-    return {
-        key: setting.needs
-        for key, setting in settings.items()
-        if setting.needs and setting.candidates and not setting.candidates(situation)
-        if not (setting is LOADER_WORKERS and situation.facts.workers_held_by)
-    }

@@ -1,12 +1,12 @@
 """Measure every configuration of a grid."""
 
-import json
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from sweep.config.overrides import refuse_large_grid
 from sweep.config.request import Request, Trial
+from sweep.job.choose import job_of
 from sweep.launch.progress import Progress
 from sweep.records.record import Record
 from sweep.runs.coordinator import Attempt, folder_for, open_run
@@ -23,7 +23,7 @@ def run_grid(request: Request, progress: Progress) -> Path:
     refuse_large_grid(len(trials) * repeats)
     if spec.time_budget is not None:
         progress.warn("time_budget is for `tune`, and has no effect on a grid; see `timeout`.")
-    if spec.script and "batch_size" in request.swept and spec.global_batch_size is None:
+    if "batch_size" in request.swept and not (spec.global_batch_size or spec.token_budget):
         progress.warn(
             "The script keeps its own accumulation, so each batch_size trains with another "
             "global batch; give global_batch_size to hold it."
@@ -74,9 +74,7 @@ class _Queue:
                 yield Attempt(number=number, trial=self._trials[number], role="grid")
 
     def _workload(self, number: int) -> str:
-        """A key that is the same for trials whose models differ only in `model.args`."""
-        config = self._trials[number].config
-        return json.dumps(config.get("script") or {**config["model"], "args": None}, default=str)
+        return job_of(self._trials[number].spec).workload()
 
     def hear(self, record: Record, earlier: bool = False) -> None:
         """Count an attempt's record. `earlier` marks one from a run that is being resumed."""

@@ -12,6 +12,7 @@ from sweep.base.files import write_atomically
 from sweep.base.secrets import masked
 from sweep.base.tree import differences
 from sweep.config.request import Request, Trial
+from sweep.job.choose import job_of
 from sweep.launch.progress import Progress
 from sweep.records.defaults import filled
 from sweep.records.folder import record_paths
@@ -41,18 +42,19 @@ def run_training(request: Request, progress: Progress) -> Path:
 
     folder = folder_for(trial.spec.out, "train")
     with open_run(request, "train", [trial], folder, progress) as run:
-        guards = _check_answer(request, folder, progress) if request.script else {}
+        guards = _check_answer(request, folder, progress)
         earlier = list(run.earlier_records())
         done = max((record.training.steps for record in earlier if record.training), default=0)
         is_finished = False  # a script runs again, and decides for itself whether it resumes
-        if earlier and not trial.spec.script:
+        has_checkpoints = job_of(trial.spec).has_our_loop
+        if earlier and has_checkpoints:
             if not lengths and done > trial.spec.train.steps:
                 raise BadInput(
                     f"out={folder} has trained {done:,} steps already; raise train.steps."
                 )
             is_finished = earlier[-1].ok and earlier[-1].config["train"] == trial.config["train"]
         if not is_finished:
-            if not trial.spec.script:
+            if has_checkpoints:
                 resumes = any(folder.glob("checkpoints/step-*"))
                 progress.note(
                     "The weights are those of the last checkpoint." if resumes else weights
@@ -69,8 +71,7 @@ def run_training(request: Request, progress: Progress) -> Path:
 
 def _check_answer(request: Request, folder: Path, progress: Progress) -> dict[str, Any]:
     """Settings that no study chose are the user's own, and are applied as they are."""
-    assert request.script is not None
-    checked, example, path = request.script.checked, None, Path(request.config_file or "")
+    checked, example, path = request.checked, None, Path(request.config_file or "")
     if path.name == "best.yaml" and record_paths(path.parent):
         from sweep.analysis.load import load_runs  # deferred: pandas is slow to import
         from sweep.analysis.table import checked_in

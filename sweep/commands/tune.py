@@ -8,20 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from sweep.base.errors import BadInput, RunError
-from sweep.base.tree import is_under
 from sweep.config.overrides import Setting
 from sweep.config.request import Request
+from sweep.job.loop_plan import SEARCHED
+from sweep.job.plan import Plan
+from sweep.job.planning import plan_for
 from sweep.launch.choose import cluster_for, follow_leader
 from sweep.launch.cluster.slurm import Cluster
 from sweep.launch.cluster.slurm_job import reporting
 from sweep.launch.progress import Progress
 from sweep.records.folder import record_paths, runs_inside
 from sweep.runs.coordinator import Interrupted, folder_for, open_run
-from sweep.search.plan import SEARCHED, StudyPlan
-from sweep.search.script_plan import ScriptPlan
 
-# These say how a study measures, so each value needs a study of its own. So do `model` and `data`.
-_NOT_COMPARABLE = ("device", "memory_cap", "memory_margin", "measure", "tune", "train", "timeout")
 _REPORT_SECONDS = 3.0  # kept back from a time budget, but never more than a tenth of it
 
 
@@ -30,7 +28,7 @@ def run_studies(request: Request, progress: Progress) -> Path:
         combinations: list[Sequence[Setting]] = list(request.combinations())
         plans = [plan_for(request.narrowed(each), each, []) for each in combinations]
     else:
-        request.refuse_lists([key for key in request.swept if _can_choose(request, key)])
+        request.refuse_lists(list(filter(request.can_search, request.swept)))
         combinations = [request.first]
         plans = [plan_for(request, request.first, request.swept)]
     keys = ("batch_size", *(key for key in SEARCHED if "." not in key))
@@ -66,25 +64,13 @@ def run_studies(request: Request, progress: Progress) -> Path:
     return folder
 
 
-def _can_choose(request: Request, key: str) -> bool:
-    if request.script and key in ("accumulation", "global_batch_size", "parallel.world_size"):
-        return False  # they follow from the script's own batch
-    if request.script and key in request.script.placeholders and key not in _NOT_COMPARABLE:
-        return True
-    return key not in ("model", "data") and not is_under(key, *_NOT_COMPARABLE)
-
-
-def plan_for(request: Request, settings: Sequence[Setting], searched: Sequence[str]) -> StudyPlan:
-    return (ScriptPlan if request.script else StudyPlan)(request, settings, searched)
-
-
 def _name(number: int, settings: Sequence[Setting], swept: Sequence[str]) -> str:
     values = "_".join(Path(s.label).name for s in settings if s.key in swept)
     return f"{number}-{re.sub(r'[^A-Za-z0-9._-]+', '-', values)[:60]}"
 
 
 def _run_study(
-    request: Request, plan: StudyPlan, folder: Path, progress: Progress, title: str | None
+    request: Request, plan: Plan, folder: Path, progress: Progress, title: str | None
 ) -> None:
     budget = plan.start.spec.time_budget
     deadline = time.monotonic() + max(budget - _REPORT_SECONDS, budget * 0.9) if budget else None

@@ -18,11 +18,11 @@ from omegaconf.errors import OmegaConfBaseException
 from sweep.base.errors import BadInput, install_hint, nearest
 from sweep.base.tree import flatten, is_under, lookup, without
 from sweep.catalog.groups import GROUPS
-from sweep.catalog.spec import KEYS
 from sweep.config import hydra_keys, presets
 from sweep.config.loader import composed_files, make_loader
 from sweep.config.overrides import Setting
 from sweep.config.sources import read_yaml, yml_hint
+from sweep.config.spec import KEYS
 from sweep.records.defaults import BUILT_IN, SCRIPT, filled_group, option_of
 
 # Keys below these are passed on to other libraries, so they need no `+`.

@@ -14,22 +14,25 @@ from sweep.base.errors import BadInput, nearest
 from sweep.base.secrets import MASK
 from sweep.base.tree import flatten, is_under, lookup
 from sweep.catalog.files import check_files
-from sweep.catalog.script import BATCH_KEYS
-from sweep.catalog.spec import KEYS, TrialSpec, parse_spec
+from sweep.catalog.script import BATCH_KEYS, Checked
+from sweep.catalog.spec import TrialSpec
 from sweep.config import hydra_keys
 from sweep.config.batches import BatchPlan, plan_batch
 from sweep.config.compose import Composer, Config
 from sweep.config.overrides import Setting, parse_override, refuse_large_grid
 from sweep.config.script import ScriptRequest, check_command
 from sweep.config.sources import shadowed_files
+from sweep.config.spec import KEYS, parse_spec
 from sweep.records.defaults import SCRIPT
 
 # These describe a whole run, so a list makes no sense for them.
 RUN_KEYS = (
     *("out", "time_budget", "devices", "repeats", "report", "hydra"),
-    *("tune.storage", "script.allow"),
+    *("tune.storage", "script.allow", "script.restart"),
 )
 _NOT_OF_A_TRIAL = ("out", "time_budget", "devices", "tune", "hydra.mode")
+# These say how a study measures, so each value needs a study of its own. So do `model` and `data`.
+_NOT_COMPARABLE = ("device", "memory_cap", "memory_margin", "measure", "tune", "train", "timeout")
 _BATCH_KEYS = (*BATCH_KEYS, "token_budget")
 
 
@@ -180,6 +183,41 @@ class Request:
 
     def only_file_gives(self, key: str) -> bool:
         return self.gives(key) and not any(given.split(".")[0] == key for given in self.axes)
+
+    def can_search(self, key: str) -> bool:
+        """Whether one study can choose among the values of `key`."""
+        if self.script and key in ("accumulation", "global_batch_size", "parallel.world_size"):
+            return False  # they follow from the script's own batch
+        if self.script and key in self.script.placeholders and key not in _NOT_COMPARABLE:
+            return True
+        return key not in ("model", "data") and not is_under(key, *_NOT_COMPARABLE)
+
+    @property
+    def placeholders(self) -> Collection[str]:
+        return self.script.placeholders if self.script else ()
+
+    @property
+    def checked(self) -> Checked | None:
+        """What the study that wrote the config file has checked."""
+        return self.script.checked if self.script else None
+
+    def is_stored_command(self) -> bool:
+        has_values = self.axes.keys() & {*self.placeholders} - {*BATCH_KEYS}
+        return not self.script or (self.script.is_stored_command and not has_values)
+
+    def check_as_rank(self, ranks: int, command: str) -> None:
+        """This process is one of several that torchrun or srun has started."""
+        if self.script:
+            raise BadInput(
+                f"This is one of {ranks} ranks. Start one stepsweep, and put the launcher in "
+                "the script's command, as in sweep -- torchrun --nproc-per-node 2 train.py."
+            )
+        has_many_runs = command == "tune" and self.multirun and self.swept
+        if has_many_runs or self.compose(self.first)["out"] is None:
+            raise BadInput(
+                f"This is one of {ranks} ranks, so it needs one run and `out`: "
+                "a folder that all of them see."
+            )
 
     def refuse_lists(self, allowed: Collection[str] = ()) -> None:
         for key in self.swept:

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from sweep.base.checking import Count, build, check
-from sweep.base.errors import BadInput
+from sweep.base.errors import BadInput, nearest
 from sweep.base.secrets import MASK, masked
 from sweep.base.tree import lookup
 from sweep.catalog.script import BATCH_KEYS, Script, deaf_flag, is_python, placeholders_in
 from sweep.catalog.settings import SCRIPT_SETTINGS, SETTINGS
-from sweep.catalog.spec import KEYS
 from sweep.config.overrides import Setting
+from sweep.config.spec import KEYS
 from sweep.records.defaults import SCRIPT
 
 # These say how a script is measured. They never reach it, except through a placeholder.
@@ -31,7 +31,11 @@ _PARTS = (
     "data.prefetch",
     "parallel.world_size",
 )
-_SAMPLES, _ALLOW = "script.samples_per_batch", "script.allow"
+_OWN_KEYS = _SAMPLES, _ALLOW, _RESTART = (
+    "script.samples_per_batch",
+    "script.allow",
+    "script.restart",
+)
 _RANKS_FLAG = re.compile(r"--(?:nproc[-_]per[-_]node|num[-_]processes)[= ](\d+)\b")
 _SHELLS = ("sh", "bash", "zsh", "dash")
 _FIRST_BYTES = 2**16  # of a file, enough to hold a shell script
@@ -66,7 +70,7 @@ class ScriptRequest:
 
     def withholds(self, setting: Setting) -> bool:
         """Whether a setting is the script's own business, and none of Hydra's."""
-        if setting.key in (_SAMPLES, _ALLOW) or (setting.value == SCRIPT and setting.key != "out"):
+        if setting.key in _OWN_KEYS or (setting.value == SCRIPT and setting.key != "out"):
             return True
         is_ours = setting.key.split(".")[0] in (*_MEASURING, *BATCH_KEYS)
         return setting.key in self.placeholders and not is_ours
@@ -76,7 +80,7 @@ class ScriptRequest:
         top = key.split(".")[0]
         allowed = (*_MEASURING, *BATCH_KEYS, *_WHOLE_GROUPS)
         is_switch = key in SETTINGS and SETTINGS[key].stage is not None
-        if top not in KEYS or top in allowed or is_switch or key in (*_PARTS, _SAMPLES, _ALLOW):
+        if top not in KEYS or top in allowed or is_switch or key in (*_PARTS, *_OWN_KEYS):
             return
         if key == "devices":
             raise BadInput(
@@ -84,8 +88,7 @@ class ScriptRequest:
             )
         if top == "script":
             raise BadInput(
-                f"{key} is not a setting; the command follows `--`. "
-                f"Did you mean {_SAMPLES} or {_ALLOW}?"
+                f"{key} is not a setting; the command follows `--`. {nearest(key, _OWN_KEYS)}"
             )
         raise BadInput(
             f"{key} is a setting of the built-in loop, and a script has its own. "
@@ -128,9 +131,11 @@ class ScriptRequest:
             samples = int(samples) if str(samples).isdigit() else samples
         allow = settings[_ALLOW].value if _ALLOW in settings else self._stored.allow
         allow = list(map(str, allow if isinstance(allow, list | tuple) else filter(None, [allow])))
+        restart = settings[_RESTART].value if _RESTART in settings else self._stored.restart
         return {
             "command": list(self.command),
             **({"allow": allow} if allow else {}),
+            **({} if restart is False else {"restart": restart}),
             "samples_per_batch": samples,
             "values": {key: values[key] for key in sorted(values) if key not in BATCH_KEYS},
         }

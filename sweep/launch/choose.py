@@ -7,6 +7,7 @@ from sweep.base.errors import BadInput
 from sweep.catalog.files import named_files
 from sweep.catalog.spec import TrialSpec
 from sweep.config.request import Request
+from sweep.job.choose import job_of
 from sweep.launch.cluster.slurm import Cluster, ClusterLauncher
 from sweep.launch.cluster.torchrun import TorchrunLauncher, follow, membership
 from sweep.launch.foreground import ForegroundLauncher
@@ -40,7 +41,7 @@ def choose_launcher(
 ) -> Launcher:
     if cluster := cluster_for(request, specs, folder):
         return ClusterLauncher(cluster, listener)
-    if request.script and kind == "train":
+    if kind == "train" and job_of(specs[0]).is_command:
         return ForegroundLauncher()
     preload = modules_to_preload(specs, may_compile=kind == "tune" and not request.gives("compile"))
     if member := membership():
@@ -55,18 +56,8 @@ def follow_leader(request: Request, command: str) -> bool:
     """
     if (member := membership()) is None:
         return False
-    if request.script:
-        raise BadInput(
-            f"This is one of {member.size} ranks. Start one stepsweep, and put the launcher in "
-            "the script's command, as in sweep -- torchrun --nproc-per-node 2 train.py."
-        )
-    out = request.compose(request.first)["out"]
-    if out is None or (command == "tune" and request.multirun and request.swept):
-        raise BadInput(
-            f"This is one of {member.size} ranks, so it needs one run and `out`: "
-            "a folder that all of them see."
-        )
+    request.check_as_rank(member.size, command)
     if member.rank:
-        address_file = Path(out).expanduser() / _ADDRESS_FILE
+        address_file = Path(request.compose(request.first)["out"]).expanduser() / _ADDRESS_FILE
         follow(member, address_file, ["torch._dynamo"], Progress(quiet=True))
     return member.rank > 0

@@ -14,7 +14,6 @@ from sweep.launch.launcher import Finished, Launch
 from sweep.launch.scratch import scratch_folder
 from sweep.script.parent import reports as script_process
 from sweep.script.parent.reports import Fields, Reports
-from sweep.trial.memory.nvml import every_gpu
 
 _PASSED_ON = (
     *(signal.SIGINT, signal.SIGQUIT, signal.SIGTERM),
@@ -25,7 +24,7 @@ _SIGNAL_STATUS = 128  # shells report a death by signal as this plus its number
 
 
 class ForegroundLauncher:
-    slots, waited_seconds = 1, 0.0
+    slots, waited_seconds, shares_processes = 1, 0.0, False
 
     def prepare(self, specs: Sequence[TrialSpec], configs: Sequence[Any]) -> dict[str, Any]:
         return {}  # only the script knows which devices it uses
@@ -48,13 +47,12 @@ class ForegroundLauncher:
 
 
 def _run(launch: Launch, scratch: str) -> Fields:
-    order, script = dataclasses.replace(launch.order, scratch=scratch), launch.spec.script
-    assert script is not None
-    variables = script_process.environment(order, launch.spec, every_gpu())
-    process = subprocess.Popen(script.words(order.configs[0]), env=variables, close_fds=False)
+    order = dataclasses.replace(launch.order, scratch=scratch)
+    words, variables = script_process.prepare(order, launch.spec)
+    process = subprocess.Popen(words, env=variables, close_fds=False)
     with _passing_signals(process) as received:
         code = process.wait()
-    fields = Reports(scratch).read()
+    fields = Reports(order).read()
     if "status" not in fields:
         fields |= _ending(code, fields, bool(received))
     status = code if code >= 0 else _SIGNAL_STATUS - code

@@ -56,17 +56,38 @@ class _Log:
             dropped = unwritten - _LOG_BYTES
             note = f"\n[{dropped:,} bytes left out]\n".encode() if dropped > 0 else b""
             self._append(note + self.tail[-unwritten:])
+        self._path = None
 
 
 class Worker:
     """The coordinator's handle on one worker process."""
 
-    def __init__(self, pid: int, events: int, output: int, log: _Log) -> None:
-        self.pid, self.log = pid, log
-        self.fields: dict[str, Any] = {}  # what it has reported
+    def __init__(self, pid: int, orders: int, events: int, output: int) -> None:
+        self.pid, self.log = pid, _Log(None)
+        self.fields: dict[str, Any] = {}  # what it has reported of its latest order
         self.exit_code: int | None = None
-        self.pipes = {events: self._hear, output: log.write}
-        self._partial = b""
+        self.pipes = {events: self._hear, output: lambda data: self.log.write(data)}
+        self._orders, self._partial = open(orders, "w", encoding="utf-8"), b""  # noqa: SIM115
+
+    def give(self, order: WorkOrder, log_path: Path | None) -> None:
+        self.log = _Log(log_path)
+        if self.exit_code is None:
+            self.fields = {}
+        with contextlib.suppress(OSError, ValueError):  # it has died, which is noticed soon
+            print(json.dumps(vars(order)), file=self._orders, flush=True)
+
+    def dismiss(self) -> None:
+        """It gets no more orders, and so ends."""
+        with contextlib.suppress(OSError):
+            self._orders.close()
+
+    def close_log(self) -> None:
+        """Read what is left in its pipes. This does not wait, as children may hold them open."""
+        for pipe in list(self.pipes):
+            for _ in range(_LAST_READS):
+                if not self.read(pipe):
+                    break
+        self.log.close()
 
     def _hear(self, data: bytes) -> None:
         *lines, self._partial = (self._partial + data).split(b"\n")
@@ -87,18 +108,11 @@ class Worker:
         return bool(data)
 
     def finish(self, exit_code: int) -> None:
-        """Note the worker's end, and read what is left in its pipes.
-
-        Its children may still hold the pipes open, so this does not wait for them to close.
-        """
         self.exit_code = exit_code
-        for pipe in list(self.pipes):
-            for _ in range(_LAST_READS):
-                if not self.read(pipe):
-                    break
+        self.dismiss()
+        self.close_log()
         while self.pipes:
             os.close(self.pipes.popitem()[0])
-        self.log.close()
 
     def kill(self) -> None:
         if self.exit_code is None:
@@ -140,21 +154,21 @@ class ForkServer:
             self._boot()
         while not self._ready:
             self._await_server()
-        log = _Log(log_path)
-        (events, their_events), (output, their_output) = os.pipe(), os.pipe()
-        with writing(Path(tempfile.gettempdir())), tempfile.TemporaryFile() as file:
-            file.write(json.dumps(vars(order)).encode())
-            file.flush()
-            # Descriptors cannot be sent without data. The server ignores the byte's value.
-            socket.send_fds(self._connection, [b"j"], [file.fileno(), their_events, their_output])
-        for ours, theirs in ((events, their_events), (output, their_output)):
-            os.close(theirs)
-            os.set_blocking(ours, False)
+        (their_orders, orders), (events, their_events) = os.pipe(), os.pipe()
+        output, their_output = os.pipe()
+        theirs = [their_orders, their_events, their_output]
+        # Descriptors cannot be sent without data. The server ignores the byte's value.
+        socket.send_fds(self._connection, [b"j"], theirs)
+        for each in theirs:
+            os.close(each)
+        for each in (events, output):
+            os.set_blocking(each, False)
         self._started = None
         while self._started is None:
             self._await_server()
-        worker = Worker(self._started, events, output, log)
+        worker = Worker(self._started, orders, events, output)
         self._workers[worker.pid] = worker
+        worker.give(order, log_path)
         if worker.pid in self._early_exits:
             self._workers.pop(worker.pid).finish(self._early_exits.pop(worker.pid))
         return worker

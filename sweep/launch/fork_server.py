@@ -27,7 +27,7 @@ import psutil
 _SET_PDEATHSIG = 1  # have a signal sent to this process when its parent dies
 _SET_CHILD_SUBREAPER = 36  # adopt the orphans among this process's descendants
 _OOM_SCORE = "1000"  # the highest: when memory runs out, the kernel kills such a process first
-_ORDER_DESCRIPTORS = 3  # a work order arrives as its file, a pipe for events and one for output
+_ORDER_DESCRIPTORS = 3  # a worker has a pipe for its orders, one for events and one for output
 _WAKEUP_BYTES = 4096  # each signal writes one byte to the wakeup socket, so this takes many at once
 _SHUTDOWN_SECONDS = 1  # how long the server keeps killing descendants before it exits anyway
 _SHUTDOWN_PAUSE_SECONDS = 0.01  # between two rounds of that
@@ -84,17 +84,14 @@ def _become_worker(order_fd: int, events_fd: int, output_fd: int) -> NoReturn:
             Path("/proc/self/oom_score_adj").write_text(_OOM_SCORE)
         os.dup2(output_fd, 1)
         os.dup2(output_fd, 2)
-        os.set_inheritable(events_fd, False)
+        for descriptor in (order_fd, events_fd):
+            os.set_inheritable(descriptor, False)
         faulthandler.enable()
         from sweep.launch.worker import work
-        from sweep.trial.order import WorkOrder
 
-        with open(order_fd, encoding="utf-8") as file:
-            file.seek(0)
-            order = WorkOrder(**json.load(file))
         sys.path.insert(0, os.getcwd())  # for the user's own modules, however we were started
-        with open(events_fd, "w", encoding="utf-8") as events:
-            work(order, events)
+        with open(order_fd, encoding="utf-8") as orders, open(events_fd, "w") as events:
+            work(orders, events)
     except BaseException:
         traceback.print_exc()
     finally:

@@ -11,8 +11,9 @@ from sweep.base.files import remove_folder
 from sweep.base.host import host_cores, host_memory
 from sweep.base.sizes import parse_size
 from sweep.catalog.spec import TrialSpec
+from sweep.job.choose import job_of
 from sweep.launch.devices import Device, claim, usable_devices
-from sweep.launch.fork_client import ForkServer
+from sweep.launch.fork_client import ForkServer, Worker
 from sweep.launch.launcher import Finished, Launch, Listener
 from sweep.launch.locks import holding_devices
 from sweep.launch.scratch import scratch_folder
@@ -23,6 +24,8 @@ from sweep.trial.order import WorkOrder
 # stands for no limit.
 _CHECK_SECONDS = 24 * 3600
 _KILL_WAIT_SECONDS = 1.0  # how long to wait for killed workers to be reported as ended
+_DISMISS_SECONDS = 30.0
+_MOST_FAILURES_IN_SHARED = 2  # then the job is taken to be one that cannot be switched
 # These decide how many launches may compile at once.
 _MAX_COMPILES = 8  # never more than this, however many cores there are
 _ASSUMED_MEMORY_SHARE = 0.25  # of the device, for a launch that comes without a guess
@@ -37,11 +40,27 @@ class LocalLauncher:
         self._scratch = self._held.enter_context(scratch_folder())
         self._launches_started = 0
         self.machine: dict[str, Any] = {}
-        self.slots, self.waited_seconds = 1, 0.0
+        self.slots, self.waited_seconds, self.shares_processes = 1, 0.0, True
+        self._kept: tuple[Worker, object] | None = None  # and the key of the launches it can take
+        self._failures_in_shared = 0
 
     def close(self) -> None:
-        self.server.close()  # before the devices are let go
-        self._held.close()
+        try:
+            self._end_kept()
+        finally:
+            self.server.close()  # before the devices are let go
+            self._held.close()
+
+    def _end_kept(self) -> None:
+        """It is given time, since it keeps what a script has downloaded."""
+        if self._kept:
+            (worker, _), self._kept = self._kept, None
+            worker.dismiss()
+            deadline = time.monotonic() + _DISMISS_SECONDS
+            while worker.exit_code is None and time.monotonic() < deadline + _KILL_WAIT_SECONDS:
+                if time.monotonic() > deadline or not worker.fields.get("goes_on"):
+                    worker.kill()
+                self.server.poll(POLL_SECONDS)
 
     def probe(self) -> dict[str, Any]:
         self._listener.running("Starting", "importing torch")
@@ -66,6 +85,7 @@ class LocalLauncher:
             self.check(specs, configs)
         at_once = [len(self.devices_for(spec)) // spec.parallel.world_size for spec in choices]
         self.slots = max(1, *at_once)
+        self.shares_processes, self._failures_in_shared = self.slots == 1, 0
         cards = sorted({device.card for device in devices})
         return {"cards": cards, **{key: machine[key] for key in ("cpu", "threads", "torch")}}
 
@@ -96,7 +116,23 @@ class LocalLauncher:
         return usable_devices(spec, self.machine)
 
     def run(self, launches: Iterable[Launch]) -> Iterator[Finished]:
-        return self._drive(launches, self.place)
+        """What fails without a known cause after other launches is tried in a new process."""
+        for launch, fields in self._drive(launches, self.place):
+            has_failed = fields["status"] in ("error", "diverged") and not fields.get("goes_on")
+            is_short = "short_script" in fields.get("warnings", ())
+            if fields.get("followed") and (has_failed or (is_short and not fields.get("goes_on"))):
+                self._failures_in_shared += has_failed
+                self.shares_processes = self._failures_in_shared < _MOST_FAILURES_IN_SHARED
+                again = self._drive([dataclasses.replace(launch, process="new")], self.place)
+                yield from ((launch, fields) for _, fields in again)
+            else:
+                if (
+                    launch.process != "own"
+                    and fields["status"] == "ok"
+                    and not launch.order.is_probe
+                ):
+                    self.shares_processes &= bool(fields.get("goes_on") or is_short)
+                yield launch, fields
 
     def place(self, launch: Launch, running: Running) -> list[Device] | None:
         """The devices on which a launch can start now, or None if there are none."""
@@ -199,14 +235,33 @@ class LocalLauncher:
         return len(attempts) >= self.slots
 
     def start(self, launch: Launch, devices: list[Device]) -> Supervisor:
-        self._launches_started += 1
-        if launch.spec.script:  # it starts its own ranks, and only one script runs at a time
+        job = job_of(launch.spec)
+        key = job.start_key() if self.shares_processes and launch.process != "own" else None
+        waiting = None
+        if self._kept and launch.process == "any" and self._kept[1] == key:
+            worker = self._kept[0]
+            waiting = worker if worker.exit_code is None and worker.fields.get("goes_on") else None
+        if not (waiting or launch.order.kind == "compile"):
+            self._end_kept()
+        order = dataclasses.replace(launch.order, may_go_on=key is not None)
+        if job.is_command:  # only one runs at a time
             scratch = self._scratch / "script"
-            remove_folder(scratch)
-            order = dataclasses.replace(launch.order, device=devices[0].name, scratch=str(scratch))
-            return Supervisor(self.server, [order], launch.log, launch.seconds)
+            if not waiting:
+                remove_folder(scratch)
+            orders = [dataclasses.replace(order, device=devices[0].name, scratch=str(scratch))]
+        else:
+            orders = self._for_ranks(order, launch, devices)
+        supervisor = Supervisor(self.server, orders, launch.log, launch.seconds, waiting)
+        if key is not None:
+            self._kept = supervisor.workers[0], key
+        return supervisor
+
+    def _for_ranks(
+        self, order: WorkOrder, launch: Launch, devices: list[Device]
+    ) -> list[WorkOrder]:
+        self._launches_started += 1
         rendezvous = f"file://{self._scratch}/{self._launches_started}"
-        order, names = launch.order, [device.name for device in devices]
+        names = [device.name for device in devices]
         if self.machine.get("gpu_problem"):
             order = dataclasses.replace(order, visible_gpus=())
         elif launch.spec.devices is not None and names[0].startswith("cuda"):
@@ -214,8 +269,7 @@ class LocalLauncher:
             indices = tuple(int(name.partition(":")[2]) for name in names)
             order = dataclasses.replace(order, visible_gpus=indices)
             names = [f"cuda:{rank}" for rank in range(len(names))]
-        orders = for_ranks(order, names, rendezvous)
-        return Supervisor(self.server, orders, launch.log, launch.seconds)
+        return for_ranks(order, names, rendezvous)
 
     def _interrupt(self, supervisor: Supervisor, launch: Launch) -> None:
         with contextlib.suppress(KeyboardInterrupt):  # a second Ctrl-C ends the wait
@@ -241,7 +295,10 @@ def _result(supervisor: Supervisor, launch: Launch, shared: bool) -> Fields:
     fields = merge_ranks(supervisor.outcomes())
     if launch.order.kind == "compile":
         fields["compile_contended"] = shared
-    return fields | {"wall_seconds": time.monotonic() - supervisor.started}
+    return fields | {
+        "followed": supervisor.followed,
+        "wall_seconds": time.monotonic() - supervisor.started,
+    }
 
 
 def _too_few_gpus(launch: Launch) -> Fields:

@@ -36,15 +36,23 @@ class Supervisor:
     """Starts one attempt's workers, and stops them on a failure or at a limit."""
 
     def __init__(
-        self, server: ForkServer, orders: Sequence[WorkOrder], log: Path | None, seconds: float
+        self,
+        server: ForkServer,
+        orders: Sequence[WorkOrder],
+        log: Path | None,
+        seconds: float,
+        waiting: Worker | None = None,
     ):
-        self._orders, self._seconds = orders, seconds
+        """`waiting` is a worker that has ended another order, and takes this one."""
+        self._orders, self._seconds, self.followed = orders, seconds, bool(waiting)
         self.workers: list[Worker] = []
         for order in orders:
             path = log
             if log is not None and order.rank > 0:
                 path = log.with_suffix(f".rank{order.rank}.log")
-            self.workers.append(server.start(order, path))
+            if waiting:
+                waiting.give(order, path)
+            self.workers.append(waiting or server.start(order, path))
         self.started = time.monotonic()
         self._failed_at: float | None = None
         self._stopped: Fields | None = None  # why we ended it, if we did
@@ -55,7 +63,10 @@ class Supervisor:
         return str(self.workers[0].fields.get("phase") or "start")
 
     def is_over(self) -> bool:
-        """Enforce the limits, and say whether every worker has ended."""
+        """Enforce the limits, and say whether every worker has ended, or waits for more."""
+        if self.workers[0].fields.get("goes_on") and not self._killed:
+            self.workers[0].close_log()
+            return True
         now = time.monotonic()
         alive = [worker for worker in self.workers if worker.exit_code is None]
         if any(map(_has_failed, self.workers)):

@@ -1,53 +1,42 @@
-"""A worker's whole life: one work order, and how it ended."""
+"""A worker's whole life: its work orders, and how each ended."""
 
+import json
 import os
 import traceback
-from typing import IO
+from importlib import import_module
+from typing import IO, Any
 
-from sweep.base.errors import BadInput
+import sweep.loop.work
+import sweep.script.parent.host  # noqa: F401
 from sweep.base.host import only_gpus
-from sweep.loop.check import check_configs, longest_example
-from sweep.loop.data.files import scan
-from sweep.loop.measuring.gradients import sketch_gradients
-from sweep.loop.measuring.precompile import fill_compile_cache
-from sweep.loop.measuring.trial import run_trial
-from sweep.loop.training.real_run import train
-from sweep.script.parent.host import run_script
+from sweep.config.spec import parse_spec
+from sweep.job.choose import job_of
 from sweep.trial.channel import Channel
 from sweep.trial.environment import describe_machine
 from sweep.trial.failures import describe
 from sweep.trial.order import WorkOrder
 
 
-def work(order: WorkOrder, stream: IO[str]) -> None:
-    channel = Channel(stream)
-    scan.listeners.append(lambda bar: channel.send(progress=bar))
-    if order.visible_gpus is not None:
-        os.environ["CUDA_VISIBLE_DEVICES"] = only_gpus(order.visible_gpus)
-    try:
-        if order.kind == "probe":
-            channel.send(machine=describe_machine())
-        elif order.kind == "check":
-            check_configs(order.configs)
-        elif "script" in order.configs[0]:
-            channel.send(**run_script(order, channel))
-            return
-        elif order.kind == "lengths":
-            channel.send(longest=longest_example(order.configs[0]))
-        elif order.kind == "compile":
-            fill_compile_cache(order, channel)
-        elif order.is_probe:
-            sketch_gradients(order, channel)
-        elif order.kind == "trial":
-            run_trial(order, channel)
-        else:
-            train(order, channel)
-    except BaseException as error:  # the user's code may call sys.exit too
-        if not isinstance(error, BadInput):
-            traceback.print_exc()
-        fields = {"phase": channel.phase, **describe(error, channel.phase)}
-        if channel.step and fields["status"] in ("error", "oom"):
-            fields["message"] = f"At step {channel.step:,}: {fields['message']}"
+def work(orders: IO[str], events: IO[str]) -> None:
+    """Each line of `orders` is one. A next one comes only after a result that has `goes_on`."""
+    driver: Any = None
+    for number, line in enumerate(orders):
+        order, channel = WorkOrder(**json.loads(line) | {"number": number}), Channel(events)
+        if order.visible_gpus is not None and not number:
+            os.environ["CUDA_VISIBLE_DEVICES"] = only_gpus(order.visible_gpus)
+        try:
+            if order.kind == "probe":
+                return channel.send(machine=describe_machine(), status="ok")
+            driver = driver or import_module(job_of(parse_spec(order.configs[0])).driver).Driver()
+            fields = driver.work(order, channel)
+        except Exception as error:
+            fields = {"phase": channel.phase, **describe(error, channel.phase)}
+            if not fields.get("bad_input"):
+                traceback.print_exc()
+        if not fields.get("goes_on"):
+            break
         channel.send(**fields)
-    else:
-        channel.send(status="ok", phase="")
+        fields = {}
+    if driver:
+        driver.close()
+    return channel.send(**fields) if fields else None

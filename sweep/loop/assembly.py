@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -10,10 +11,12 @@ from typing import Any
 import torch
 
 from sweep.base.errors import BadInput
-from sweep.catalog.spec import TrialSpec, parse_spec
+from sweep.catalog.spec import TrialSpec
+from sweep.config.spec import parse_spec
 from sweep.loop.facts import WatchedLoss, about, target_of, warn_about
 from sweep.loop.feed import Loaded, Place, seed_everything
 from sweep.loop.feeds import Feed, make_feed
+from sweep.loop.joining import join_ranks
 from sweep.loop.models.built import Built
 from sweep.loop.models.in_parts import is_sharded
 from sweep.loop.models.load import load_workload
@@ -24,15 +27,19 @@ from sweep.records.record import Facts
 from sweep.speed.applying import prepare_process, speed_up
 from sweep.speed.precision import Numerics, apply_precision, resolve_precision
 from sweep.speed.target import Target
+from sweep.speed.undo import Undo
 from sweep.speed.update.optimizer import build_optimizer
 from sweep.speed.update.setup import Setup
 from sweep.trial.channel import Channel
 from sweep.trial.environment import describe_environment
 from sweep.trial.memory.footprint import state_sizes
 from sweep.trial.memory.meters import CpuMeter, GpuMeter, Meter
+from sweep.trial.memory.nvml import every_gpu
 from sweep.trial.order import WorkOrder
-from sweep.trial.ranks import Ranks, join_ranks
+from sweep.trial.ranks import Ranks
 from sweep.trial.stopwatch import compile_in_this_process, synchronize
+
+_gpus_at_first = functools.cache(every_gpu)  # before this process had a context on any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,8 +119,8 @@ class Assembly:
         return {name: total / weight for name, total in sums.items()}
 
 
-def assemble(order: WorkOrder, channel: Channel) -> Assembly:
-    spec, device = parse_spec(order.configs[0]), torch.device(order.device)
+def assemble(order: WorkOrder, channel: Channel, undo: Undo | None = None) -> Assembly:
+    spec, device, undo = parse_spec(order.configs[0]), torch.device(order.device), undo or Undo()
     channel.enter("build")
     channel.send(environment=describe_environment(device))
     numerics = resolve_precision(spec.precision, device)
@@ -123,9 +130,13 @@ def assemble(order: WorkOrder, channel: Channel) -> Assembly:
             "emulated_precision",
             f"This CPU emulates {spec.precision.compute}, which is slow; fp32 is native.",
         )
-    _configure_compiler(spec, device, fills_cache=order.kind == "compile")
-    prepare_process(spec, device)
-    meter = GpuMeter(spec, device, channel) if device.type == "cuda" else CpuMeter(spec, channel)
+    torch._dynamo.config.suppress_errors = False
+    torch._dynamo.config.fail_on_recompile_limit_hit = spec.compile.enabled
+    if order.kind != "compile":
+        compile_in_this_process(spec.compile, device, undo)
+    prepare_process(spec, device, undo)
+    on_gpu = device.type == "cuda"
+    meter = GpuMeter(spec, device, channel, _gpus_at_first()) if on_gpu else CpuMeter(spec, channel)
     if meter.always_on:
         meter.enforce("start")
     channel.send(memory=meter.limits)
@@ -143,10 +154,12 @@ def assemble(order: WorkOrder, channel: Channel) -> Assembly:
     if order.kind == "train" and spec.train.epochs:
         spec = _with_epochs(spec, built, feed)
     target = target_of(built, spec, feed, device, order.local_ranks)
+    target.undo = undo
     channel.send(facts=target.facts, environment=describe_environment(device))
     warn_about(built, spec, feed, channel)
     if spec.speed["cuda_graph"]:
         check_replay(spec, device, feed.varied)
+        undo.callback(torch.cuda.set_stream, torch.cuda.current_stream(device))
 
     caller = Caller(workload.model)
     if not is_sharded(spec):  # a sharded model may not fit, so its parts move one by one
@@ -205,13 +218,6 @@ def _with_epochs(spec: TrialSpec, built: Built, feed: Feed) -> TrialSpec:
     samples = (spec.train.epochs or 0) * len(built.examples.dataset)
     steps = math.ceil(round(samples, 6) / feed.samples_per_step)
     return dataclasses.replace(spec, train=dataclasses.replace(spec.train, steps=steps))
-
-
-def _configure_compiler(spec: TrialSpec, device: torch.device, fills_cache: bool) -> None:
-    torch._dynamo.config.suppress_errors = False
-    torch._dynamo.config.fail_on_recompile_limit_hit = spec.compile.enabled
-    if not fills_cache:
-        compile_in_this_process(spec.compile, device)
 
 
 def _groups(built: Built) -> Iterable[dict[str, Any]] | None:

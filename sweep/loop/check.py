@@ -8,7 +8,7 @@ import torch
 
 from sweep.base.errors import BadInput, RunError
 from sweep.catalog.models import CustomModel
-from sweep.catalog.spec import parse_spec
+from sweep.config.spec import parse_spec
 from sweep.loop.feeds import make_planner
 from sweep.loop.models.built import Built
 from sweep.loop.models.custom import bind_factory

@@ -14,7 +14,7 @@ from sweep.loop.feeds import Feed, PooledFeed, StreamFeed
 from sweep.loop.models.built import Built
 from sweep.records.defaults import default_of
 from sweep.speed.allocator import environment_asks_for_expandable
-from sweep.speed.attention import kernels_behind, uses_attention
+from sweep.speed.attention import facts_behind, uses_attention
 from sweep.speed.precision import Numerics
 from sweep.speed.structure import facts_of, find_head, find_layers, parts_beside
 from sweep.speed.target import Target
@@ -70,12 +70,11 @@ class WatchedLoss:
 
     def __init__(self, loss: Callable[[Any, Any], Any]) -> None:
         self._loss = loss
-        self.attention_kernels: tuple[str, ...] | None = None
+        self.facts: dict[str, Any] = {}
 
     def __call__(self, model: nn.Module, batch: Any) -> Any:
         result = self._loss(model, batch)
-        if self.attention_kernels is None:
-            self.attention_kernels = kernels_behind(result)
+        self.facts = self.facts or facts_behind(result)
         return result
 
 

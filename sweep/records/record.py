@@ -113,6 +113,7 @@ class Facts:
     small_head: bool = False  # its logits are a negligible part of the work and the memory
     has_attention: bool = False
     attention_kernels: tuple[str, ...] = ()  # those that the first eager micro-batch ran
+    attends_in_fp32: bool = False  # nothing in that micro-batch's autograd graph had 16 bits
     has_param_groups: bool = False
     own_optimizer: str | None = None  # the class that `Workload.optimizer` made
     worker_counts: tuple[int, ...] = ()  # the loader workers that the machine has room for
@@ -216,6 +217,7 @@ class Record:
     command: str = ""
     ended: str = ""  # the time, in UTC
     wall_seconds: float = 0.0
+    script_start: int | None = None  # attempts with one number were measured in one process
     message: str = ""
     phase: str = ""  # where a failure happened
     traceback: str = ""
@@ -290,13 +292,18 @@ class Record:
 
     def rate_at(self, accumulation: int | None) -> float:
         """Projected to another accumulation: micro-batches take as long, and so does the update."""
-        measured, phases = self.config["accumulation"], self.phase_seconds
-        if "script" in self.config:  # a script is always measured at its real accumulation
-            return self.rate
-        if not (self.ok and accumulation and measured and phases):
+        measured = self.config["accumulation"]
+        if not (self.ok and accumulation and type(measured) is int and self.phase_seconds):
             return self.rate
         update = self.share_of("optimizer")
         return self.rate / (1 - update + update * measured / accumulation)
+
+    def seconds_at(self, accumulation: int | None) -> float:
+        """About how long a step takes at another accumulation."""
+        measured, seconds = self.config["accumulation"], self.seconds_per_step or 0.0
+        return (
+            seconds * accumulation / measured if accumulation and type(measured) is int else seconds
+        )
 
     def share_of(self, phase: str) -> float:
         total = sum(self.phase_seconds.values())

@@ -22,8 +22,9 @@ from sweep.base.secrets import masked, masked_text, secrets_in
 from sweep.base.tree import without
 from sweep.catalog.settings import SETTINGS
 from sweep.config.request import Request, Trial
+from sweep.job.choose import job_of
 from sweep.launch.choose import choose_launcher
-from sweep.launch.launcher import Launch, Launcher
+from sweep.launch.launcher import Launch, Launcher, Process
 from sweep.launch.locks import holding_folder
 from sweep.launch.progress import Progress
 from sweep.records.folder import (
@@ -55,13 +56,12 @@ class Attempt:
     deadline: float | None = None
     amend: Callable[[Record], Record] | None = None  # applied before the record is saved
     order: dict[str, Any] = field(default_factory=dict)  # more parts of its `WorkOrder`
+    process: Process = "own"
 
 
 def label_of(trial: Trial, shown: dict[str, str] | None = None) -> str:
-    if trial.spec.script and not trial.varied:
-        return "the script"
-    shown = shown or trial.varied or {"model": trial.spec.model.preset}
-    return " ".join(f"{key}={value}" for key, value in shown.items())
+    settings = (shown or trial.varied).items()
+    return " ".join(f"{key}={value}" for key, value in settings) or job_of(trial.spec).name
 
 
 def _identity(trial: Trial, keys: Sequence[str]) -> str:
@@ -86,7 +86,8 @@ class Coordinator:
         self._compiled: dict[str, dict[str, Any]] = {}
         self._refused: set[str] = set()  # by the compile cache
         self._sources: dict[str, str] = {}
-        self._script_data: dict[str, dict[str, Any]] = {}  # parts of a work order, by the command
+        self._lessons: dict[str, dict[str, Any]] = {}  # parts of a work order, by the workload
+        self._starts = 0
 
     def earlier_records(self) -> Iterator[Record]:
         """What the folder holds already. Damaged records are renamed, and so measured again."""
@@ -94,7 +95,7 @@ class Coordinator:
         for record in read_records(self.folder, self.progress.warn):
             self._attempts[record.trial] = max(self._attempts[record.trial], record.attempt)
             self._sources = (record.facts.source_files if record.facts else {}) | self._sources
-            self._note_script_data(record)
+            self._learn_from(record)
             whole.add(attempt_path(self.folder, record.trial, record.attempt, ".json"))
             yield record
         for path in set(record_paths(self.folder)) - whole:
@@ -109,7 +110,7 @@ class Coordinator:
     ) -> None:
         """Fill the compile cache. A failure here does not count: the trial will tell."""
         # Two copies of a script must not run at once, so a script compiles in its trials.
-        compiling = (each for each in trials if each.spec.compile.enabled and not each.spec.script)
+        compiling = (t for t in trials if t.spec.compile.enabled and job_of(t.spec).has_our_loop)
         wanted = {_identity(trial, _COMPILED): trial for trial in compiling}
         launches = {
             Launch(
@@ -149,28 +150,37 @@ class Coordinator:
             record = self._record(*started.pop(launch), fields)
             _mask_log(launch)
             save_record(self.folder, record)
-            self._note_script_data(record)
+            self._learn_from(record)
             self.progress.finished(launch.label, record)
             yield record
 
-    def ask(self, trial: Trial, label: str, **parts: Any) -> dict[str, Any]:
+    def ask(self, trial: Trial, label: str, process: Process, **parts: Any) -> dict[str, Any]:
         """Run a work order that leaves no record, and give what the worker sent."""
         order = WorkOrder(configs=(trial.config,), **parts)
         launch = Launch(
-            order=order, spec=trial.spec, label=label, log=None, seconds=trial.spec.timeout
+            order=order,
+            spec=trial.spec,
+            label=label,
+            log=None,
+            seconds=trial.spec.timeout,
+            process=process,
         )
         ((_, fields),) = self.launcher.run([launch])
         self.progress.forget(label)
+        self._count_start(fields)
         return fields
 
-    def _note_script_data(self, record: Record) -> None:
-        if not (record.ok and record.facts and (facts := record.facts.script)):
-            return
-        found: dict[str, Any] = {"longest_index": facts.longest_index}
-        found["keeps_streams"] = bool(record.facts.worker_counts)
-        if facts.untimed_steps is not None and (samples := record.facts.samples_per_step):
-            found["timed_samples"] = facts.untimed_steps * samples, record.steps * samples
-        self._script_data.setdefault(json.dumps(record.config["script"]), found)
+    def _count_start(self, fields: dict[str, Any]) -> int:
+        """The number of the process that sent `fields`."""
+        fields.pop("goes_on", None)
+        self._starts += not fields.pop("followed", False)
+        return self._starts
+
+    def _learn_from(self, record: Record) -> None:
+        self._starts = max(self._starts, record.script_start or 0)
+        if record.ok and record.facts:
+            job = job_of(record)
+            self._lessons.setdefault(job.workload(), job.order_after(record))
 
     def _launch(self, attempt: Attempt, count: int) -> Launch:
         trial, is_training = attempt.trial, attempt.role == "train"
@@ -185,7 +195,7 @@ class Coordinator:
                 stop_below=attempt.stop_below,
                 trace_path=str(log.with_suffix(".trace.json")),
                 folder=str(self.folder.resolve()),
-                **self._script_data.get(json.dumps(masked(trial.config.get("script"))), {}),
+                **self._lessons.get(job_of(trial.spec).workload(), {}),
                 **attempt.order,
             ),
             spec=trial.spec,
@@ -193,12 +203,14 @@ class Coordinator:
             log=log,
             seconds=math.inf if is_training else trial.spec.timeout,
             deadline=attempt.deadline,
+            process=attempt.process,
         )
 
     def _record(self, attempt: Attempt, count: int, fields: dict[str, Any]) -> Record:
         trial = attempt.trial
         fields.pop("progress", None)
         self.progress.introduce(fields.pop("about", None))
+        fields["script_start"] = self._count_start(fields)
         record = build(
             Record,
             {
@@ -244,7 +256,7 @@ def open_run(
     distinct = {
         _identity(t, _CHECKED) + str([*t.spec.optimizer, t.spec.optimizer["_target_"]]): t.config
         for t in (*trials, *alternatives)
-        if not t.spec.script
+        if job_of(t.spec).has_our_loop
     }
     specs = [trial.spec for trial in (*trials, *alternatives)]
     with contextlib.ExitStack() as held:
@@ -280,8 +292,7 @@ def open_run(
 
 
 def _mask_log(launch: Launch) -> None:
-    """A script's output is masked as it comes. The built-in loop writes to its log directly."""
-    if launch.log and launch.log.exists() and not launch.spec.script:
+    if launch.log and launch.log.exists():
         text = launch.log.read_text(errors="replace")
         if (safe := masked_text(text, secrets_in(launch.order.configs))) != text:
             write_atomically(launch.log, safe)

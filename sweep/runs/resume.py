@@ -26,6 +26,7 @@ _FREE = (
     "repeats",
     "devices",
     "script.allow",
+    "script.restart",
     "report.",
     "tune.max_trials",
     "tune.finalists",

@@ -15,8 +15,11 @@ from torch.utils.data import IterableDataset
 from sweep.base.checking import spell
 from sweep.base.errors import BadInput, Unsupported
 from sweep.base.fingerprint import fingerprint
+from sweep.catalog.settings import SETTINGS
 from sweep.records.record import Facts, ScriptFacts
 from sweep.script import link
+from sweep.script import trainer as trainers
+from sweep.script.counting import STATE_IT, check_batch, warn_if_unsure
 from sweep.script.finding import Found
 from sweep.script.guard.opening import configs_read
 from sweep.script.loaders.settings import loader_settings
@@ -24,25 +27,24 @@ from sweep.script.loaders.watching import LOADER_KEYS, LOADERS
 from sweep.script.own import OwnSettings
 from sweep.script.patching import around
 from sweep.script.saving import noting_changes
-from sweep.script.steps.totals import Totals, counted_in
-from sweep.script.steps.watcher import Step, Watcher
-from sweep.script.trainers import running as trainers
+from sweep.script.totals import Totals, counted_in
+from sweep.script.watcher import Step, Watcher
 from sweep.speed.applying import prepare_process, speed_up, verify
-from sweep.speed.attention import kernels_behind, uses_attention
+from sweep.speed.attention import facts_behind, uses_attention
 from sweep.speed.precision import apply_precision, resolve_precision, widen_weights
 from sweep.speed.structure import Forward, facts_of, find_layers, wrap_forward
 from sweep.speed.target import Target
+from sweep.speed.undo import Undo
 from sweep.trial.environment import describe_environment
 from sweep.trial.memory.loader_room import worker_counts
 from sweep.trial.memory.meters import CpuMeter, GpuMeter, Meter
-from sweep.trial.state.dataset_state import examine
 from sweep.trial.state.user_code import code_files
 from sweep.trial.stopwatch import compile_in_this_process, compiled_graphs
 
 # An observer is a generator that is sent each step. `ScriptEnded` is thrown into it at the end.
-Observing = Generator[None, Step, None]
+# It returns whether it has sent a result.
+Observing = Generator[None, Step, bool]
 _NO_TRAINER = "the script uses neither transformers' Trainer nor Lightning"
-_STATE_IT = "State it with script.samples_per_batch, as a number or as {batch_size}."
 
 
 class ScriptEnded(Exception):
@@ -87,6 +89,8 @@ class Adopted:
             head=found.head,
             entries=found.entries,
             facts=self.facts,
+            is_foreign=True,
+            undo=link.undo if link.order().may_go_on else Undo(),
         )
         self._note_loader()  # now, since the first step may run out of memory
         self.report()
@@ -94,9 +98,6 @@ class Adopted:
         classes = " and ".join(dict.fromkeys(type(each).__name__ for each in found.entries))
         self.channel.send(about=f"The script trains {classes or 'its tensors'}, with {names}.")
         self._graphs = compiled_graphs()
-        with noting_changes(found.modules()):
-            self._change()
-        watcher.restart(self.device)
 
     def _stated_samples(self) -> int | None:
         assert self.spec.script is not None
@@ -151,17 +152,25 @@ class Adopted:
         self.facts = dataclasses.replace(self.facts, script=script)
         self.channel.send(facts=self.facts)
 
-    def _change(self) -> None:
-        spec = self.spec
-        self._own.make_way()
-        prepare_process(spec, self.device)
-        if not spec.leaves("precision"):
-            self._set_precision()
-        if spec.compile.scope == "blocks":  # a whole model has enough kernels for Inductor's pool
-            compile_in_this_process(spec.compile, self.device)
-        speed_up(self._target)
-        self._own.hide_from_its_compiler()
-        self.watcher.watch(self.found.watched, eager_evaluation=spec.compile.enabled)
+    def change(self) -> None:
+        spec, undo = self.spec, self._target.undo
+        if "compile" in self._own.values and any(
+            SETTINGS[k].changes_graph for k in spec.turned_on if k in SETTINGS
+        ):
+            if link.order().number:  # what it has compiled so far would not notice our changes
+                torch._dynamo.reset()
+            undo.callback(torch._dynamo.reset)
+        with noting_changes(self.found.modules(), undo):
+            self._own.turn_off(undo)
+            prepare_process(spec, self.device, undo)
+            if not spec.leaves("precision"):
+                self._set_precision()
+            if spec.compile.scope == "blocks":  # a whole model has enough kernels for a pool
+                compile_in_this_process(spec.compile, self.device, undo)
+            speed_up(self._target)
+            self._own.hide_from_its_compiler()
+            self.watcher.watch(self.found.watched, eager_evaluation=spec.compile.enabled)
+        self.watcher.restart(self.device)
 
     def _set_precision(self) -> None:
         numerics = resolve_precision(self.spec.precision, self.device)
@@ -178,7 +187,7 @@ class Adopted:
     def verify(self, losses: Any) -> None:
         """After the first forward pass, so that no row names a setting that did nothing."""
         self.channel.enter("the first step")
-        self.facts = dataclasses.replace(self.facts, attention_kernels=kernels_behind(losses))
+        self.facts = dataclasses.replace(self.facts, **facts_behind(losses))
         self._own.verify()
         verify(self._target)
         if self.spec.compile.enabled and compiled_graphs() == self._graphs:
@@ -190,14 +199,14 @@ class Adopted:
     def make_meter(self) -> Meter:
         if self.device.type != "cuda":
             return CpuMeter(self.spec, self.channel)
-        meter = GpuMeter(self.spec, self.device, self.channel, link.gpus_before())
+        meter = GpuMeter(self.spec, self.device, self.channel, link.asked().gpus_before)
 
         def reset(original: Callable[..., None], *args: Any) -> None:
-            meter.keep_peaks()
+            meter.keep_peaks()  # a script may reset them to log peaks of its own
             original(*args)
 
         for name in ("_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats"):
-            around(torch._C, name, reset)  # a script may reset them to log peaks of its own
+            link.undo.callback(around(torch._C, name, reset))
         return meter
 
     def watching(self, meter: Meter) -> contextlib.AbstractContextManager[None]:
@@ -216,7 +225,7 @@ class Adopted:
         fullest = max(usual, key=lambda step: totals.samples(step) or 0)
         samples, count = totals.samples(fullest), totals.micro_batches(fullest)
         if not (samples and count):
-            raise BadInput(f"The samples in the script's batches cannot be counted. {_STATE_IT}")
+            raise BadInput(f"The samples in the script's batches cannot be counted. {STATE_IT}")
         size = round(samples / count / totals.ranks)
         counted = [each for step in steps for each in counted_in(step)]
         tokens = [each for each in counted if each.tokens is not None and len(each.shape) == 2]
@@ -233,8 +242,9 @@ class Adopted:
             learning_rates=tuple(step.learning_rate for step in steps),
         )
         if not (fullest.batches or totals.stated_samples):
-            self._doubt_count(fullest, size)
-        self._check_batch(size, count)
+            warn_if_unsure(self.found, fullest, size, len(self.optimizers))
+        if not (self.trainer and self.trainer.batch_size):  # or its adapter has set them
+            check_batch(size, count, samples)
         try:
             self._check_loader()
         except Unsupported as error:
@@ -246,7 +256,11 @@ class Adopted:
 
     def _check_loader(self) -> None:
         stream = LOADERS.training
-        if stream and (reason := loader_settings().why_held(stream.dataset)):
+        is_held = stream and link.given("data.workers") not in (
+            None,
+            stream.settings["data.workers"],
+        )
+        if stream and is_held and (reason := loader_settings().why_held(stream.dataset)):
             raise Unsupported(f"data.workers would change what the script learns from: {reason}.")
         for key in (key for key in LOADER_KEYS if not self.spec.leaves(key)):
             if stream is None or stream.settings[key] != self.spec.speed[key]:
@@ -274,54 +288,9 @@ class Adopted:
             and self.facts.worker_counts
             and (s := LOADERS.training)
         ):
-            reason = examine(s.dataset, s.collate, s.is_batched).held_by
+            reason = loader_settings().examine(s.dataset, s.collate, s.is_batched).held_by
             self.facts = dataclasses.replace(self.facts, workers_held_by=reason)
             self.report()
-
-    def _doubt_count(self, step: Step, size: int) -> None:
-        """Without a loader, samples are the rows of the model's first input."""
-        modules = self.found.model.modules()
-        doubts = {
-            "it calls its model more than once for a backward pass": (
-                step.calls > len(step.inputs) * len(self.found.watched)
-            ),
-            "it has several optimizers and backward passes": (
-                len(self.optimizers) > 1 and step.backward_passes > 1
-            ),
-            "its model has layers that take the sequence first": (
-                any(getattr(each, "batch_first", True) is False for each in modules)
-            ),
-            "its batches have a single row, which may be packed": size == 1
-            and self.totals.tokens(step) is not None,
-        }
-        doubt = next((doubt for doubt, applies in doubts.items() if applies), None)
-        if doubt and size != self.spec.batch_size:
-            self.channel.warn(
-                "unsure_count",
-                f"A micro-batch was counted as {size} samples, but that is unsure, because "
-                f"{doubt}. {_STATE_IT}",
-            )
-
-    def _check_batch(self, size: int, count: int) -> None:
-        spec, script = self.spec, self.spec.script
-        assert script is not None
-        if self.trainer and self.trainer.batch_size:  # its adapter has set them
-            return
-        total = self.facts.samples_per_step
-        counted = {"batch_size": size, "accumulation": count, "global_batch_size": total}
-        wrong = [key for key in counted if getattr(spec, key) not in (None, counted[key])]
-        for key in wrong:
-            found = f"{key}={getattr(spec, key)}, but the script trains with {counted[key]}"
-            if any(map(script.takes, counted)) and (
-                script.takes(key) or key == "global_batch_size"
-            ):
-                self.channel.warn("batch_size_ignored", f"{found}. Its figures are as counted.")
-                return
-            name = "accumulation" if key == "global_batch_size" else key
-            raise Unsupported(
-                f"{found}, which cannot be changed from outside. If it has a flag for it, put "
-                f"{{{name}}} in the command, as in `--{name.replace('_', '-')} {{{name}}}`."
-            )
 
 
 def _computing_in(compute: torch.dtype, device: torch.device) -> Callable[[Forward], Forward]:

@@ -4,9 +4,7 @@ Launchers and loader workers get no further than this, because they never make a
 """
 
 import functools
-import importlib.util
 import random
-import sys
 from collections.abc import Callable
 from importlib import import_module
 from types import ModuleType
@@ -15,7 +13,6 @@ from typing import Any
 from sweep.script import link
 from sweep.script.patching import after_import, around
 
-_NEEDED = ("torch", "pydantic", "omegaconf", "psutil")
 _SEED = 0  # a script that seeds nothing must still see the same data in every trial
 _TRAINERS = {
     "transformers.trainer": "trainers.transformers_trainer",
@@ -32,8 +29,6 @@ def boot() -> None:
     if link.order().is_probe:
         _part("probe.bars").watch_bars()
         after_import("torch", lambda _: _part("probe.data").make_data_repeatable())
-    if _lacks_stepsweep():
-        link.send_plainly(lacks_stepsweep=sys.executable)
     after_import("torch", _watch_torch)
     after_import("safetensors.torch", lambda module: _part("saving").watch_safetensors(module))
     for package, adapter in _TRAINERS.items():
@@ -48,14 +43,10 @@ def _part(name: str) -> ModuleType:
     return import_module(f"{__package__}.{name}")
 
 
-def _lacks_stepsweep() -> bool:
-    return not all(name in sys.modules or importlib.util.find_spec(name) for name in _NEEDED)
-
-
 def _watch_torch(torch: ModuleType) -> None:
     if link.order().kind != "train":
         torch.manual_seed(_SEED)
-    _part("loaders.watching").watch_loaders()
+    _part("loaders.watching").watch_loaders(keeps_indices=link.order().may_go_on)
     _part("loaders.settings").apply_to_loaders()
     _part("saving").watch_torch()
 
@@ -63,8 +54,6 @@ def _watch_torch(torch: ModuleType) -> None:
         original: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any
     ) -> None:
         original(optimizer, *args, **kwargs)
-        if _lacks_stepsweep():
-            link.leave(f"{sys.executable} does not have stepsweep; install it there too.")
-        _part("training").optimizer_made(optimizer)
+        _part("training").training().add(optimizer)
 
     around(torch.optim.Optimizer, "__init__", make_optimizer)

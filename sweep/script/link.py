@@ -1,29 +1,55 @@
 """The script's link to the stepsweep that started it: what it was asked, and how it answers."""
 
 import functools
-import json
 import os
+import pickle
 import sys
+import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
+from sweep.catalog.spec import TrialSpec
+from sweep.speed.undo import Undo
+from sweep.trial.channel import Channel
 from sweep.trial.order import WorkOrder
 
-if TYPE_CHECKING:
-    from sweep.catalog.spec import TrialSpec
-    from sweep.trial.channel import Channel
-
 SCRATCH = Path(os.environ.get("STEPSWEEP_SCRATCH", ""))
+ORDER, TRACE = "order.pickle", "trace.json"  # in the scratch folder
 _EXIT_REFUSED = 2
+_POLL_SECONDS = 0.01
+undo = Undo()  # takes back what the current order has changed
+
+
+class Asked(NamedTuple):
+    order: WorkOrder
+    spec: TrialSpec
+    gpus_before: dict[str, Any]  # their usage before the script started
 
 
 @functools.cache
+def asked() -> Asked:
+    return Asked(*pickle.loads((SCRATCH / ORDER).read_bytes()))
+
+
 def order() -> WorkOrder:
-    return WorkOrder(**json.loads((SCRATCH / "order.json").read_text()))
+    return asked().order
+
+
+def spec() -> TrialSpec:
+    return asked().spec
+
+
+def await_order() -> None:
+    """Wait for the next. If there is none, the script's parent ends it meanwhile."""
+    done = order().number
+    sys.stdout.flush()
+    while order().number == done:
+        time.sleep(_POLL_SECONDS)
+        asked.cache_clear()
 
 
 def given(key: str) -> Any:
-    """An unchecked value, or None if it is left to the script. This imports nothing heavy."""
+    """A value as it was written, or None if it is left to the script."""
     node: Any = order().configs[0]
     for part in key.split("."):
         node = node.get(part) if isinstance(node, dict) else None
@@ -31,47 +57,24 @@ def given(key: str) -> Any:
 
 
 @functools.cache
-def spec() -> "TrialSpec":
-    from sweep.catalog.spec import parse_spec
-
-    return parse_spec(order().configs[0])
+def _channel_of(process: int, number: int) -> Channel:
+    return Channel((SCRATCH / "events" / str(number) / f"{process}.jsonl").open("a"))
 
 
-def gpus_before() -> dict[str, Any]:
-    return dict(json.loads((SCRATCH / "gpus.json").read_text()))
+def channel() -> Channel:
+    return _channel_of(os.getpid(), order().number)
 
 
-def _events_path() -> Path:
-    return SCRATCH / "events" / f"{os.getpid()}.jsonl"
+def failure(error: BaseException) -> dict[str, Any]:
+    from sweep.trial.failures import describe  # deferred: a launcher need not import torch
 
-
-def send_plainly(**fields: Any) -> None:
-    """Like `channel().send`, in a Python that may lack our dependencies."""
-    with _events_path().open("a") as file:
-        file.write(json.dumps(fields) + "\n")
-
-
-@functools.cache
-def _channel_of(process: int) -> "Channel":
-    from sweep.trial.channel import Channel
-
-    return Channel(_events_path().open("a"))
-
-
-def channel() -> "Channel":
-    return _channel_of(os.getpid())
+    return {"phase": channel().phase, **describe(error, channel().phase)}
 
 
 def give_up(error: BaseException) -> NoReturn:
     """Report a failure of ours, and end the script, which must not catch it and train on."""
-    from sweep.trial.failures import describe
-
-    fields = describe(error, channel().phase)
-    channel().send(**{"phase": channel().phase, **fields})
-    leave(fields.get("traceback") or fields["message"])
-
-
-def leave(message: str) -> NoReturn:
+    channel().send(**(fields := failure(error)))
+    message = fields.get("traceback") or fields["message"]
     sys.stdout.flush()
     print(f"stepsweep: {message}", file=sys.stderr, flush=True)
     os._exit(_EXIT_REFUSED)

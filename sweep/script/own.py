@@ -1,6 +1,5 @@
 """What the script already does by itself, and how a value that the user gives overrides it."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,11 +13,13 @@ from sweep.catalog.settings import SCRIPT_SETTINGS
 from sweep.catalog.spec import TrialSpec
 from sweep.script.finding import Found
 from sweep.script.patching import around
-from sweep.speed.allocator import environment_asks_for_expandable
+from sweep.speed.allocator import environment_asks_for_expandable, make_expandable
+from sweep.speed.attention import KERNELS, enable_only
+from sweep.speed.fused_optimizer import can_fuse, fuse
 from sweep.speed.structure import wrap_forward
+from sweep.speed.undo import Undo
 
 _CHECKPOINT_FLAGS = ("gradient_checkpointing", "grad_checkpointing")  # transformers' and timm's
-_FUSABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
 _OWN_FLAG = "use a placeholder for the script's own flag"
 
 
@@ -51,23 +52,23 @@ class OwnSettings:
         if found.device.type == "cuda" and environment_asks_for_expandable():
             self.values["allocator"] = "expandable"
         self.fixed = {"compile", "fused_loss"} if is_on["compile"] else set()
-        if not all(map(_can_fuse, optimizers)):
+        if not all(map(can_fuse, optimizers)):
             self.fixed.add("optimizer.fused")
         self._is_replicated = any(
             len(getattr(m, "device_ids", None) or ()) > 1 for m in found.roots
         )
         if self._is_replicated:
             self.fixed |= {"compile", "fused_loss", "activation_checkpointing"}
-        self._undo_probes: list[Callable[[], object]] = []
+        self._probes = Undo()
         self._head_ran = self._checkpointed = False
 
     def _given(self, key: str) -> bool:
         return not self._spec.leaves(key)
 
     def _turns_on(self, key: str) -> bool:
-        return not SCRIPT_SETTINGS[key].is_default(self._spec.speed[key])
+        return key in self._spec.turned_on
 
-    def make_way(self) -> None:
+    def turn_off(self, undo: Undo) -> None:
         """Turn off the script's own version of each setting that is given."""
         if self._is_replicated and any(map(self._turns_on, self.fixed - {"optimizer.fused"})):
             raise Unsupported("DataParallel copies the model in each step; use one GPU, or DDP.")
@@ -76,22 +77,27 @@ class OwnSettings:
                 setattr(module, flag, False)
         if self._given("channels_last") and not self._turns_on("channels_last"):
             for weight in self._weights:
+                undo.callback(_lay_out_as, weight, weight.stride())
                 weight.data = weight.data.contiguous()
         if self._given("cudnn_benchmark"):
-            torch.backends.cudnn.benchmark = False
+            undo.set(torch.backends.cudnn, benchmark=False)
         if self._given("allocator") and "allocator" in self.values:
-            torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
+            make_expandable(False, undo)
         if self._given("attention"):
-            for kernel in ("cudnn", "flash", "mem_efficient", "math"):
-                getattr(torch.backends.cuda, f"enable_{kernel}_sdp")(True)
-        if self._given("optimizer.fused"):
-            _fuse(self._optimizers, self._spec.speed["optimizer.fused"])
-        self._make_way_for_compiling()
+            enable_only(KERNELS, undo)
+        for optimizer in self._optimizers:
+            if can_fuse(optimizer):  # the next trial builds its state anew, as a first one does
+                undo.callback(optimizer.state.clear)
+            if self._given("optimizer.fused"):
+                fuse(optimizer, self._spec.speed["optimizer.fused"], undo)
+        self._turn_off_its_compiler(undo)
         self._probe()
+        undo.callback(self._probes.close)
 
-    def _make_way_for_compiling(self) -> None:
+    def _turn_off_its_compiler(self, undo: Undo) -> None:
         if self._given("compile") and not self._turns_on("compile"):
             torch.compiler.set_stance("force_eager")
+            undo.callback(torch.compiler.set_stance, "default")
         elif "compile" not in self.values:
             return
         elif not self._given("compile") and self._turns_on("fused_loss"):
@@ -126,15 +132,14 @@ class OwnSettings:
         if self._turns_on("compile") or "compile" in self.values or head is None:
             self._head_ran = True
         else:
-            self._undo_probes.append(head.register_forward_pre_hook(note_head).remove)
+            self._probes.callback(head.register_forward_pre_hook(note_head).remove)
         if not self._turns_on("activation_checkpointing"):
             # Both kinds of torch's checkpoints call this, however the script imported them.
             checkpoints = torch.utils.checkpoint
-            self._undo_probes.append(around(checkpoints, "_get_autocast_kwargs", note_checkpoint))
+            self._probes.callback(around(checkpoints, "_get_autocast_kwargs", note_checkpoint))
 
     def verify(self) -> None:
-        while self._undo_probes:
-            self._undo_probes.pop()()
+        self._probes.close()
         has_flags = bool(self._flags) and not self._given("activation_checkpointing")
         found = {
             "fused_loss": not self._head_ran,  # as under Liger, and in TRL's own loss
@@ -164,42 +169,5 @@ def _is_channels_last(weight: torch.Tensor) -> bool:
     return weight.ndim > 3 and not weight.is_contiguous() and weight.stride(1) == 1
 
 
-def _can_fuse(optimizer: Any) -> bool:
-    """A subclass with a step of its own would ignore the flag."""
-    step = inspect.unwrap(type(optimizer).step)
-    if not any(step is inspect.unwrap(kind.step) for kind in _FUSABLE):
-        return False
-    if any(group.get("dampening") for group in optimizer.param_groups):  # see `_start_momentum`
-        return False
-    parameters = [each for group in optimizer.param_groups for each in group["params"]]
-    return all(each.is_floating_point() and (each.is_cuda or each.is_cpu) for each in parameters)
-
-
-def _fuse(optimizers: Sequence[Any], fused: bool) -> None:
-    for optimizer in optimizers:
-        if fused and not _can_fuse(optimizer):
-            raise Unsupported(
-                f"{type(optimizer).__name__} has no fused kernel; torch's Adam, AdamW and SGD have."
-            )
-        for group in (group for group in optimizer.param_groups if "fused" in group):
-            group["fused"] = fused
-            if fused:
-                group["foreach"] = None
-        if fused and isinstance(optimizer, torch.optim.SGD):
-            optimizer.register_step_pre_hook(_start_momentum)
-        if not fused:  # the loss scaler would leave the unscaling to a kernel that is gone
-            vars(optimizer).pop("_step_supports_amp_scaling", None)
-        for parameter, state in optimizer.state.items():  # of a script that has resumed
-            if torch.is_tensor(state.get("step")):
-                state["step"] = state["step"].to(parameter.device if fused else "cpu")
-
-
-def _start_momentum(optimizer: Any, *_: Any) -> None:
-    """SGD's fused kernel fails if only some weights have momentum, as after unfreezing a layer.
-
-    Without dampening, a momentum of zero gives the same first step as none.
-    """
-    for group in (group for group in optimizer.param_groups if group["momentum"]):
-        for weight in (each for each in group["params"] if each.requires_grad):
-            if optimizer.state[weight].get("momentum_buffer") is None:
-                optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+def _lay_out_as(weight: torch.Tensor, strides: tuple[int, ...]) -> None:
+    weight.data = weight.data.new_empty_strided(weight.shape, strides).copy_(weight.data)

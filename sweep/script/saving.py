@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from sweep.script.patching import after_import, around
+from sweep.speed.undo import Undo
 
 _UNDO = "_stepsweep_undo"  # an attribute of a changed module: its other attributes, as they were
 _ABSENT = object()
@@ -16,25 +17,35 @@ listeners: list[Callable[[], None]] = []  # each is called when the script saves
 
 
 @contextlib.contextmanager
-def noting_changes(modules: Iterable[nn.Module]) -> Iterator[None]:
+def noting_changes(modules: Iterable[nn.Module], undo: Undo) -> Iterator[None]:
     """Remember which attributes of `modules` are set within this context."""
     before = {module: dict(vars(module)) for module in modules}
-    yield
-    for module, old in before.items():
-        changed = [
-            name for name, value in vars(module).items() if old.get(name, _ABSENT) is not value
-        ]
-        if changed:
-            undo = {name: old.get(name, _ABSENT) for name in changed}
-            vars(module)[_UNDO] = undo | old.get(_UNDO, {})
+    try:
+        yield
+    finally:
+        for module, old in before.items():
+            now = vars(module)
+            if theirs := {k: old.get(k, _ABSENT) for k in now if old.get(k, _ABSENT) is not now[k]}:
+                now[_UNDO] = theirs | old.get(_UNDO, {})
+                undo.callback(_take_back, module, now.get("forward"))
+
+
+def _take_back(module: nn.Module, forward: Any) -> None:
+    if vars(module).get("forward") is not forward:
+        raise RuntimeError("The script has wrapped a forward method that stepsweep had changed.")
+    _set_attributes(module, _theirs(vars(module)))
+
+
+def _theirs(ours: dict[str, Any]) -> dict[str, Any]:
+    theirs = ours | ours.get(_UNDO, {}) | {_UNDO: _ABSENT}
+    return {name: value for name, value in theirs.items() if value is not _ABSENT}
 
 
 @contextlib.contextmanager
 def _unchanged(modules: Iterable[nn.Module]) -> Iterator[None]:
     changed = {module: vars(module) for module in modules if _UNDO in vars(module)}
     for module, ours in changed.items():
-        theirs = (ours | ours[_UNDO] | {_UNDO: _ABSENT}).items()
-        _set_attributes(module, {name: value for name, value in theirs if value is not _ABSENT})
+        _set_attributes(module, _theirs(ours))
     try:
         yield
     finally:

@@ -1,67 +1,79 @@
-"""Wait until the script calls its model. Then change it, and hand its steps to an observer."""
+"""Wait until the script calls its model. Then change it, and hand its steps to an observer.
+
+Once an order has its result, the changes are taken back, and the script waits for the next order.
+A plain loop waits at the end of a step. A trainer is left by an exception, and begins again.
+"""
 
 import atexit
 import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch._dynamo.utils import counters
+from torch.utils.data import IterableDataset
 
 from sweep.script import link
 from sweep.script.adopted import Adopted, Observing, ScriptEnded
 from sweep.script.finding import find_model, holds
+from sweep.script.loaders.watching import LOADER_KEYS, LOADERS
 from sweep.script.patching import around
+from sweep.script.probe.data import make_data_repeatable
 from sweep.script.probe.steps import follow_steps
 from sweep.script.steps.real_run import follow_real_run
 from sweep.script.steps.trial import run_trial
-from sweep.script.steps.watcher import Step, Watcher
+from sweep.script.watcher import Step, Watcher
+from sweep.trial.failures import spares_the_process
+from sweep.trial.memory.meters import release_memory
 
+T = TypeVar("T")
 _OBSERVERS: dict[str, Callable[[Adopted], Observing]] = {
     "trial": run_trial,
     "train": follow_real_run,
     "gradients": follow_steps,
     "noise": follow_steps,
 }
+_SHORTEST_TRAINING = 4  # steps; a trainer that ends sooner is not yet the script's real training
 
 
-def optimizer_made(optimizer: torch.optim.Optimizer) -> None:
-    _training().add(optimizer)
+class _OrderDone(BaseException):
+    """It unwinds a trainer, which would catch an `Exception`."""
 
 
-@contextlib.contextmanager
-def _our_own_work() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        link.give_up(error)
-
-
-class _Training:
+class Training:
     def __init__(self) -> None:
+        self._optimizers: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
         self._waiting: list[weakref.ref[torch.optim.Optimizer]] = []
         self._stop_waiting: Callable[[], None] | None = None
-        self._seen: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._adopted: Adopted | None = None  # until its first backward pass
-        self._observing: Observing | None = None
-        self._watcher = Watcher(self._backward, self._tell)
-        link.channel().enter("the script's start, before its first optimizer step")
+        self._watcher, self._device = Watcher(self._backward, self._tell), torch.device("cpu")
+        self._is_in_trainer = False
+        self._begin_order()
         # A script that compiles its whole step calls its model only inside the compiler.
         torch._dynamo.on_compile_start(lambda *_: self._adopt(None, compiles_a_function=True))
         atexit.register(self._script_ended)
 
+    def _begin_order(self) -> None:
+        self._seen: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._unverified: Adopted | None = None  # until its first backward pass
+        self._switchable: Adopted | None = None  # the model, if another order may follow on it
+        self._observing: Observing | None = None
+        self._steps, self._is_done = 0, False
+        link.channel().enter("the script's start, before its first optimizer step")
+
     def add(self, optimizer: torch.optim.Optimizer) -> None:
+        self._optimizers[optimizer] = None
         self._waiting.append(weakref.ref(optimizer))
         if self._stop_waiting is None:
             self._stop_waiting = around(nn.Module, "__call__", self._call)
 
-    def _optimizers(self) -> list[torch.optim.Optimizer]:
+    def _new_optimizers(self) -> list[torch.optim.Optimizer]:
         return [optimizer for reference in self._waiting if (optimizer := reference()) is not None]
 
     def _parameters(self) -> list[torch.Tensor]:
-        groups = (group for optimizer in self._optimizers() for group in optimizer.param_groups)
+        groups = (group for optimizer in self._new_optimizers() for group in optimizer.param_groups)
         return [parameter for group in groups for parameter in group["params"]]
 
     def _call(
@@ -72,45 +84,143 @@ class _Training:
         return original(module, *args, **kwargs)
 
     def _adopt(self, called: nn.Module | None, compiles_a_function: bool = False) -> None:
-        if self._stop_waiting is None:
+        if self._stop_waiting is None or self._is_done:
             return
         self._stop_waiting()
-        optimizers, parameters = self._optimizers(), self._parameters()
+        is_first = not self._seen
+        if is_first and link.order().number:
+            release_memory(self._device)
+        optimizers, parameters = self._new_optimizers(), self._parameters()
         self._stop_waiting, self._waiting = None, []
         if not parameters:
             return
-        with _our_own_work(), torch.inference_mode(False):
+        with self._our_own_work(), torch.inference_mode(False):
             found = find_model(parameters, called)
             if any(entry in self._seen for entry in found.entries):  # only its optimizer is new
                 return
-            self._seen.update(found.entries)
-            self._adopted = Adopted(
+            self._seen.update([found.model, *found.entries])
+            adopted = self._unverified = Adopted(
                 found,
                 optimizers,
                 self._watcher,
                 compiles_a_function=compiles_a_function,
-                is_first=self._observing is None,
+                is_first=is_first,
             )
-            if self._observing is None:  # a later model, as in cross-validation, is only changed
-                self._observing = _OBSERVERS[link.order().kind](self._adopted)
+            if link.order().may_go_on and adopted.totals.ranks == 1 and not compiles_a_function:
+                self._switchable, self._device = adopted, adopted.device
+            adopted.change()
+            if is_first:  # a later model, as in cross-validation, is only changed
+                self._observing = _OBSERVERS[link.order().kind](adopted)
                 next(self._observing)
 
     def _backward(self, losses: Any) -> None:
         self._adopt(None)
-        if self._adopted is not None:
-            with _our_own_work():
-                self._adopted.verify(losses)
-            self._adopted = None
+        if adopted := self._unverified:
+            self._unverified = None
+            with self._our_own_work():
+                adopted.verify(losses)
 
     def _tell(self, step: Step) -> None:
-        if self._observing is not None:
-            with _our_own_work(), contextlib.suppress(StopIteration):
-                self._observing.send(step)
+        self._steps += 1
+        if self._observing is not None and self._resume(self._observing.send, step):
+            self._finish({"status": "ok"})
+        if self._is_done:
+            loader = list(map(link.given, LOADER_KEYS))
+            self._next_order()
+            if _trains_on_a_stream() and loader != list(map(link.given, LOADER_KEYS)):
+                link.give_up(RuntimeError("A stream cannot get other loader settings in mid-run."))
+            LOADERS.repeat()
+
+    def _resume(self, resume: Callable[[Any], None], value: Any) -> bool:
+        """Whether the observer has ended with a result."""
+        with self._our_own_work():
+            try:
+                resume(value)
+            except (StopIteration, ScriptEnded) as end:
+                self._observing = None
+                return bool(getattr(end, "value", False))
+        return False
 
     def _script_ended(self) -> None:
-        if self._observing is not None:
-            with _our_own_work(), contextlib.suppress(StopIteration, ScriptEnded):
-                self._observing.throw(ScriptEnded())
+        """A trial's status is left to the exit status, since the script may have failed."""
+        self._switchable = None
+        has_result = self._observing and self._resume(self._observing.throw, ScriptEnded())
+        if has_result and link.order().is_probe:
+            link.channel().send(status="ok")
+
+    @contextlib.contextmanager
+    def _our_own_work(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not (self._can_go_on() and spares_the_process(fields := link.failure(error))):
+                link.give_up(error)
+            self._finish(fields)
+
+    def _restarts_its_trainer(self) -> bool:
+        return bool(self._is_in_trainer and self._switchable and self._switchable.trainer)
+
+    def _can_go_on(self) -> bool:
+        """Where lengths vary, a plain loop's next trial needs the same batches again."""
+        if not self._switchable or self._restarts_its_trainer():
+            return bool(self._switchable)
+        script = self._switchable.facts.script
+        lengths_vary = script and script.untimed_steps
+        can_repeat = LOADERS.training and not _trains_on_a_stream()
+        return bool(can_repeat or not lengths_vary) and not link.order().is_probe
+
+    def _finish(self, fields: dict[str, Any]) -> None:
+        link.channel().send(**fields, goes_on=(goes_on := self._can_go_on()))
+        if not goes_on:
+            return
+        restarts = self._restarts_its_trainer()
+        self._observing = self._unverified = self._switchable = None
+        self._watcher.timeline = self._watcher.listener = None
+        self._is_done = True
+        if restarts:
+            raise _OrderDone
+        link.undo.close()
+
+    def _next_order(self) -> None:
+        link.undo.close()
+        link.await_order()
+        counters.clear()
+        self._begin_order()
+        if link.order().is_probe:
+            make_data_repeatable()
+        self._waiting = []
+        for optimizer in list(self._optimizers):
+            self.add(optimizer)
+
+    def repeat(self, train: Callable[[], T], begin_again: Callable[[], None]) -> T:
+        """Run a trainer's `train` once for each order, with `begin_again` before each later one."""
+        while True:
+            self._is_in_trainer = True
+            try:
+                with contextlib.suppress(_OrderDone):
+                    return self._train(train)
+            finally:
+                self._is_in_trainer = False
+            self._next_order()
+            self._watcher.reset()
+            LOADERS.__init__()  # type: ignore[misc]
+            begin_again()
+
+    def _train(self, train: Callable[[], T]) -> T:
+        try:
+            result = train()
+        except Exception as error:
+            if self._restarts_its_trainer() and spares_the_process(fields := link.failure(error)):
+                self._finish(fields)
+            raise
+        is_long = self._restarts_its_trainer() and self._steps >= _SHORTEST_TRAINING
+        if is_long and self._observing and self._resume(self._observing.throw, ScriptEnded()):
+            self._finish({"status": "ok"})
+        return result
 
 
-_training = functools.cache(_Training)
+def _trains_on_a_stream() -> bool:
+    return bool(LOADERS.training and isinstance(LOADERS.training.dataset, IterableDataset))
+
+
+training = functools.cache(Training)

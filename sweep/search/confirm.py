@@ -2,11 +2,14 @@
 
 import functools
 import math
+import statistics
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 from sweep.config.overrides import Setting
 from sweep.config.request import Trial
+from sweep.job.space import History, Point, Space
 from sweep.records.record import HOST_BOUND, Record
 from sweep.records.verdict import (
     SMALL_BATCH_TOLERANCE,
@@ -20,7 +23,6 @@ from sweep.records.verdict import (
 from sweep.search.checking.checks import Checks
 from sweep.search.choosing.cost_model import CostModel
 from sweep.search.choosing.larger_cap import larger_cap
-from sweep.search.choosing.space import History, Point, Space
 from sweep.search.ledger import Ledger
 
 CONFIRM_SECONDS = 2.0  # twice a screening trial's, since this figure is the promise
@@ -34,6 +36,7 @@ _WARMING_SECONDS, _WARMING_MICRO_BATCHES = 1.5, 4
 # confirmations agree within about 0.1%.
 _DEVICE_DOUBT, _HOST_DOUBT = 0.004, 0.04
 _START_DISAGREES = 1.05  # the start gets more than two attempts if those differ by this factor
+_FALLS_SHORT = 1.1  # beyond what one process differs from another by
 _REPEATS_KEYS = ("repeats", "tune.repeats")
 # The check's two processes time nothing, and take about as long as one that does.
 CHECK_ATTEMPTS = 1
@@ -76,8 +79,14 @@ def _for_long_steps(seconds: float, accumulation: int | None) -> list[Setting]:
 
 class Confirmation:
     def __init__(
-        self, ledger: Ledger, space: Space, history: History, screened: dict[Point, Record]
+        self,
+        ledger: Ledger,
+        space: Space,
+        history: History,
+        screened: dict[Point, Record],
+        screening_trial: Callable[[Point], Trial],
     ) -> None:
+        self._screening_trial = screening_trial
         self._ledger, self._plan = ledger, ledger.plan
         self._space, self._history, self._screened = space, history, screened
         model = CostModel(space, history)
@@ -94,6 +103,8 @@ class Confirmation:
         for record in [record for record in ledger.records if record.role == "confirm"]:
             if (point := plan.point_of(record)).size in self._space.sizes:
                 ledger.note(record, cut_short=ledger.cut_short, larger_cap=self._larger_cap(point))
+        if ledger.shares_processes and not any(map(self._entry, candidates)):
+            candidates = self._settle_close_ones(candidates)
         while plan.sizes == self._space.sizes:
             if due := self._due(candidates):
                 if not any(record.finished for record in self._measure(due)):
@@ -108,6 +119,28 @@ class Confirmation:
                 failed = self._space.graph(plan.point_of(best.record))
                 if suspects := set(failed.variant) - set(self._space.start.variant):
                     candidates = [c for c in candidates if not suspects <= set(c.point.variant)]
+
+    def _settle_close_ones(self, candidates: list[_Candidate]) -> list[_Candidate]:
+        """Screen the leader and its rivals again, which costs no start. Gives those that held."""
+        for count in range(1, self._repeats):
+            leader = preferred({each: self._standing(each) for each in candidates})
+            rivals = [
+                c for c in candidates if c.point != leader.point and self._may_beat(c, leader)
+            ]
+            if not rivals or not self._has_time_for(None, is_leader=False):
+                break
+            for each in [leader, *rivals][: self._plan.tune.finalists]:
+                if len(self._screenings(each)) <= count and self._plan.tune.finalists > 1:
+                    role = self._screened[each.point].role
+                    trial = self._start if role == "baseline" else self._screening_trial(each.point)
+                    self._ledger.measure([self._ledger.attempt(role, each.point, trial)])
+            held = [c for c in candidates if all(r.ok for r in self._screenings(c))]
+            candidates = held or candidates
+        return candidates
+
+    def _screenings(self, candidate: _Candidate) -> list[Record]:
+        number = self._screened[candidate.point].trial
+        return [each for each in self._ledger.records if each.trial == number and each.finished]
 
     def _is_untouched(self, finalist: Entry) -> bool:
         """Its check then takes no time."""
@@ -139,10 +172,10 @@ class Confirmation:
 
     def _start_again(self) -> Trial:
         start = self._entry(None)
-        if start is None or self._plan.gives("measure") or self._start.spec.script:
+        if start is None or self._plan.gives("measure"):
             return self._start
         briefly = _for_long_steps(start.record.seconds_per_step or 0, self._start.spec.accumulation)
-        return self._plan.trial(self._plan.start_point, None, *briefly)
+        return self._plan.baseline(*briefly)
 
     def _entry(self, candidate: _Candidate | None) -> Entry | None:
         """Its confirmations so far. None stands for the baseline."""
@@ -167,7 +200,10 @@ class Confirmation:
         leader = preferred({each: self._standing(each) for each in alive or waiting})
         rivals = [each for each in alive if each != leader and self._may_beat(each, leader)]
         if alive:
-            rivals += [each for each in waiting if self._may_beat(each, leader)][:1]
+            # One that has lost in the same process gets starts only if the leader fell far short.
+            floor = self._standing(leader).rate * _FALLS_SHORT * self._ledger.shares_processes
+            hopeful = (each for each in waiting if self._standing(each).rate > floor)
+            rivals += [each for each in hopeful if self._may_beat(each, leader)][:1]
         due: list[_Candidate | None] = [c for c in (leader, *rivals) if self._needs_more(c)]
         if self._trial(leader).varied != self._start.varied and self._start_needs_more():
             due.append(None)
@@ -195,9 +231,14 @@ class Confirmation:
         if entry and entry.ok:
             return entry.standing
         screening = self._screened[candidate.point]
+        later = [each.rate_at(candidate.accumulation) for each in self._screenings(candidate)[1:]]
+        rates = [candidate.rate, *filter(None, later)]
+        spread = (screening.spread or 0) / math.sqrt(len(screening.blocks))
+        if len(rates) > 1:
+            spread = statistics.stdev(rates) / statistics.fmean(rates)
         return Standing(
-            rate=candidate.rate,
-            error=(screening.spread or 0) / math.sqrt(len(screening.blocks)),
+            rate=statistics.fmean(rates),
+            error=spread / math.sqrt(len(rates)),
             changes=self._space.changes(candidate.point.variant),
             peak_bytes=self._history[candidate.point].peak_bytes or 0,
             samples=(trial.spec.global_batch_size or 0) if self._plan.open_batch else 0,
@@ -206,19 +247,17 @@ class Confirmation:
     def _may_beat(self, rival: _Candidate, leader: _Candidate) -> bool:
         is_steady = self._space.on_gpu and (self._history[rival.point].host_share or 0) < HOST_BOUND
         theirs, ours = self._standing(rival), self._standing(leader)
-        return may_beat(theirs, ours, confirmations=self._count(rival), is_steady=is_steady)
+        repeats = self._count(rival) + len(self._screenings(rival)) - 1
+        return may_beat(theirs, ours, confirmations=repeats, is_steady=is_steady)
 
     def _trial_of(self, candidate: _Candidate) -> Trial:
         _, point, accumulation = candidate
         if self._plan.gives("measure"):
             return self._plan.trial(point, accumulation)
-        record = self._screened[point]
-        step = record.seconds_per_step or 0
-        if accumulation and not self._start.spec.script:
-            step *= accumulation / record.config["accumulation"]
+        step = self._screened[point].seconds_at(accumulation)
         is_cheap = _CHEAP_STEP_SECONDS[0] < step <= _CHEAP_STEP_SECONDS[1]
         longer = [Setting.of("measure.seconds", CONFIRM_SECONDS * (2 if is_cheap else 1))]
-        longer += _for_long_steps(step, None if self._start.spec.script else accumulation)
+        longer += _for_long_steps(step, accumulation)
         return self._plan.trial(point, accumulation, *longer)
 
     def _candidates(self) -> list[_Candidate]:

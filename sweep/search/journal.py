@@ -19,9 +19,9 @@ from optuna.trial import FrozenTrial, TrialState
 from sweep.base.errors import BadInput
 from sweep.base.files import writing
 from sweep.base.sizes import GIB
+from sweep.job.space import Point, Space
 from sweep.records.record import Record
 from sweep.records.verdict import Entry
-from sweep.search.choosing.space import Point, Space
 
 _NAME = "stepsweep"  # of the one study in a run folder's own journal
 _CONSTRAINTS = "constraints"  # the system attribute that Optuna and its dashboard read

@@ -6,16 +6,16 @@ from collections.abc import Iterable
 from typing import Any
 
 from sweep.config.request import Trial
+from sweep.job.plan import Plan
+from sweep.job.space import Point
 from sweep.records.folder import save_record
 from sweep.records.record import Hold, Record, Role, StudyNote
 from sweep.records.verdict import Entry
 from sweep.runs.coordinator import Attempt, Coordinator
-from sweep.search.choosing.space import Point
-from sweep.search.plan import StudyPlan
 
 
 class Ledger:
-    def __init__(self, plan: StudyPlan, run: Coordinator, deadline: float | None) -> None:
+    def __init__(self, plan: Plan, run: Coordinator, deadline: float | None) -> None:
         self.plan, self.run, self.deadline = plan, run, deadline
         self.records = [plan.reviewed(record) for record in run.earlier_records()]
         self.cut_short = False
@@ -27,6 +27,11 @@ class Ledger:
     @property
     def is_late(self) -> bool:
         return self.deadline is not None and time.monotonic() > self.deadline
+
+    @property
+    def shares_processes(self) -> bool:
+        """Whether a trial can follow another in its process, and so costs no start."""
+        return self.run.launcher.shares_processes and self.plan.job.start_key() is not None
 
     def hold_batch(self, reason: str) -> None:
         """From now on there is one size. What was measured at the others cannot win."""
@@ -50,7 +55,7 @@ class Ledger:
 
     def attempt(self, role: Role, point: Point, trial: Trial, **noted: Any) -> Attempt:
         """`noted` are more fields of its `StudyNote`."""
-        is_projected = role == "screen" and not trial.spec.script
+        is_projected = role == "screen" and self.plan.job.has_our_loop
         real = trial
         if is_projected:
             real = self.plan.trial(point, self.plan.accumulation(point.size, point.variant))
@@ -86,6 +91,8 @@ class Ledger:
             shown=real_settings,
             deadline=self.deadline,
             amend=annotate,
+            # The winner's figures are what a real run will get, so they come from new processes.
+            process="new" if role == "confirm" or not self.records else "any",
         )
 
     def note(self, record: Record, **noted: Any) -> None:

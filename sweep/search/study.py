@@ -7,10 +7,10 @@ import time
 from optuna.storages import BaseStorage
 
 from sweep.base.sizes import describe_need
-from sweep.catalog.settings import unsearched
-from sweep.catalog.spec import situation_of
 from sweep.config.overrides import Setting
 from sweep.config.request import Trial
+from sweep.job.plan import Plan, priors_in
+from sweep.job.space import History, Point, leader_of
 from sweep.launch.progress import describe_attempt
 from sweep.records.record import Record
 from sweep.records.verdict import Entry, choose_winner, entries_of
@@ -21,26 +21,25 @@ from sweep.search.choosing.importance import importances
 from sweep.search.choosing.proposals import with_the_starts_loader
 from sweep.search.choosing.sampler import upcoming
 from sweep.search.choosing.seen import seen_in
-from sweep.search.choosing.space import History, Point, leader_of
 from sweep.search.confirm import CHECK_ATTEMPTS, CONFIRM_SECONDS, Confirmation
 from sweep.search.journal import Journal, open_storage
 from sweep.search.ledger import Ledger
-from sweep.search.plan import StudyPlan, priors_in
-from sweep.search.script_plan import ScriptPlan
 from sweep.search.ways_out import measure_ways_out
 
 _SCREEN_STEP_SECONDS = 0.2  # a screening trial accumulates until one step fills a timed block
 _FEWEST_MICRO_BATCHES, _MOST_MICRO_BATCHES = 4, 16
 _SLOW_MICRO_BATCH_SECONDS = 0.25  # two such micro-batches are enough for a step
 _CLEARLY_SLOWER = 0.6  # of the best throughput; below it, one block settles the matter
+# A screening trial only ranks, and is repeated where that is close.
+_BRIEFLY = {"blocks": 2, "seconds": 0.5, "settle_seconds": 1.0}
+_BRIEF = tuple(Setting.of(f"measure.{key}", value) for key, value in _BRIEFLY.items())
 # For the estimate of how long a confirmation takes:
 _CACHED_SHARE = 0.8  # of a cold first step, what a warm compile cache saves
 _STEPS_OF_A_TRIAL = 6  # the first, two of warm-up and three blocks
 _CONFIRMATIONS = 2.4  # two, with a fifth to spare
-_USUAL_SCREENINGS = (3, 10)  # the trials of a whole search; see docs/benchmarks.md
 
 
-def run_study(plan: StudyPlan, run: Coordinator, deadline: float | None) -> None:
+def run_study(plan: Plan, run: Coordinator, deadline: float | None) -> None:
     storage = open_storage(plan.tune.storage, run.folder)
     ledger = Ledger(plan, run, deadline)
     if plan.searches_budget:
@@ -56,13 +55,11 @@ def run_study(plan: StudyPlan, run: Coordinator, deadline: float | None) -> None
     for note in plan.notes:
         run.progress.note(note)
     if first.facts:
-        needs = unsearched(situation_of(plan.start.spec, first.facts, first.on_gpu))
+        needs = plan.job.unsearched(first.facts, first.on_gpu)
         if missing := [f"{key} (needs {needs[key]})" for key in needs if not plan.gives(key)]:
             run.progress.note(f"Not searched: {', '.join(missing)}.")
         if first.facts.workers_held_by and not plan.gives("data.workers"):
             run.progress.note(f"data.workers is held, because {first.facts.workers_held_by}.")
-    if isinstance(plan, ScriptPlan):
-        run.progress.note(_duration(plan, first))
     checks = Checks(ledger, first)
     checks.check_split()
 
@@ -77,19 +74,6 @@ def run_study(plan: StudyPlan, run: Coordinator, deadline: float | None) -> None
     if _typical(ledger, first) is not first:
         run.progress.note("The start's first attempt was far too slow, so its later ones count.")
         search()
-
-
-def _duration(plan: StudyPlan, start: Record) -> str:
-    repeats = plan.start.spec.repeats or plan.tune.repeats
-    fewest, most = (min(count, plan.tune.max_trials) for count in _USUAL_SCREENINGS)
-    fewest += repeats + 1  # the leader, and the start once more
-    most += 2 * repeats + 4  # also a rival, and three that check the maths
-    low, high = (math.ceil(count * start.wall_seconds / 60) for count in (fewest, most))
-    minutes = f"{low} to {high} minutes" if high > low else f"{high} minute{'s' * (high > 1)}"
-    return (
-        f"Each trial starts the script anew, and the first took {start.wall_seconds:.0f} s. The "
-        f"study will take about {minutes}, and longer if it compiles; time_budget sets a limit."
-    )
 
 
 def _typical(ledger: Ledger, first: Record) -> Record:
@@ -139,7 +123,9 @@ class _Study:
             self._ledger.note(last, cut_short=self._ledger.cut_short, larger_cap={})
             return
         try:
-            Confirmation(self._ledger, self._space, self._history, self._screened).run(checks)
+            Confirmation(
+                self._ledger, self._space, self._history, self._screened, self._screening_trial
+            ).run(checks)
         finally:  # a report after Ctrl-C may have a winner too
             self._tell_finalists()
 
@@ -168,7 +154,7 @@ class _Study:
 
     def _tell(self, point: Point, record: Record) -> None:
         if record.ok and point.variant == self._space.start.variant:  # the baseline may have failed
-            priors = priors_in(situation_of(self._plan.start.spec, record.facts, record.on_gpu))
+            priors = priors_in(self._plan.job.situation(record.facts, record.on_gpu))
             self._space = dataclasses.replace(self._space, priors=priors)
         self._screened[point] = record
         accumulation = self._plan.accumulation(point.size, point.variant)
@@ -181,15 +167,16 @@ class _Study:
     def _screening_trial(self, point: Point) -> Trial:
         """Enough micro-batches that the first, which adds to no gradients, does not flatter it."""
         real = self._plan.accumulation(point.size, point.variant)
-        if self._plan.lists_steps:
-            return self._plan.trial(point, real)
         rates = [record.per_second("samples") or 0 for record in self._ledger.records]
-        if real is None or not any(rates):
-            return self._plan.trial(point, min(real, _FEWEST_MICRO_BATCHES) if real else None)
-        seconds = point.size * self._plan.start.spec.parallel.world_size / max(rates)
-        fewest = 2 if seconds > _SLOW_MICRO_BATCH_SECONDS else _FEWEST_MICRO_BATCHES
-        count = max(fewest, math.ceil(_SCREEN_STEP_SECONDS / seconds))
-        return self._plan.trial(point, min(real, count, _MOST_MICRO_BATCHES))
+        brief = () if self._plan.gives("measure") else _BRIEF
+        if self._plan.lists_steps or real is None:
+            return self._plan.trial(point, real, *brief)
+        count = _FEWEST_MICRO_BATCHES
+        if any(rates):
+            seconds = point.size * self._plan.start.spec.parallel.world_size / max(rates)
+            fewest = 2 if seconds > _SLOW_MICRO_BATCH_SECONDS else _FEWEST_MICRO_BATCHES
+            count = max(fewest, math.ceil(_SCREEN_STEP_SECONDS / seconds))
+        return self._plan.trial(point, min(real, count, _MOST_MICRO_BATCHES), *brief)
 
     def _screening_ends(self) -> float | None:
         """When to stop, so that the best setting so far can still be confirmed twice."""
@@ -199,12 +186,9 @@ class _Study:
         done = [record for record in self._ledger.records if record.ok]
         if not (record := self._screened[leader] if leader else next(iter(done), None)):
             return deadline
-        if self._plan.start.spec.script:  # the check of the winner's maths starts it twice more
-            return deadline - (_CONFIRMATIONS + 2) * (record.wall_seconds + CONFIRM_SECONDS)
         real = self._plan.accumulation(leader.size, leader.variant) if leader else None
-        longer = (real or 1) / (record.config["accumulation"] or 1) - 1 if real else 0
-        seconds = record.wall_seconds + CONFIRM_SECONDS
-        seconds += _STEPS_OF_A_TRIAL * longer * (record.seconds_per_step or 0)
+        longer = record.seconds_at(real) - (record.seconds_per_step or 0)
+        seconds = record.wall_seconds + CONFIRM_SECONDS + _STEPS_OF_A_TRIAL * longer
         if record.compile_cache == "cold":
             seconds -= _CACHED_SHARE * (record.first_step_seconds or 0)
         return deadline - (_CONFIRMATIONS + CHECK_ATTEMPTS) * seconds
@@ -245,7 +229,7 @@ class _Study:
         if not self._leader():
             self._measure_need()
             ran_out = any(seen.status == "oom" for seen in self._history.values())
-            if ran_out and not self._plan.start.spec.script:
+            if ran_out and self._plan.job.has_our_loop:
                 measure_ways_out(self._ledger)
         return None
 
@@ -255,9 +239,8 @@ class _Study:
         self._run.progress.note(f"Best so far: {label_of(real)}, {figures}", "green")
 
     def _is_to_compile(self, point: Point) -> bool:
-        """A script compiles within its trial."""
         graphs = set(map(self._space.graph, self._compiled))
-        compiles = self._space.compile_scope(point.variant) and not self._plan.start.spec.script
+        compiles = self._space.compile_scope(point.variant) and self._plan.job.has_our_loop
         return bool(compiles) and self._space.graph(point) not in graphs
 
     def _compile(self, trials: dict[Point, Trial], ends: float | None) -> None:

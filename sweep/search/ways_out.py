@@ -7,7 +7,6 @@ from typing import Any
 from sweep.base.checking import spell
 from sweep.base.errors import BadInput
 from sweep.catalog.settings import SETTINGS
-from sweep.catalog.spec import situation_of
 from sweep.config.overrides import Setting
 from sweep.records.record import Record, StudyNote, WayOut
 from sweep.records.verdict import Entry
@@ -62,7 +61,7 @@ def _leanest(ledger: Ledger) -> Changes:
     """The settings that need the least memory and keep the maths, as far as they apply."""
     facts = next((record.facts for record in ledger.records if record.facts), None)
     on_gpu = any(record.on_gpu for record in ledger.records)
-    situation = situation_of(ledger.plan.start.spec, facts, on_gpu)
+    situation = ledger.plan.job.situation(facts, on_gpu)
     lean = {
         key: setting.leanest
         for key, setting in SETTINGS.items()

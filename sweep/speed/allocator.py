@@ -6,28 +6,35 @@ import torch
 
 from sweep.base.errors import Unsupported
 from sweep.catalog.spec import TrialSpec
+from sweep.speed.undo import Undo
 
 _EXPANDABLE = "expandable_segments:True"
 
 
-def apply(value: str, device: torch.device) -> None:
+def apply(value: str, device: torch.device, undo: Undo) -> None:
     if device.type != "cuda":
         raise Unsupported("allocator=expandable is a mode of the CUDA allocator; it needs a GPU.")
-    own = [each for each in _environment_settings() if not each.startswith("expandable_segments")]
-    if "backend:cudaMallocAsync" in own:
+    if "backend:cudaMallocAsync" in _environment_settings():
         raise Unsupported("allocator=expandable needs the native allocator, not cudaMallocAsync.")
-    # This call resets whatever it is not given.
-    torch._C._accelerator_setAllocatorSettings(",".join([*own, _EXPANDABLE]))
+    make_expandable(True, undo)
+
+
+def make_expandable(is_on: bool, undo: Undo) -> None:
+    _configure(is_on)
+    undo.callback(_configure, environment_asks_for_expandable())
+
+
+def _configure(is_expandable: bool, *more: str) -> None:
+    """This call resets whatever it is not given."""
+    own = [each for each in _environment_settings() if not each.startswith("expandable_segments")]
+    settings = [*own, f"expandable_segments:{is_expandable}", *more]
+    torch._C._accelerator_setAllocatorSettings(",".join(settings))
 
 
 def collect_above(share: float, spec: TrialSpec) -> None:
     """Free unused blocks once the allocator holds more than this share of its limit."""
-    own = _environment_settings()
-    if not spec.leaves("allocator"):
-        own = [each for each in own if not each.startswith("expandable_segments")]
-        own += [_EXPANDABLE] * (spec.speed["allocator"] == "expandable")
-    threshold = f"garbage_collection_threshold:{share:.4f}"
-    torch._C._accelerator_setAllocatorSettings(",".join([*own, threshold]))
+    is_own = spec.leaves("allocator") and environment_asks_for_expandable()
+    _configure(is_own or "allocator" in spec.turned_on, f"garbage_collection_threshold:{share:.4f}")
 
 
 def environment_asks_for_expandable() -> bool:

@@ -1,10 +1,9 @@
 """Apply every declared speed setting. The one called KEY is implemented in `KEY.py`.
 
-Such a file has `apply(value, target)`, or `apply(value, device)` for the stage `process`. It may
-have `verify(value, target)`, which raises if the setting had no effect on a forward pass.
+Such a file has `apply(value, target)`, or `apply(value, device, undo)` for the stage `process`. It
+may have `verify(value, target)`, which raises if the setting had no effect on a forward pass.
 """
 
-from collections.abc import Iterator
 from importlib import import_module
 from typing import Any
 
@@ -12,39 +11,37 @@ import torch
 
 from sweep.catalog.settings import SETTINGS
 from sweep.catalog.spec import TrialSpec
-from sweep.speed.kv_cache import leave_out_cache
-from sweep.speed.lora import cheapen_adapters
 from sweep.speed.target import Target
+from sweep.speed.undo import Undo
 
-_MODULES = {key: import_module(f"sweep.speed.{key}") for key in SETTINGS if SETTINGS[key].stage}
-
-
-def _chosen(spec: TrialSpec, *stages: str) -> Iterator[tuple[Any, Any]]:
-    """The implementation and the value of each setting that is not at its default."""
-    for stage in stages:
-        for key, setting in SETTINGS.items():
-            if setting.stage == stage and not setting.is_default(spec.speed[key]):
-                yield _MODULES[key], spec.speed[key]
+_BROUGHT = dict.fromkeys(name for each in SETTINGS.values() for name in each.brings)
+_NAMES = (*_BROUGHT, *(key for key in SETTINGS if SETTINGS[key].stage))
+_MODULES: dict[str, Any] = {name: import_module(f"sweep.speed.{name}") for name in _NAMES}
 
 
-def prepare_process(spec: TrialSpec, device: torch.device) -> None:
+def _chosen(spec: TrialSpec, *stages: str) -> list[str]:
+    keys = [key for key in SETTINGS if key in spec.turned_on]
+    return [key for stage in stages for key in keys if SETTINGS[key].stage == stage]
+
+
+def prepare_process(spec: TrialSpec, device: torch.device, undo: Undo) -> None:
     """Call this before anything is put on the device."""
-    for module, value in _chosen(spec, "process"):
-        module.apply(value, device)
+    for key in _chosen(spec, "process"):
+        _MODULES[key].apply(spec.speed[key], device, undo)
 
 
 def speed_up(target: Target) -> None:
     """Change the model in place. Its parameters and their names stay as they are."""
-    chosen = list(_chosen(target.spec, "model", "last"))
-    if chosen or not target.spec.script:  # a script without changes stays untouched
-        leave_out_cache(target.model)
-        cheapen_adapters(target.model)
-    for module, value in chosen:
-        module.apply(value, target)
+    chosen = _chosen(target.spec, "model", "last")
+    for name in _BROUGHT:
+        if not target.is_foreign or any(name in SETTINGS[key].brings for key in chosen):
+            _MODULES[name].apply(target)
+    for key in chosen:
+        _MODULES[key].apply(target.spec.speed[key], target)
 
 
 def verify(target: Target) -> None:
     """Call this after the first forward pass, so that no row names a setting that did nothing."""
-    for module, value in _chosen(target.spec, "model", "last"):
-        if hasattr(module, "verify"):
-            module.verify(value, target)
+    for key in _chosen(target.spec, "model", "last"):
+        if hasattr(_MODULES[key], "verify"):
+            _MODULES[key].verify(target.spec.speed[key], target)

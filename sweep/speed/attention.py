@@ -1,7 +1,7 @@
 """The kernel behind `scaled_dot_product_attention`. The choice holds for the whole process."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,9 @@ from torch.utils._pytree import tree_leaves
 
 from sweep.base.errors import Unsupported
 from sweep.speed.target import Target
+from sweep.speed.undo import Undo
 
+KERNELS = {"cudnn": "cudnn", "flash": "flash", "efficient": "mem_efficient", "math": "math"}
 _BACKWARD = re.compile("ScaledDotProduct(Cudnn|Flash|Efficient)Attention")
 
 
@@ -29,8 +31,8 @@ def uses_attention(model: nn.Module, files: Iterable[str]) -> bool:
     )
 
 
-def kernels_behind(losses: Any) -> tuple[str, ...]:
-    """The attention kernels in the losses' autograd graph. Compiled code hides its own."""
+def facts_behind(losses: Any) -> dict[str, Any]:
+    """The `Facts` that the losses' autograd graph shows. Compiled code hides its own part."""
     waiting = [each.grad_fn for each in tree_leaves(losses) if isinstance(each, Tensor)]
     nodes = set()
     while waiting:
@@ -38,7 +40,12 @@ def kernels_behind(losses: Any) -> tuple[str, ...]:
             nodes.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
     found = filter(None, (_BACKWARD.match(node.name()) for node in nodes))
-    return tuple(sorted({match[1].lower() for match in found}))
+    types = {each.dtype for node in nodes for each in getattr(node, "_input_metadata", ())}
+    is_hidden = not types or any("Compiled" in node.name() for node in nodes)
+    return {
+        "attention_kernels": tuple(sorted({match[1].lower() for match in found})),
+        "attends_in_fp32": not (is_hidden or types & {torch.bfloat16, torch.float16}),
+    }
 
 
 def apply(name: str, target: Target) -> None:
@@ -49,19 +56,23 @@ def apply(name: str, target: Target) -> None:
     if target.device.type != "cuda" and name in ("cudnn", "efficient"):
         raise Unsupported(f"attention={name} needs a GPU; a CPU has flash and math.")
     # The compile cache's key leaves these flags out, and would serve another kernel's graph.
-    torch.compiler.config.cache_key_tag += f" attention={name}"
-    torch.backends.cuda.enable_cudnn_sdp(name == "cudnn")
-    torch.backends.cuda.enable_flash_sdp(name == "flash")
-    torch.backends.cuda.enable_mem_efficient_sdp(name == "efficient")
-    torch.backends.cuda.enable_math_sdp(name == "math")
+    config = torch.compiler.config
+    target.undo.set(config, cache_key_tag=f"{config.cache_key_tag} attention={name}")
+    enable_only([name], target.undo)
+
+
+def enable_only(names: Collection[str], undo: Undo) -> None:
+    for name, flag in KERNELS.items():
+        enable = getattr(torch.backends.cuda, f"enable_{flag}_sdp")
+        undo.callback(enable, getattr(torch.backends.cuda, f"{flag}_sdp_enabled")())
+        enable(name in names)
 
 
 def allow_other_kernels(name: str) -> None:
     """Keep `name` first, and let the others take the inputs that it cannot, as in generation."""
     if name == "math":  # it takes every input
         return
-    for kernel in ("cudnn", "flash", "mem_efficient", "math"):
-        getattr(torch.backends.cuda, f"enable_{kernel}_sdp")(True)
+    enable_only(KERNELS, Undo())
     first = int(getattr(SDPBackend, f"{name.upper()}_ATTENTION"))
     order = torch._C._get_sdp_priority_order()
     torch._C._set_sdp_priority_order(sorted(order, key=lambda kernel: kernel != first))

@@ -7,7 +7,6 @@ A user's script may `view` any weight or activation at any time, which fails in 
 weights keep theirs, each convolution's input is converted instead, and `view` copies where it must.
 """
 
-import functools
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from sweep.base.errors import Unsupported
 from sweep.speed.structure import Forward, wrap_forward
 from sweep.speed.target import Target
+from sweep.speed.undo import Undo
 
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}  # by a weight's number of axes
 
@@ -34,12 +34,12 @@ def apply(value: bool, target: Target) -> None:
         raise Unsupported("FSDP cannot shard channels_last weights; use parallel=ddp.")
     for module in in_1d:
         wrap_forward(module, _as_2d)
-    if target.spec.script:
+    if target.is_foreign:
         for module in convolutions:
             wrap_forward(module, _with_converted_input)
         for entry in target.entries:
             wrap_forward(entry, _with_contiguous_outputs)
-        _let_views_copy()
+        _let_views_copy(target.undo)
         return
     for weight in (weight for module in convolutions for weight in module.parameters()):
         if weight.ndim in _FORMATS:
@@ -69,8 +69,7 @@ def _is_converted(value: Any) -> bool:
     return is_dense and value.ndim > 2 and not value.is_contiguous()
 
 
-@functools.cache
-def _let_views_copy() -> None:
+def _let_views_copy(undo: Undo) -> None:
     view = Tensor.view
 
     def view_or_copy(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -81,8 +80,7 @@ def _let_views_copy() -> None:
                 raise
         return view(tensor.contiguous(), *args, **kwargs)
 
-    Tensor.view = view_or_copy  # type: ignore[method-assign, assignment]
-    Tensor.view_as = lambda tensor, other: tensor.view(other.shape)  # type: ignore[method-assign, assignment]
+    undo.set(Tensor, view=view_or_copy, view_as=lambda tensor, other: tensor.view(other.shape))
 
 
 def _is_plain_1d(module: nn.Module) -> bool:

@@ -26,17 +26,17 @@ def apply(setting: Compile, target: Target) -> None:
         parts = list(dict.fromkeys(part for each in entries for part in _traceable(each, target)))
     _check_toolchain(setting, target.device)
     # Past this limit torch would run eagerly and only log it. Each part may need its own graphs.
-    torch._dynamo.config.recompile_limit = max(
-        torch._dynamo.config.recompile_limit, 8 + 2 * len(parts)
-    )
-    if target.spec.script or target.facts is None:  # the loop is the user's
+    dynamo, functorch, undo = torch._dynamo.config, torch._functorch.config, target.undo
+    undo.set(dynamo, recompile_limit=max(dynamo.recompile_limit, 8 + 2 * len(parts)))
+    if target.is_foreign or target.facts is None:  # the loop is the user's
         # It may add a hook or unfreeze a layer at any time. torch 2.11 would notice neither.
-        torch._dynamo.config.skip_nnmodule_hook_guards = False
-        torch._dynamo.config.skip_tensor_guards_with_matching_dict_tags = False
-        torch._functorch.config.donated_buffer = False  # or it could never use `retain_graph`
+        undo.set(dynamo, skip_nnmodule_hook_guards=False)
+        undo.set(dynamo, skip_tensor_guards_with_matching_dict_tags=False)
+        undo.set(functorch, donated_buffer=False)  # or it could never use `retain_graph`
     options = inductor_options(setting)
     if setting.memory_budget is not None:
-        torch._functorch.config.activation_memory_budget = setting.memory_budget
+        undo.set(functorch, activation_memory_budget=setting.memory_budget)
+    undo.callback(torch._dynamo.reset)
 
     def compiled(forward: Forward) -> Forward:
         # torch.compile skips the frames of torch.nn's own modules, unless another calls them.

@@ -12,4 +12,4 @@ def apply(value: bool, target: Target) -> None:
         raise Unsupported("cudnn_benchmark chooses among cuDNN's kernels; it needs a GPU.")
     if not any(isinstance(module, nn.modules.conv._ConvNd) for module in target.model.modules()):
         raise Unsupported("cudnn_benchmark is for convolutions, and this model has none.")
-    torch.backends.cudnn.benchmark = True
+    target.undo.set(torch.backends.cudnn, benchmark=True)

@@ -30,8 +30,9 @@ def apply(value: bool, target: Target) -> None:
     if target.head is None:
         raise Unsupported("fused_loss needs the output projection; name it in `head`.")
     fuse_head(target.head)
-    if target.spec.script:
-        _keep_weights_for_placeholders()
+    if target.is_foreign:
+        hook = register_optimizer_step_pre_hook(torch.compiler.disable(_copy_weights_in_use))
+        target.undo.callback(hook.remove)
     target.eager_part = target.head  # the compiler must not trace the placeholder
 
 
@@ -72,19 +73,14 @@ class _Projection:
 _IN_USE: weakref.WeakSet[_Projection] = weakref.WeakSet()
 
 
-@functools.cache
-def _keep_weights_for_placeholders() -> None:
+def _copy_weights_in_use(*_: Any) -> None:
     """A script may read its logits after the update, which has changed the head by then."""
-
-    def copy_weights(*_: Any) -> None:
-        copy = functools.cache(lambda weight: weight.detach().clone())
-        while _IN_USE:
-            each = _IN_USE.pop()
-            if each.weight.requires_grad:
-                each.weight = copy(each.weight)
-                each.bias = each.bias if each.bias is None else copy(each.bias)
-
-    register_optimizer_step_pre_hook(torch.compiler.disable(copy_weights))
+    copy = functools.cache(lambda weight: weight.detach().clone())
+    while _IN_USE:
+        each = _IN_USE.pop()
+        if each.weight.requires_grad:
+            each.weight = copy(each.weight)
+            each.bias = each.bias if each.bias is None else copy(each.bias)
 
 
 class _Logits(Tensor):

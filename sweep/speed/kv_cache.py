@@ -12,9 +12,14 @@ import torch
 from torch import nn
 
 from sweep.speed.structure import Forward, wrap_forward
+from sweep.speed.target import Target
 
 
-def leave_out_cache(module: nn.Module) -> None:
+def apply(target: Target) -> None:
+    _leave_out_cache(target.model)
+
+
+def _leave_out_cache(module: nn.Module) -> None:
     """The model's config stays as it is, so a saved model still generates with its cache."""
     config: Any = getattr(module, "config", None)
     caches = hasattr(config, "get_text_config") and getattr(
@@ -24,7 +29,7 @@ def leave_out_cache(module: nn.Module) -> None:
         wrap_forward(module, functools.partial(_without_cache, in_any_mode=not module.training))
         return
     for child in module.children():
-        leave_out_cache(child)
+        _leave_out_cache(child)
 
 
 def _without_cache(forward: Forward, in_any_mode: bool) -> Forward:

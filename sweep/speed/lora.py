@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from sweep.speed.kernels.frozen_product import DENSE, adapted_linear, parts_of
 from sweep.speed.structure import Forward, wrap_forward
+from sweep.speed.target import Target
 
 _PEFT_LAYERS = {"peft.tuners.lora.layer.Linear", "peft.tuners.lora.bnb.Linear4bit"}
 
@@ -18,9 +19,9 @@ def has_adapters(model: nn.Module) -> bool:
     return any("lora_" in name for name, _ in model.named_parameters())
 
 
-def cheapen_adapters(model: nn.Module) -> None:
+def apply(target: Target) -> None:
     module: Any
-    for module in model.modules():
+    for module in target.model.modules():
         if _is_4_bit(module) and _is_plain(module):
             module.packed_parts = parts_of(module.weight)
             for tensor in module.packed_parts[0]:  # or a CUDA graph would copy it at each replay

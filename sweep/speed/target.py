@@ -1,7 +1,7 @@
 """What a speed setting is applied to."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import nn
@@ -9,6 +9,7 @@ from torch import nn
 from sweep.base.errors import Unsupported
 from sweep.catalog.spec import TrialSpec
 from sweep.records.record import Facts
+from sweep.speed.undo import Undo
 
 
 @dataclass(kw_only=True)
@@ -22,6 +23,8 @@ class Target:
     static: bool = False  # all batches have one shape
     facts: Facts | None = None  # known in a trial, where a setting without effect is refused
     eager_part: nn.Module | None = None  # a setting has made this unfit for the compiler
+    is_foreign: bool = False  # the code that trains the model does not know of our changes
+    undo: Undo = field(default_factory=Undo)
 
     def needed_layers(self, setting: str) -> Sequence[nn.Module]:
         if not self.layers:

@@ -57,7 +57,7 @@ def _causes(error: BaseException) -> list[BaseException]:
             found.append(current)
             inner = getattr(current, "inner_exception", None)
             linked = (current.__cause__, current.__context__, inner)
-            grouped = current.exceptions if isinstance(current, BaseExceptionGroup) else ()
+            grouped = current.exceptions if "ExceptionGroup" in type(current).__name__ else ()  # type: ignore[attr-defined]
             pending += [other for other in (*linked, *grouped) if isinstance(other, BaseException)]
     return found
 
@@ -95,6 +95,11 @@ def describe(error: BaseException, phase: str) -> dict[str, Any]:
     if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
         message, phase = f"Compiling failed. {message}", "compile"
     return {"status": "error", "message": message, "phase": phase, "traceback": _user_frames(error)}
+
+
+def spares_the_process(fields: dict[str, Any]) -> bool:
+    """Whether a trial that ended so is understood well enough for another to follow it."""
+    return fields["status"] in ("ok", "oom", "unsupported") or fields.get("phase") == "compile"
 
 
 def describe_output(output: str, phase: str) -> dict[str, Any] | None:

@@ -37,6 +37,8 @@ class WorkOrder:
     longest_index: int | None = None
     timed_samples: tuple[int, int] | None = None
     keeps_streams: bool = False  # it trains on indexed data, so data.workers is not for streams
+    may_go_on: bool = False  # the process may be given another order after this one
+    number: int = 0  # of the orders that it has had before
 
     @property
     def is_probe(self) -> bool:

@@ -7,6 +7,7 @@ import torch._inductor.config
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from sweep.speed.undo import Undo
 from sweep.trial.order import WorkOrder
 
 # Values are given random signs and summed into this many numbers. That keeps the distance between
@@ -22,13 +23,17 @@ _FILLED_SHARE = 0.1  # of the size that a matrix is usually initialised with
 
 
 def prepare(
-    model: nn.Module, order: WorkOrder, device: torch.device, types: Iterable[torch.dtype]
+    model: nn.Module,
+    order: WorkOrder,
+    device: torch.device,
+    types: Iterable[torch.dtype],
+    undo: Undo,
 ) -> float:
     """Make the next step comparable. Gives the relative rounding step of the narrowest type."""
     _turn_off_dropout(model)
     _fill_zero_matrices(model)
     # Compiled code then draws the numbers that eager code does. It must be compiled anew for that.
-    torch._inductor.config.fallback_random = order.draws_random_numbers
+    undo.set(torch._inductor.config, fallback_random=order.draws_random_numbers)
     own = {each.dtype for each in model.parameters() if each.is_floating_point()}
     steps = [torch.finfo(each).eps / 2 for each in {*own, *types}]
     if device.type == "cuda":  # convolutions use TF32 by default
@@ -38,8 +43,8 @@ def prepare(
         # cuBLAS may add up a long product in 16 bits. For a head with an odd number of outputs,
         # that alone has moved the gradients by 8%.
         matmul = torch.backends.cuda.matmul
-        matmul.allow_bf16_reduced_precision_reduction = False
-        matmul.allow_fp16_reduced_precision_reduction = False
+        undo.set(matmul, allow_bf16_reduced_precision_reduction=False)
+        undo.set(matmul, allow_fp16_reduced_precision_reduction=False)
     return max(steps)
 
 

@@ -10,6 +10,7 @@ from torch._dynamo.utils import counters
 
 from sweep.catalog.groups import Compile
 from sweep.records.record import Block
+from sweep.speed.undo import Undo
 from sweep.trial.ranks import Ranks
 from sweep.trial.timing import Timed
 
@@ -23,13 +24,13 @@ def compiled_graphs() -> int:
     return int(counters["stats"]["unique_graphs"])
 
 
-def compile_in_this_process(setting: Compile, device: torch.device) -> None:
+def compile_in_this_process(setting: Compile, device: torch.device, undo: Undo) -> None:
     """Inductor's process pool would still be importing torch while the trial is timed."""
     tuning = "max-autotune" in (setting.mode or "")
     if device.type == "cuda" and not tuning and "TORCHINDUCTOR_COMPILE_THREADS" not in os.environ:
         from torch._inductor import config
 
-        config.compile_threads = 1
+        undo.set(config, compile_threads=1)
 
 
 def cache_refused() -> bool:

@@ -38,6 +38,10 @@ def _per_step(block: Block) -> float:
     return block.seconds / block.steps
 
 
+def is_warm_up(seconds: float, measure: Measure) -> bool:
+    return seconds >= _LONG_WINDOW * measure.settle_seconds
+
+
 def warm_up(measure: Measure, period: int) -> Schedule[float | None]:
     """Step until the rate settles. Gives the last time for a step, if any step was run."""
     if measure.warmup_steps == 0:
@@ -54,7 +58,7 @@ def warm_up(measure: Measure, period: int) -> Schedule[float | None]:
             continue
         spent += timed.block.seconds
         has_time_for_another = spent + timed.block.seconds <= measure.settle_seconds
-        is_long = timed.block.seconds >= _LONG_WINDOW * measure.settle_seconds
+        is_long = is_warm_up(timed.block.seconds, measure)
         if abs(current / previous - 1) <= _SETTLED or is_long or not has_time_for_another:
             return current
         steps, previous = _steps_for(measure.block_seconds / 2, current, period), current

@@ -14,6 +14,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from sweep.analysis.findings import insight
+from sweep.analysis.findings.diagnosis import diagnose
 from sweep.analysis.findings.headline import headline_of
 from sweep.analysis.findings.ranking import ranked, ranking_table
 from sweep.analysis.table import best_figures
@@ -195,7 +196,7 @@ def test_every_plot_is_written_as_png_and_svg(tmp_path, axes):
     ],
 )
 def test_the_diagnosis_names_the_limit_and_a_setting_to_try(figures, finding, remedy):
-    (diagnosis,) = insight.diagnose(attempt(**figures))
+    (diagnosis,) = diagnose(attempt(**figures))
     assert finding in diagnosis
     assert remedy in diagnosis
 

@@ -6,11 +6,11 @@ import pytest
 
 from sweep.analysis.findings.contributions import contributions
 from sweep.analysis.findings.headline import headline_of
+from sweep.job.space import Point, Seen, Space
 from sweep.launch.progress import describe_attempt
 from sweep.records.record import Facts
 from sweep.search.choosing.cost_model import CostModel
 from sweep.search.choosing.larger_cap import larger_cap
-from sweep.search.choosing.space import Point, Seen, Space
 from tests.landscapes import recorded, typed
 from tests.runs import attempt, loaded, studied
 

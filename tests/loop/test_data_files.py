@@ -96,9 +96,9 @@ def test_an_id_beyond_the_vocabulary_is_named_by_its_line(build, tmp_path):
 
 def test_a_file_is_scanned_once_until_it_changes(tmp_path, monkeypatch):
     path, opened = tmp_path / "data.jsonl", []
-    original = containers.open_text
+    original = containers.decoded
     monkeypatch.setattr(
-        containers, "open_text", lambda *a, **k: opened.append(1) or original(*a, **k)
+        containers, "decoded", lambda *a, **k: opened.append(1) or original(*a, **k)
     )
     write_jsonl(path, [{"ids": [1, 2]}])
     assert read(path, "ids") == read(path, "ids") == [[1, 2]]

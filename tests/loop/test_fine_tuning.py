@@ -4,13 +4,14 @@ import copy
 import json
 import re
 import shlex
+from types import SimpleNamespace
 
 import peft
 import pytest
 import torch
 import transformers
 
-from sweep.speed.lora import cheapen_adapters
+from sweep.speed import lora as lora_kernels
 from tests.command_line import LLAMA, QUICK, rows, script, workload, write_jsonl
 from tests.speed.test_maths import assert_same, gradients
 from tests.tokenizing import CHATS, save_tokenizer
@@ -66,7 +67,7 @@ def test_an_adapters_gradients_are_those_of_plain_peft(base, device, bits, adapt
     config = peft.LoraConfig(r=4, lora_alpha=12, init_lora_weights=False, **adapter)
     theirs = peft.get_peft_model(model, config).train()
     ours, ids = copy.deepcopy(theirs), torch.randint(300, (2, 16), device=device)
-    cheapen_adapters(ours)
+    lora_kernels.apply(SimpleNamespace(model=ours))
 
     def step(model, mixed):
         torch.manual_seed(0)

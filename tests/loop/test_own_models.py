@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import sweep
-from sweep.analysis.findings.insight import diagnose
-from sweep.commands.tune import plan_for
+from sweep.analysis.findings.diagnosis import diagnose
 from sweep.config.request import Request
+from sweep.job.planning import plan_for
 from sweep.records.record import Facts
 from sweep.speed.structure import facts_of, find_head, find_layers
 from sweep.trial.memory import loader_room

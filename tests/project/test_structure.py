@@ -6,7 +6,7 @@ import pytest
 
 from tests.command_line import ROOT
 
-VOCABULARY = {"base", "records", "catalog"}
+VOCABULARY = {"base", "records", "catalog", "config", "job"}
 WITH_TORCH = (
     "sweep/script/",
     "sweep/loop/",

@@ -7,8 +7,8 @@ import pytest
 import yaml
 
 import sweep
-from sweep.commands.tune import plan_for
 from sweep.config.request import Request
+from sweep.job.planning import plan_for
 from tests.command_line import script
 from tests.runs import command
 

@@ -32,7 +32,6 @@ def test_a_study_leaves_the_user_s_files_alone_and_a_batch_norm_batch_whole(tmp_
     output = sweep(*words, "--", *script("images", *FLAGS), cwd=tmp_path)
     assert contents(tmp_path) == before
     assert "the model has BatchNorm" in output
-    assert "The study will take about" in output
     assert set(rows(tmp_path / "run").batch_size) == {16}
 
     count = len(records(tmp_path / "run"))

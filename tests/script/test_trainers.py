@@ -1,10 +1,8 @@
 """What transformers' Trainer and Lightning do by the batch size, beside their steps."""
 
 import sys
-from types import SimpleNamespace
 
 import pytest
-import torch
 import yaml
 
 from sweep.script.trainers import transformers_trainer
@@ -98,12 +96,3 @@ def test_an_edited_global_batch_stands(edited, tmp_path):
 def test_trls_kto_pairs_its_examples_by_the_batch_size():
     kto = pytest.importorskip("trl").KTOTrainer
     assert "compares the examples" in transformers_trainer._split_matters(kto.__new__(kto))
-
-
-@pytest.mark.parametrize(
-    ("devices", "is_spread"), [({"a": 0, "b": 1}, True), ({"a": 0, "b": "cpu"}, False), ({}, False)]
-)
-def test_a_model_over_several_devices_is_no_data_parallel_one(devices, is_spread):
-    model, arguments = SimpleNamespace(hf_device_map=devices), SimpleNamespace()
-    arguments.device = torch.device("cuda:0")
-    assert transformers_trainer._is_spread_over_devices(model, arguments) == is_spread

@@ -3,11 +3,10 @@
 import os
 import subprocess
 import sys
-import venv
 
 import pytest
 
-from sweep.analysis.findings.insight import diagnose
+from sweep.analysis.findings.diagnosis import diagnose
 from sweep.analysis.table import row_of
 from sweep.base.sizes import MIB
 from tests.command_line import script
@@ -208,11 +207,16 @@ def test_a_script_that_hangs_ends_with_its_output(measure_script):
     assert "last words" in record.traceback
 
 
-def test_a_python_without_stepsweep_is_named(measure_script, tmp_path):
-    venv.create(tmp_path / "bare")
-    record = measure_script([str(tmp_path / "bare/bin/python"), *script("language")[1:]])
-    assert record.bad_input
-    assert "bare/bin/python, does not have stepsweep" in record.message
+def test_a_scripts_python_needs_nothing_but_torch(measure_script, tmp_path):
+    absent = ("pydantic", "omegaconf", "hydra", "psutil", "numpy", "yaml", "pynvml", "rich")
+    (tmp_path / "sitecustomize.py").write_text(
+        f"import sys\nassert not sys.modules.keys() & {set(absent)}\n"
+        f"sys.modules |= dict.fromkeys({absent})"
+    )
+    command = ["bash", "-c", f'PYTHONPATH=$PYTHONPATH:{tmp_path} exec "$@"', "-"]
+    settings = ("fused_loss=true", "activation_checkpointing=true", "optimizer.fused=false")
+    record = measure_script([*command, *script("language")], *settings)
+    assert record.ok, record.message + record.traceback
 
 
 def test_a_python_that_would_run_unguarded_is_stopped(measure_script, tmp_path):

@@ -5,9 +5,9 @@ import dataclasses
 import numpy as np
 import pytest
 
+from sweep.job.space import Point, Seen, Space
 from sweep.search.choosing.cost_model import CostModel
 from sweep.search.choosing.seen import seen_in
-from sweep.search.choosing.space import Point, Seen, Space
 from tests.landscapes import (
     ON_GPU,
     recorded,

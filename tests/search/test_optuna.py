@@ -9,8 +9,8 @@ import pytest
 from optuna.storages import JournalStorage
 from optuna.storages.journal import JournalFileBackend
 
-from sweep.commands.tune import plan_for
 from sweep.config.request import Request
+from sweep.job.planning import plan_for
 from tests.analysis.test_report import browser  # noqa: F401 (a fixture)
 from tests.command_line import QUICK, records, rows, workload
 

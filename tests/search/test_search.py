@@ -6,11 +6,11 @@ import itertools
 import optuna
 import pytest
 
-from sweep.commands.tune import plan_for
 from sweep.config.request import Request
+from sweep.job.planning import plan_for
+from sweep.job.space import Point, Seen, Space, leader_of
 from sweep.records.record import Facts
 from sweep.search.choosing.proposals import propose
-from sweep.search.choosing.space import Point, Seen, Space, leader_of
 from tests.landscapes import (
     Landscape,
     recorded,

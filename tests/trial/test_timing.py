@@ -1,22 +1,14 @@
 """The timing logic, against a clock that the test controls."""
 
 import dataclasses
-import io
 import itertools
 
 import pytest
-import torch
 
 from sweep.catalog.spec import Measure
 from sweep.loop.runner import Runner
 from sweep.records.record import Block
-from sweep.trial.channel import Channel
-from sweep.trial.memory.meters import CpuMeter
-from sweep.trial.observer import Observer
-from sweep.trial.ranks import Ranks
-from sweep.trial.stopwatch import Stopwatch
 from sweep.trial.timing import Timed, drift, time_blocks, warm_up
-from tests.conftest import trial_of
 
 AUTOMATIC = Measure(
     warmup_steps=None, steps=None, blocks=3, seconds=1.0, block_seconds=0.2, settle_seconds=3.0
@@ -115,23 +107,3 @@ def test_a_block_reads_the_clock_only_at_its_edges(build):
     ticks = itertools.count(start=10, step=4)
     block = Runner(training, clock=lambda: next(ticks)).block(training.feed.steps(), 5).block
     assert (block.seconds, block.micro_batches, block.samples, block.tokens) == (4, 15, 30, 240)
-
-
-def test_the_observer_measures_a_loop_that_it_does_not_drive():
-    now, channel = 0.0, Channel(io.StringIO())
-    observer = Observer(AUTOMATIC, CpuMeter(trial_of().spec, channel), Ranks(), channel)
-    stopwatch = None
-    for step in itertools.count():
-        stopwatch = stopwatch or Stopwatch(torch.device("cpu"), Ranks(), lambda: now)  # noqa: B023
-        for _ in range(2):
-            now += 0.025 + 0.1 * 0.5**step
-            stopwatch.micro_batch(4, 40, 64)
-        stopwatch.step_ended()
-        if stopwatch.steps == observer.steps_wanted:
-            observer.block_ended(stopwatch.stop())
-            stopwatch = None
-        if not observer.steps_wanted:
-            break
-    assert len(observer.blocks) >= 3
-    for block in observer.blocks:
-        assert block.tokens / block.seconds == pytest.approx(80 / 0.05, rel=0.01)

@@ -251,7 +251,7 @@ class ClusterLauncher:
 
     def __init__(self, cluster: Cluster, listener: Listener) -> None:
         self._cluster, self._listener = cluster, listener
-        self.slots, self.waited_seconds = cluster.parallelism, 0.0
+        self.slots, self.waited_seconds, self.shares_processes = cluster.parallelism, 0.0, False
 
     def prepare(self, specs: Sequence[TrialSpec], configs: Sequence[Any]) -> dict[str, Any]:
         with contextlib.closing(LocalLauncher(modules_to_preload(specs), self._listener)) as here:

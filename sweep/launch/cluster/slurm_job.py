@@ -9,6 +9,7 @@ from pathlib import Path
 
 from sweep.base.errors import BadInput, RunError
 from sweep.base.files import write_atomically
+from sweep.job.choose import job_of
 from sweep.launch.cluster.torchrun import TorchrunLauncher, follow, membership
 from sweep.launch.launcher import Launch, modules_to_preload
 from sweep.launch.local import LocalLauncher
@@ -68,7 +69,8 @@ def run_launch(result: Path, launch: Launch) -> None:
             ahead = dataclasses.replace(
                 launch, order=dataclasses.replace(launch.order, kind="compile")
             )
-            to_compile = [ahead] if launch.spec.compile.enabled and not launch.spec.script else []
+            compiles = launch.spec.compile.enabled and job_of(launch.spec).has_our_loop
+            to_compile = [ahead] if compiles else []
             compiled = dict(launcher.compile_ahead(to_compile))
             fields["compile_seconds"] = compiled.get(ahead, {}).get("compile_seconds")
             for _, outcome in launcher.run([launch]):

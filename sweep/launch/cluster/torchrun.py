@@ -22,7 +22,8 @@ import psutil
 
 from sweep.base.errors import BadInput, RunError
 from sweep.base.files import writing
-from sweep.catalog.spec import TrialSpec, parse_spec
+from sweep.catalog.spec import TrialSpec
+from sweep.config.spec import parse_spec
 from sweep.launch.devices import Device, usable_devices
 from sweep.launch.launcher import Launch, Listener
 from sweep.launch.local import LocalLauncher, Running
@@ -140,7 +141,8 @@ class TorchrunLauncher(LocalLauncher):
         self._gather()
         for spec in specs:
             self._refuse_a_shared_gpu(spec)
-        return super().prepare(specs, configs)
+        machine, self.shares_processes = super().prepare(specs, configs), False
+        return machine
 
     def _refuse_a_shared_gpu(self, spec: TrialSpec) -> None:
         """Each would wait for the other's lock, and NCCL refuses it too."""

@@ -4,17 +4,15 @@ from typing import Any
 
 import torch
 
-from sweep.loop.assembly import assemble
+from sweep.loop.assembly import Assembly
 from sweep.loop.runner import Runner
-from sweep.trial.channel import Channel
 from sweep.trial.order import WorkOrder
 from sweep.trial.sketch import prepare, random_state, sketches
 
 
-def sketch_gradients(order: WorkOrder, channel: Channel) -> None:
-    assembly = assemble(order, channel)
+def sketch_gradients(assembly: Assembly, order: WorkOrder) -> None:
     model, device, runner = assembly.caller.model, assembly.place.device, Runner(assembly)
-    rounding = prepare(model, order, device, [assembly.numerics.compute])
+    rounding = prepare(model, order, device, [assembly.numerics.compute], assembly.target.undo)
     replays = assembly.spec.speed["cuda_graph"]
     if replays:  # its first step is not replayed yet
         state = {name: value.clone() for name, value in model.state_dict().items()}
@@ -33,7 +31,7 @@ def sketch_gradients(order: WorkOrder, channel: Channel) -> None:
         runner.first_step(assembly.feed.steps(), mark)
     while runner.steps_run == runner.skipped_updates:  # fp16 may skip its first updates
         runner.block(assembly.feed.steps(), 1, mark)
-    channel.send(
+    assembly.channel.send(
         loss=[runner.values.get("loss")],
         **found,
         rounding=rounding,

@@ -12,28 +12,34 @@ from sweep.script.loaders.watching import LOADER_KEYS, stream_of
 from sweep.script.patching import around
 from sweep.trial.state.dataset_state import Findings, Reseed, examine, generators_in
 
+_CHANGED = ("num_workers", "pin_memory", "prefetch_factor", "timeout", "worker_init_fn")
 _PREFETCH_FACTOR = 2  # torch's default, which it leaves unset without workers
 
 
 class _Settings:
     def __init__(self) -> None:
-        self._keeps_streams = link.order().keeps_streams
+        self._keeps_streams = False
         self._findings: dict[tuple[int, type], Findings] = {}
 
-    def _examine(self, loader: Any) -> Findings:
-        """A data set is examined once, however many epochs it has."""
-        key = id(loader.dataset), type(loader.dataset)
+    def examine(self, dataset: Any, collate: Any, is_batched: bool) -> Findings:
+        """A data set is examined once, however many epochs and trials it has."""
+        key = id(dataset), type(dataset)
         if key not in self._findings:
-            self._findings[key] = examine(loader.dataset, loader.collate_fn, loader._auto_collation)
+            self._findings[key] = examine(dataset, collate, is_batched)
         return self._findings[key]
 
     def why_held(self, dataset: Any) -> str | None:
+        """Why it has kept its own workers, although others were asked for."""
         return self._findings.get((id(dataset), type(dataset)), Findings()).obstacle
 
     def begin_epoch(self, original: Callable[..., Any], loader: Any) -> Any:
         workers, pin_memory, prefetch = map(link.given, LOADER_KEYS)
         is_iterable = isinstance(loader.dataset, IterableDataset)
-        self._keeps_streams |= not is_iterable
+        self._keeps_streams |= link.order().keeps_streams or not is_iterable
+        if link.order().may_go_on and "_stepsweep_workers" not in vars(loader):
+            link.undo.set(loader, **{name: getattr(loader, name) for name in _CHANGED})
+            link.undo.callback(setattr, loader, "_iterator", None)  # it may hold persistent workers
+            link.undo.callback(delattr, loader, "_stepsweep_workers")
         own_workers = vars(loader).setdefault("_stepsweep_workers", loader.num_workers)
         if is_iterable and self._keeps_streams:  # it may repeat itself in each worker
             loader.num_workers = own_workers
@@ -49,6 +55,8 @@ class _Settings:
         else:
             loader.prefetch_factor, loader.timeout = None, 0
         iterator = original(loader)
+        if link.order().may_go_on and not is_iterable:
+            iterator._stepsweep_loader = loader
         if loader.num_workers and not (own_workers or is_iterable):
             stream_of(iterator).is_stale = Snapshot(loader.dataset, loader.collate_fn).has_changed
         return iterator
@@ -56,7 +64,7 @@ class _Settings:
     def _change_workers(self, loader: Any, workers: int) -> None:
         roots, findings = (loader.dataset, loader.collate_fn), Findings()
         if not isinstance(loader.dataset, IterableDataset):
-            findings = self._examine(loader)
+            findings = self.examine(*roots, loader._auto_collation)
         if not findings.obstacle:
             loader.num_workers = workers
             if not link.order().is_probe:
@@ -67,5 +75,6 @@ loader_settings = functools.cache(_Settings)
 
 
 def apply_to_loaders() -> None:
-    if link.order().is_probe or any(link.given(key) is not None for key in LOADER_KEYS):
+    order = link.order()
+    if order.is_probe or order.may_go_on or any(link.given(k) is not None for k in LOADER_KEYS):
         around(DataLoader, "_get_iterator", loader_settings().begin_epoch)

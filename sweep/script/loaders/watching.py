@@ -1,5 +1,6 @@
 """Watch the script's DataLoaders. Samples are best counted here, before anything packs them."""
 
+import contextlib
 import time
 from collections import deque
 from collections.abc import Callable
@@ -45,6 +46,10 @@ class Stream:
     fetcher: Any = None  # once it has, this loads the rest of the pass in the script's process
     trains: bool = False
     has_ended: bool = False
+    key: tuple[int, int | None] = (0, None)  # the id of its data set, and its batch size
+    count: int = 0  # of the batches that the script has got in this pass
+    length: int | None = None  # if set, the pass ends after so many
+    is_outdated: bool = False  # it was begun for an earlier trial
 
 
 class Loaders:
@@ -56,6 +61,17 @@ class Loaders:
         self._longest: tuple[Any, int] = None, 0  # a data set, and an index in it
         self._longest_left = 0
         self.waited_seconds = 0.0  # by the host, for all batches so far
+        # The indices that the first trial of a plain loop asked for, and those to hand out again.
+        self.first_asked: dict[tuple[int, int | None], list[Any]] | None = None
+        self._repeated: dict[object, deque[Any]] = {}
+
+    def repeat(self) -> None:
+        """Give the next trial of a plain loop a new pass, with the first trial's batches."""
+        self._longest_left = 0
+        for key, asked in (self.first_asked or {}).items():
+            self._repeated[key] = deque(asked[self._lookahead.get(key[0], 0) :])
+        if self.training:
+            self.training.is_outdated = not self.training.has_ended
 
     @property
     def feeding(self) -> Stream | None:
@@ -76,6 +92,10 @@ class Loaders:
             self.training.to_drop = len(self.training.asked)
 
     def ask(self, stream: Stream, indices: Any) -> Any:
+        if self._repeated.get(stream.key):
+            indices = self._repeated[stream.key].popleft()
+        elif self.first_asked is not None and not self._repeated:
+            self.first_asked.setdefault(stream.key, []).append(indices)
         is_wanted = self._longest_left > 0 and self._longest[0] is stream.dataset
         is_longest = is_wanted and stream.has_plain_batches
         if is_longest:
@@ -94,6 +114,7 @@ class Loaders:
         if not stream.batch_bytes:
             tensors = (each for each in tree_leaves(batch) if isinstance(each, torch.Tensor))
             stream.batch_bytes = sum(each.numel() * each.element_size() for each in tensors) or 1
+        stream.count += 1
         stream.drawn.append(count(batch, samples, holds_tokens=False, is_longest=is_longest))
         self._active[stream] = None
         if torch.is_grad_enabled() and stream not in self._recent:
@@ -101,6 +122,8 @@ class Loaders:
 
     def end(self, stream: Stream) -> None:
         stream.has_ended = True
+        if stream.length is not None and stream.key in self._repeated:  # these never arrive
+            self._repeated[stream.key].extendleft(each.indices for each in reversed(stream.asked))
         if stream.drawn:
             self._active[stream] = None
 
@@ -140,7 +163,8 @@ class Loaders:
 LOADERS = Loaders()
 
 
-def watch_loaders() -> None:
+def watch_loaders(keeps_indices: bool) -> None:
+    LOADERS.first_asked = {} if keeps_indices else None
     around(_BaseDataLoaderIter, "_next_index", _next_index)
     around(_BaseDataLoaderIter, "_reset", _begin_epoch)
     around(_BaseDataLoaderIter, "__next__", _next_batch)
@@ -156,6 +180,8 @@ def stream_of(iterator: Any) -> Stream:
         iterator._stepsweep = Stream(
             iterator._dataset, iterator._collate_fn, settings, iterator._auto_collation, is_plain
         )
+        size = getattr(iterator._index_sampler, "batch_size", None)
+        iterator._stepsweep.key = id(iterator._dataset), size
     return iterator._stepsweep  # type: ignore[no-any-return, unused-ignore]
 
 
@@ -174,8 +200,12 @@ def _begin_epoch(original: Callable[..., Any], iterator: Any, *args: Any, **kwar
 
 
 def _next_batch(original: Callable[..., Any], iterator: Any) -> Any:
+    if stream_of(iterator).is_outdated and hasattr(iterator, "_stepsweep_loader"):
+        _renew(iterator)
     start, stream = time.perf_counter(), stream_of(iterator)
     try:
+        if stream.length is not None and stream.count >= stream.length:
+            raise StopIteration
         if stream.is_stale and stream.is_stale():
             _stop_workers(iterator, stream)
         while stream.to_drop and not stream.fetcher:
@@ -189,6 +219,19 @@ def _next_batch(original: Callable[..., Any], iterator: Any) -> Any:
         LOADERS.waited_seconds += time.perf_counter() - start
     LOADERS.draw(stream, batch)
     return batch
+
+
+def _renew(iterator: Any) -> None:
+    """Begin a new pass inside the iterator that the script holds. The epoch keeps its length."""
+    old, loader = stream_of(iterator), iterator._stepsweep_loader
+    new = loader._get_iterator()
+    # The two change places, so the old workers end with `new`.
+    iterator.__class__, new.__class__ = type(new), type(iterator)
+    iterator.__dict__, new.__dict__ = vars(new), vars(iterator)
+    stream = stream_of(iterator)
+    stream.count, stream.trains, stream.drawn, old.drawn = old.count, True, old.drawn, deque()
+    with contextlib.suppress(TypeError):  # its sampler may have no length
+        stream.length = len(iterator)
 
 
 def _stop_workers(iterator: Any, stream: Stream) -> None:

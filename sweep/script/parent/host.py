@@ -10,18 +10,20 @@ import sys
 import time
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 from sweep.base.secrets import masked_text, secrets_in
 from sweep.catalog.script import deaf_flag, is_python
-from sweep.catalog.spec import TrialSpec, parse_spec
+from sweep.catalog.spec import TrialSpec
+from sweep.config.spec import parse_spec
 from sweep.script.guard.launch import Guard
+from sweep.script.link import TRACE
 from sweep.script.parent import reports as script_process
-from sweep.script.parent.reports import SITE, TRACE, Fields, Reports, for_record
+from sweep.script.parent.reports import SITE, Fields, Reports, for_record
 from sweep.trial.channel import Channel
 from sweep.trial.failures import describe_output
-from sweep.trial.memory.nvml import every_gpu
 from sweep.trial.order import WorkOrder
 
 _POLL_SECONDS = 0.05
@@ -32,33 +34,56 @@ _EXIT_SECONDS = 10  # killed processes take a moment to give their GPU memory ba
 _BEFORE_STEPS = "the script's start, before it made an optimizer"
 
 
-def run_script(order: WorkOrder, channel: Channel) -> Fields:
-    """The last fields of the record, with its status."""
-    spec = parse_spec(order.configs[0])
-    assert spec.script is not None and order.scratch is not None
-    variables = script_process.environment(order, spec, every_gpu())
-    scratch, words = Path(order.scratch), spec.script.words(order.configs[0])
-    guard = Guard(scratch, spec.script.allow, variables | {"PYTHONUNBUFFERED": "1"})
-    channel.enter(_BEFORE_STEPS)
-    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    if order.kind == "train":  # on a cluster
-        process = subprocess.Popen(words, env=variables, **pipes)  # type: ignore[call-overload]
-    else:
-        process = guard.start(words, **pipes)
-    output = _Output(process, secrets_in(order.configs[0]))
-    try:
-        fields = _follow(process, output, order, spec, channel)
-    finally:
-        _end_descendants()
+class Driver:
+    """It starts the script for its first order, and hands the running script any later ones."""
+
+    def __init__(self) -> None:
+        self._ending = contextlib.ExitStack()
+
+    def work(self, order: WorkOrder, channel: Channel) -> Fields:
+        """The last fields of the record, with its status."""
+        spec, scratch = parse_spec(order.configs[0]), Path(order.scratch or "")
+        if order.number:
+            self._output.forget()
+            script_process.leave_order(order, spec)
+        else:
+            self._start(order, spec, channel)
+        output = self._output
+        fields = _follow(self._process, output, order, spec, channel)
+        while fields.get("goes_on") and output.wait(0):
+            pass
         output.flush()
-        guard.finish()
-    if order.trace_path and (scratch / TRACE).exists():
-        shutil.move(scratch / TRACE, order.trace_path)
-    if fields["status"] in ("error", "timeout") and not fields.get("traceback"):
-        fields["traceback"] = output.last_lines()
-        if order.kind != "train" and (advice := guard.advice(output.text(), fields["message"])):
-            fields["message"] = fields["message"].rstrip(".") + "." + advice
-    return for_record(fields) | ({"phase": ""} if fields["status"] == "ok" else {})
+        if order.trace_path and (scratch / TRACE).exists():
+            shutil.move(scratch / TRACE, order.trace_path)
+        if fields["status"] in ("error", "timeout") and not fields.get("traceback"):
+            fields["traceback"] = output.last_lines()
+            if order.kind != "train" and (
+                advice := self._guard.advice(output.text(), fields["message"])
+            ):
+                fields["message"] = fields["message"].rstrip(".") + "." + advice
+        return for_record(fields) | ({"phase": ""} if fields["status"] == "ok" else {})
+
+    def _start(self, order: WorkOrder, spec: TrialSpec, channel: Channel) -> None:
+        assert spec.script is not None and order.scratch is not None
+        words, variables = script_process.prepare(order, spec)
+        unbuffered = variables | {"PYTHONUNBUFFERED": "1"}
+        self._guard = Guard(Path(order.scratch), spec.script.allow, unbuffered)
+        channel.enter(_BEFORE_STEPS)
+        pipes: Any = {
+            "stdin": subprocess.DEVNULL,
+            "stdout": subprocess.PIPE,
+            "stderr": subprocess.STDOUT,
+        }
+        if order.kind == "train":  # on a cluster
+            self._process = subprocess.Popen(words, env=variables, **pipes)
+        else:
+            self._process = self._guard.start(words, **pipes)
+        self._ending.callback(self._guard.finish)
+        self._ending.callback(_end_descendants)
+        self._output = _Output(self._process, secrets_in(order.configs[0]))
+
+    def close(self) -> None:
+        self._ending.close()
 
 
 class _Output:
@@ -69,10 +94,10 @@ class _Output:
         self._pipe, self._secrets = process.stdout.fileno(), secrets
         self._tail = self._unfinished = b""
 
-    def wait(self) -> bool:
+    def wait(self, seconds: float = _POLL_SECONDS) -> bool:
         """Wait briefly for output, and say whether there was any."""
         data = b""
-        if select.select([self._pipe], [], [], _POLL_SECONDS)[0]:
+        if select.select([self._pipe], [], [], seconds)[0]:
             if not (data := os.read(self._pipe, _READ_BYTES)):  # it has closed its output
                 time.sleep(_POLL_SECONDS)
             self._tail = (self._tail + data)[-_TAIL_BYTES:]
@@ -87,6 +112,10 @@ class _Output:
 
     def flush(self) -> None:
         self._write(self._unfinished)
+        self._unfinished = b""
+
+    def forget(self) -> None:
+        self._tail = b""
 
     def _write(self, data: bytes) -> None:
         sys.stdout.buffer.write(masked_text(data.decode(errors="replace"), self._secrets).encode())
@@ -108,7 +137,7 @@ def _follow(
     spec: TrialSpec,
     channel: Channel,
 ) -> Fields:
-    reports, sent = Reports(order.scratch or ""), Fields()
+    reports, sent = Reports(order), Fields()
     deadline = time.monotonic() + spec.timeout - _AHEAD_SECONDS
     while True:
         code, has_more = process.poll(), output.wait()
@@ -144,8 +173,6 @@ def _ending(code: int, fields: Fields, output: _Output) -> Fields:
     else:
         last = output.last_lines().rpartition("\n")[2]
         message = f"The script {script_process.how_it_ended(code)}: {last}".removesuffix(": ")
-        if python := fields.get("lacks_stepsweep"):
-            message += f". {script_process.lacks_stepsweep(python)}"
     return {"status": "error", "message": message, "bad_input": True}
 
 

@@ -2,42 +2,54 @@
 
 import json
 import os
+import pickle
 import signal
 from pathlib import Path
 from typing import Any
 
 from sweep.base.host import only_gpus
 from sweep.catalog.spec import TrialSpec
+from sweep.script.link import ORDER
+from sweep.trial.memory import nvml
 from sweep.trial.order import WorkOrder
 
 SITE = str(Path(__file__).parents[1] / "site")
-TRACE = "trace.json"  # in the scratch folder, since a trial cannot write to the run folder
 Fields = dict[str, Any]
 
 
-def environment(order: WorkOrder, spec: TrialSpec, gpus_before: dict[str, Any]) -> dict[str, str]:
-    """Leave the order in the scratch folder, and give the variables that lead the script to it."""
-    assert order.scratch is not None
-    scratch = Path(order.scratch)
-    (scratch / "events").mkdir(parents=True)
-    (scratch / "order.json").write_text(json.dumps(vars(order)))
-    (scratch / "gpus.json").write_text(json.dumps(gpus_before))
+def prepare(order: WorkOrder, spec: TrialSpec) -> tuple[list[str], dict[str, str]]:
+    """Leave the first order for the script. Gives its command, and variables that lead it there."""
+    assert order.scratch is not None and spec.script is not None
+    leave_order(order, spec)
     paths = [SITE, *filter(None, [os.environ.get("PYTHONPATH")])]
-    variables = {"PYTHONPATH": os.pathsep.join(paths), "STEPSWEEP_SCRATCH": str(scratch)}
+    variables = {"PYTHONPATH": os.pathsep.join(paths), "STEPSWEEP_SCRATCH": order.scratch}
+    variables[nvml.FILE_VARIABLE] = nvml.library_file()
     # The profiler that measures a CPU's memory would announce itself in the script's output.
     variables["KINETO_LOG_LEVEL"] = os.environ.get("KINETO_LOG_LEVEL", "6")
     if spec.device == "cpu":
         variables["CUDA_VISIBLE_DEVICES"] = ""
     elif ":" in spec.device:
         variables["CUDA_VISIBLE_DEVICES"] = only_gpus([int(spec.device.partition(":")[2])])
-    return dict(os.environ) | variables
+    return spec.script.words(order.configs[0]), dict(os.environ) | variables
+
+
+def leave_order(order: WorkOrder, spec: TrialSpec) -> None:
+    path = Path(order.scratch or "", ORDER)
+    _events_of(order).mkdir(parents=True)
+    gpus_before = pickle.loads(path.read_bytes())[-1] if order.number else nvml.every_gpu()
+    path.with_suffix(".new").write_bytes(pickle.dumps((order, spec, gpus_before)))
+    path.with_suffix(".new").replace(path)
+
+
+def _events_of(order: WorkOrder) -> Path:
+    return Path(order.scratch or "", "events", str(order.number))
 
 
 class Reports:
     """Each process of the script appends its record's fields to a file of its own."""
 
-    def __init__(self, scratch: str) -> None:
-        self._folder = Path(scratch, "events")
+    def __init__(self, order: WorkOrder) -> None:
+        self._folder = _events_of(order)
         self._read_bytes: dict[str, int] = {}
         self._by_process: dict[str, Fields] = {}
 
@@ -81,8 +93,6 @@ def how_it_ended(code: int) -> str:
 
 def without_steps(fields: Fields) -> str:
     """Why a script that ended well has no figures. Its last phase says how far it came."""
-    if python := fields.get("lacks_stepsweep"):
-        return lacks_stepsweep(python)
     if not fields.get("phase"):
         return (
             "The script ended without stepping a torch optimizer, so there is nothing to measure."
@@ -96,12 +106,6 @@ def without_steps(fields: Fields) -> str:
     )
 
 
-def lacks_stepsweep(python: str) -> str:
-    return f"The script's Python, {python}, does not have stepsweep; install it there too."
-
-
 def for_record(fields: Fields) -> Fields:
     """Without the fields that only the script's parent reads."""
-    return {
-        key: value for key, value in fields.items() if key not in ("lacks_stepsweep", "steps_seen")
-    }
+    return {key: value for key, value in fields.items() if key != "steps_seen"}

@@ -17,7 +17,7 @@ _MOST_RANKS = 1024  # that may share an epoch
 
 
 def make_data_repeatable() -> None:
-    around(fetch._BaseDatasetFetcher, "__init__", _make_fetcher)
+    link.undo.callback(around(fetch._BaseDatasetFetcher, "__init__", _make_fetcher))
     if link.order().ragged_epoch:
         around(BatchSampler, "__len__", lambda original, each: original(each) - _cut_from(each))
         around(BatchSampler, "__iter__", _shortened)
@@ -52,7 +52,7 @@ def _noting_draws(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
         before = list(map(state_of, global_generators()))
         result = function(batch)
         if list(map(state_of, global_generators())) != before:
-            link.send_plainly(has_random_batches=True)
+            link.channel().send(has_random_batches=True)
         return result
 
     return call

@@ -27,7 +27,7 @@ class State:
     def __init__(self, model: nn.Module) -> None:
         weights = [each for each in model.parameters() if each.requires_grad and each.ndim > 1]
         places = sorted({0, len(weights) // 2, len(weights) - 1}) if weights else []
-        self._growing = [weights[place] for place in places]
+        self.growing = [weights[place] for place in places]
         self._modules: list[nn.Module] = []
         self._numbers: defaultdict[str, list[float]] = defaultdict(list)
         self._bar_counts: list[dict[object, float]] = []
@@ -35,7 +35,7 @@ class State:
     @torch.no_grad()
     def step_ended(self) -> None:
         if len(self._bar_counts) < _GROWING_STEPS:
-            for weight in self._growing:
+            for weight in self.growing:
                 local_part(weight).data.mul_(_GROWTH)
         self._modules = self._modules or [m for m in instances(nn.Module) if "_buffers" in vars(m)]
         totals: Counter[str] = Counter()
@@ -68,7 +68,7 @@ class State:
             if type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided:
                 by_shape[tensor.shape].append(tensor)
         shares = set()
-        for weight in self._growing:
+        for weight in self.growing:
             own = _first_values(weight)
             for other in by_shape[local_part(weight).shape]:
                 if other.is_floating_point() and not other.is_meta:

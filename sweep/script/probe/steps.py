@@ -15,7 +15,7 @@ from sweep.script.adopted import Adopted, Observing, ScriptEnded
 from sweep.script.loaders.watching import LOADERS
 from sweep.script.patching import around
 from sweep.script.probe.state import State
-from sweep.script.steps.watcher import Step
+from sweep.script.watcher import Step
 from sweep.speed.precision import resolve_precision
 from sweep.trial.failures import MOST_SKIPS_IN_A_ROW
 from sweep.trial.sketch import local_part, prepare, random_state, saved_buffers, sketches
@@ -25,7 +25,7 @@ from sweep.trial.state.random_state import global_generators, state_of
 
 def follow_steps(adopted: Adopted) -> Observing:
     order, probe = link.order(), _Probe(adopted)
-    adopted.watcher.listener = probe
+    adopted.watcher.listen(probe)
 
     def begin_epoch(original: Callable[..., Any], loader: Any) -> Any:
         """After a shortened epoch, the script need not evaluate or go on."""
@@ -33,8 +33,9 @@ def follow_steps(adopted: Adopted) -> Observing:
             LOADERS.training
             and LOADERS.training.has_ended
             and len(probe.steps) >= order.probe_steps
+            and probe.send()
         ):
-            probe.send()
+            adopted.channel.send(status="ok")
         return original(loader)
 
     if order.ragged_epoch:
@@ -44,14 +45,19 @@ def follow_steps(adopted: Adopted) -> Observing:
             not probe.first and len(probe.steps) < MOST_SKIPS_IN_A_ROW
         ):
             probe.step_ended((yield))
-    probe.send()
+    return probe.send()
 
 
 class _Probe:
     def __init__(self, adopted: Adopted) -> None:
         self._adopted, self._model, device = adopted, adopted.found.model, adopted.device
-        self._rounding = prepare(self._model, link.order(), device, _compute_types(adopted))
+        self._rounding = prepare(
+            self._model, link.order(), device, _compute_types(adopted), link.undo
+        )
         self._state = State(self._model)
+        if link.order().may_go_on:  # the next probe must begin from the same values
+            for each in (*self._state.growing, *saved_buffers(self._model)):
+                link.undo.callback(_put_back, each, each.detach().flatten().to("cpu", copy=True))
         self._device_state = random_state(device)
         self._generators: list[Any] = []
         self._random_states: list[Any] = []
@@ -115,9 +121,9 @@ class _Probe:
         )
         self._state.step_ended()
 
-    def send(self) -> None:
+    def send(self) -> bool:
         if self._is_sent or self._adopted.rank or not self.first:
-            return
+            return False
         self._is_sent, watcher = True, self._adopted.watcher
         unfinished, bars = watcher.unfinished_step, self._state.bars()
         unfinished.batches, _ = LOADERS.take(unfinished.backward_passes)
@@ -131,8 +137,12 @@ class _Probe:
             moved=sorted(self._moved),
             state=self._state.read(),
             bars=[] if self._adopted.trainer else bars,  # a trainer's own show no budget
-            status="ok",
         )
+        return True
+
+
+def _put_back(tensor: Tensor, values: Tensor) -> None:
+    tensor.data.copy_(values.view(tensor.shape))
 
 
 def _generators_of_the_loop() -> list[Any]:

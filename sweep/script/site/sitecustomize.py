@@ -8,7 +8,7 @@ import traceback
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _PACKAGE = os.path.normpath(os.path.join(_HERE, "../.."))
-_OLDEST_PYTHON = (3, 11)
+_OLDEST_PYTHON = (3, 10)
 
 
 def _load(spec: importlib.machinery.ModuleSpec) -> None:
@@ -19,7 +19,7 @@ def _load(spec: importlib.machinery.ModuleSpec) -> None:
 
 def _boot() -> None:
     if sys.version_info < _OLDEST_PYTHON:
-        raise RuntimeError(f"stepsweep needs Python 3.11 or later, and {sys.executable} is older")
+        raise RuntimeError(f"stepsweep needs Python 3.10 or later, and {sys.executable} is older")
     # By its file, so that the script runs the very stepsweep that started it.
     spec = importlib.util.spec_from_file_location("sweep", os.path.join(_PACKAGE, "__init__.py"))
     assert spec is not None

@@ -11,8 +11,8 @@ from sweep.catalog.spec import TrialSpec
 from sweep.records.record import Block, TrainingNote
 from sweep.script import link
 from sweep.script.adopted import Adopted, Observing, ScriptEnded
-from sweep.script.steps.totals import Totals
-from sweep.script.steps.watcher import Step
+from sweep.script.totals import Totals
+from sweep.script.watcher import Step
 from sweep.speed.attention import allow_other_kernels
 from sweep.trial.memory.footprint import state_sizes
 from sweep.trial.memory.meters import GpuMeter, Meter
@@ -55,6 +55,7 @@ def follow_real_run(adopted: Adopted) -> Observing:
     except ScriptEnded:
         synchronize(device)
         tally.send()
+    return False
 
 
 def _let_settings_give_way(spec: TrialSpec) -> None:

@@ -3,33 +3,31 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from sweep.catalog.spec import Measure
 from sweep.script import link
 from sweep.script.adopted import Adopted
 from sweep.script.loaders.longest import NONE_LONGER
 from sweep.script.loaders.watching import LOADERS
-from sweep.script.steps.totals import counted_in
-from sweep.script.steps.watcher import Step
+from sweep.script.totals import counted_in
+from sweep.script.watcher import Step
+from sweep.trial.protocol import TimingPlan
+from sweep.trial.timing import is_warm_up
 
 # Where lengths vary, a block has this many steps, or as many as fit in this time.
 _VARIED_STEPS, _VARIED_SECONDS = 8, 1.0
 
 
-class TimingPlan(NamedTuple):
-    """The first three are as for an `Observer`."""
-
-    measure: Measure
-    period: int = 1
-    prefetched_steps: int = 0
-    lengths_vary: bool = False
-
-
 def plan_timing(adopted: Adopted, first: Sequence[Step], steps_done: int) -> TimingPlan:
     measure, script = adopted.spec.measure, adopted.facts.script
-    if _lengths_vary(adopted, first):
-        return _on_the_same_data(adopted, first, steps_done)._replace(lengths_vary=True)
+    if (
+        measure.warmup_steps is None
+        and is_warm_up(first[-1].seconds, measure)
+        and not first[-1].compiled
+    ):
+        measure = dataclasses.replace(measure, warmup_steps=0)
+    if lengths_vary(adopted, first):
+        return _on_the_same_data(adopted, measure, first[-1], steps_done)
     loader = LOADERS.training and LOADERS.training.settings
     if not (loader and (workers := loader["data.workers"]) and script):
         return TimingPlan(measure)
@@ -39,7 +37,7 @@ def plan_timing(adopted: Adopted, first: Sequence[Step], steps_done: int) -> Tim
     return TimingPlan(measure, period, ready)
 
 
-def _lengths_vary(adopted: Adopted, first: Sequence[Step]) -> bool:
+def lengths_vary(adopted: Adopted, first: Sequence[Step]) -> bool:
     script = adopted.facts.script
     if link.order().timed_samples or (script and script.longest_index not in (None, NONE_LONGER)):
         return True
@@ -48,11 +46,12 @@ def _lengths_vary(adopted: Adopted, first: Sequence[Step]) -> bool:
     return adopted.facts.varied_shapes or len(lengths) > 1
 
 
-def _on_the_same_data(adopted: Adopted, first: Sequence[Step], steps_done: int) -> TimingPlan:
+def _on_the_same_data(
+    adopted: Adopted, measure: Measure, last: Step, steps_done: int
+) -> TimingPlan:
     """The first trial times enough steps to even the lengths out. The others time the same."""
-    measure = adopted.spec.measure
     if (window := link.order().timed_samples) is None:
-        fitting = round(_VARIED_SECONDS / first[-1].seconds)
+        fitting = round(_VARIED_SECONDS / last.seconds)
         return TimingPlan(measure, period=max(1, min(_VARIED_STEPS, fitting)))
     untimed, timed = (round(n / (adopted.facts.samples_per_step or 1)) for n in window)
     warm_up = max(0, untimed - steps_done)

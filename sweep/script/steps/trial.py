@@ -1,93 +1,57 @@
-"""One measured trial of a script, pass by pass. Each `yield` lets the script make one step."""
+"""A trial of a script. Each `yield` lets the script make one step."""
 
 import dataclasses
 import functools
 import math
 import time
-from collections.abc import Generator
-from typing import Any, TypeVar
 
 from sweep.records.record import Block
 from sweep.script import link
 from sweep.script.adopted import Adopted, Observing, ScriptEnded
 from sweep.script.loaders.longest import NONE_LONGER, longest_index
 from sweep.script.loaders.watching import LOADERS
-from sweep.script.parent.reports import TRACE
-from sweep.script.steps.timing_plan import plan_timing
-from sweep.script.steps.watcher import Step
+from sweep.script.steps.timing_plan import lengths_vary, plan_timing
+from sweep.script.watcher import Step
 from sweep.speed.structure import find_layers
-from sweep.trial.failures import MOST_SKIPS_IN_A_ROW, Diverged, OverCap
-from sweep.trial.memory.footprint import fullest_memory, state_sizes
+from sweep.trial.failures import MOST_SKIPS_IN_A_ROW, Diverged
+from sweep.trial.memory.footprint import state_sizes
 from sweep.trial.memory.modules import ModuleCosts
 from sweep.trial.memory.step_memory import MemoryTimeline
-from sweep.trial.observer import Observer
+from sweep.trial.protocol import Steps, TimingPlan, Trial
 from sweep.trial.ranks import Ranks
 from sweep.trial.state.dataset_state import generators_in
 from sweep.trial.state.random_state import global_generators, keeping_state
-from sweep.trial.stopwatch import cache_was_cold, synchronize
+from sweep.trial.stopwatch import synchronize
 from sweep.trial.timeline import profiler_for, top_kernels
 from sweep.trial.timing import Timed, joined
 
-T = TypeVar("T")
-Steps = Generator[None, Step, T]
 _FIRST_STEPS = 3  # they show the batch, even if one of them is an epoch's last
 _MOST_STEPS_TO_LONGEST = 64  # loader workers have at most this many batches ready before it
 _MEMORY_SECONDS = 0.5  # how often the ranks that do not time anything report their memory
 
 
 def run_trial(adopted: Adopted) -> Observing:
-    trial = _Trial(adopted)
+    trial = _ScriptTrial(adopted)
     try:
         yield from trial.run()
     except ScriptEnded:
-        if adopted.rank == 0:
-            trial.finish_short()
-    except OverCap:
-        if not trial.meter.always_on:  # a GPU trial stops before its peak is known
-            trial.sizes |= trial.state_sizes()
-        adopted.channel.send(memory=dataclasses.replace(trial.meter.read(), **trial.sizes))
-        raise
+        return adopted.rank == 0 and trial.finish_short()
+    return True
 
 
-class _Trial:
+class _ScriptTrial(Trial):
     def __init__(self, adopted: Adopted) -> None:
-        self._adopted, self._channel, self._watcher = adopted, adopted.channel, adopted.watcher
-        self.meter = adopted.make_meter()
-        self.sizes: dict[str, Any] = {}
+        meter = adopted.make_meter()
+        super().__init__(adopted.spec, meter, Ranks(), adopted.channel, link.order().stop_below)
+        self.channel.send(memory=meter.limits)
+        link.undo.callback(meter.release)
+        self._adopted, self._watcher = adopted, adopted.watcher
         self._first: list[Step] = []
-        self._count = 0
+        self._count = self._untimed = 0
         self._spare: list[Block] = []  # each clean step so far, in case the script ends early
         self._unseen = {"evaluation": None, "the longest batch": None}
-        self._is_timed = False
-        self._observer: Observer | None = None
+        self._is_timed = self._lengths_vary = False
         self._is_catching_up = False  # the next block waits for a loader that we have emptied
-
-    def run(self) -> Observing:
-        channel, meter = self._channel, self.meter
-        channel.send(memory=meter.limits)
-        meter.held_bytes()
-        self.sizes["after_init_bytes"] = meter.read().peak_bytes
-        if meter.always_on:  # a CPU trial goes on, to say how much it needs
-            meter.enforce("the script's start")
-        self._watcher.restart()
-        yield from self._first_step()
-        yield from self._find_peak()
-        while self._adopted.rank:
-            yield from self._report_memory()
-        observer = yield from self._time()
-        self._send_figures(observer.blocks, observer.held_bytes)
-        meter.release()
-        channel.enter("phases")
-        if observer.catch_up_steps:
-            LOADERS.empty()
-        for _ in range(observer.catch_up_steps):
-            yield from self._step()
-        yield from self._time_phases(observer.blocks[-1].steps)
-        self._adopted.examine_the_data_set()
-        if self._adopted.spec.profile:
-            channel.enter("profile")
-            yield from self._profile()
-        channel.send(status="ok")
 
     def state_sizes(self) -> dict[str, int]:
         return state_sizes(self._adopted.found.model, self._adopted.optimizers)
@@ -97,42 +61,32 @@ class _Trial:
         self._count += 1
         if self._count <= _FIRST_STEPS:
             self._first.append(step)
-            self._channel.send(steps_seen=self._count)
+            self.channel.send(steps_seen=self._count)
         if self._count == _FIRST_STEPS:
             self._adopted.learn_batch(self._first)
         if "evaluation" in step.activities and self._count > 1:
             self._unseen.pop("evaluation", None)
         return step
 
-    def _first_step(self) -> Steps[None]:
-        """It compiles, and builds the optimizer's state. fp16 may skip its first updates."""
-        step = yield from self._step()
+    def first_step(self) -> Steps[tuple[float, float | None]]:
+        self._watcher.restart()
+        first = step = yield from self._step()
         synchronize(self._adopted.device)
-        self._channel.send(first_step_seconds=step.seconds, first_loss=step.loss)
-        if self._adopted.spec.compile.enabled:
-            cold = cache_was_cold()
-            self._channel.send(
-                compile_cache="cold" if cold else "warm",
-                compile_seconds=step.seconds if cold else None,
-            )
         while "skipped update" in step.activities:
             if self._count >= MOST_SKIPS_IN_A_ROW:
                 raise Diverged("fp16 skips every update, because gradients overflow at any scale.")
             step = yield from self._step()
-        self._channel.enter("warm-up")
-        if self.meter.always_on:
-            self.meter.enforce("the first step")
         self.meter.forgive_retries()
+        return first.seconds, first.loss
 
-    def _find_peak(self) -> Steps[None]:
-        """Untimed passes that show the peak: evaluation, a later update, and the longest batch."""
+    def find_peak(self) -> Steps[TimingPlan]:
         meter, trainer = self.meter, self._adopted.trainer
         if trainer and trainer.evaluate:
-            self._channel.enter("evaluation")
+            self.channel.enter("evaluation")
             self._watcher.optimizer.zero_grad()  # as the trainer does before it evaluates
             self.sizes["evaluation_bytes"] = meter.watch(self._evaluate)
             meter.enforce("evaluation")
-            self._channel.enter("warm-up")
+            self.channel.enter("warm-up")
         if trainer:
             self._unseen.pop("evaluation", None)
         awaited = self._ask_for_longest()
@@ -149,9 +103,15 @@ class _Trial:
         if not meter.always_on:
             self._watcher.timeline = None
             timeline.mark("end")
-            self._channel.send(step_memory=timeline.step_memory(meter.curve))
+            self.channel.send(step_memory=timeline.step_memory(meter.curve))
         self.sizes |= self.state_sizes()
         meter.enforce("training")
+        while self._adopted.rank:
+            yield from self._report_memory()
+        while self._count < _FIRST_STEPS:
+            yield from self.block(1)
+        self._untimed, self._lengths_vary = self._count, lengths_vary(self._adopted, self._first)
+        return plan_timing(self._adopted, self._first, self._count)
 
     def _evaluate(self) -> None:
         trainer, model = self._adopted.trainer, self._adopted.found.model
@@ -178,12 +138,12 @@ class _Trial:
 
     def _report_memory(self) -> Steps[None]:
         self.meter.enforce("training")
-        self._channel.send(memory=dataclasses.replace(self.meter.read(), **self.sizes))
+        self.channel.send(memory=dataclasses.replace(self.meter.read(), **self.sizes))
         sent = time.monotonic()
         while time.monotonic() < sent + _MEMORY_SECONDS:
             yield from self._step()
 
-    def _block(self, wanted: int) -> Steps[Timed]:
+    def block(self, wanted: int) -> Steps[Timed]:
         """Steps that evaluate or save are left out. Each step has its own start and end."""
         steps: list[Step] = []
         synchronize(self._adopted.device)
@@ -200,48 +160,35 @@ class _Trial:
             self._spare += [self._adopted.totals.block([step]) for step in clean]
             if steps:
                 self._check_loss(steps[-1])
-        return Timed(self._adopted.totals.block(steps), any(step.compiled for step in steps))
+        is_disturbed = any(step.compiled for step in steps)
+        if is_disturbed or not self.is_timing:  # timing starts again after a disturbance
+            self._untimed = self._count
+        return Timed(self._adopted.totals.block(steps), is_disturbed)
 
     def _check_loss(self, step: Step) -> None:
-        self._channel.send(last_loss=(loss := step.loss), steps_seen=self._count)
+        self.channel.send(last_loss=(loss := step.loss), steps_seen=self._count)
         if loss is not None and not math.isfinite(loss):
             raise Diverged(f"The script's loss is {loss} at step {self._count}.")
 
-    def _time(self) -> Steps[Observer]:
-        while self._count < _FIRST_STEPS:
-            yield from self._block(1)
-        plan = plan_timing(self._adopted, self._first, self._count)
-        observer = self._observer = Observer(
-            plan.measure,
-            self.meter,
-            Ranks(),
-            self._channel,
-            period=plan.period,
-            prefetched_steps=plan.prefetched_steps,
-            empty_loader=self._empty_loader,
-            stop_below=link.order().stop_below,
-        )
-        untimed = self._count
-        while observer.steps_wanted:
-            is_warming_up = not observer.is_timing
-            timed = yield from self._block(observer.steps_wanted)
-            if is_warming_up or timed.disturbed:  # timing starts again after a disturbance
-                untimed = self._count
-            observer.block_ended(timed)
-        if plan.lengths_vary:
-            self._adopted.report(untimed_steps=untimed)
-        return observer
-
-    def _empty_loader(self) -> None:
+    def empty_loader(self) -> None:
         LOADERS.empty()
         self._is_catching_up = True
 
-    def _send_figures(self, blocks: list[Block], held_bytes: list[int]) -> None:
-        self.sizes["held_bytes"] = tuple(held_bytes)
-        memory = fullest_memory(self.meter, Ranks(), self._channel, self.sizes)
-        self._adopted.report(unseen=tuple(self._unseen))
-        self._channel.send(blocks=blocks, memory=memory)
+    def timing_ended(self) -> None:
+        untimed = self._untimed if self._lengths_vary else None
+        self._adopted.report(unseen=tuple(self._unseen), untimed_steps=untimed)
         self._is_timed = True
+
+    def explain(self, catch_up_steps: int) -> Steps[None]:
+        if catch_up_steps:
+            LOADERS.empty()
+        for _ in range(catch_up_steps):
+            yield from self._step()
+        yield from self._time_phases(self.blocks[-1].steps)
+        self._adopted.examine_the_data_set()
+        if self.spec.profile:
+            self.channel.enter("profile")
+            yield from self._profile()
 
     def _time_phases(self, steps: int) -> Steps[None]:
         device, watcher = self._adopted.device, self._watcher
@@ -261,46 +208,42 @@ class _Trial:
                 if LOADERS.training:  # the rest is the script's own, and no loader setting helps
                     loading = min(phases["data"], (LOADERS.waited_seconds - waited) / length)
                     phases |= {"data": loading, "other": phases["data"] - loading}
-                self._channel.send(phase_seconds=phases, host_share=timeline.host_share())
+                self.channel.send(phase_seconds=phases, host_share=timeline.host_share())
                 if self.meter.always_on and not self._adopted.spec.replays:
-                    self._channel.send(step_memory=timeline.step_memory())
+                    self.channel.send(step_memory=timeline.step_memory())
                 return
 
     def _profile(self) -> Steps[None]:
         with profiler_for(self._adopted.device) as profiler:
             yield from self._step()
             synchronize(self._adopted.device)
-        profiler.export_chrome_trace(str(link.SCRATCH / TRACE))
-        self._channel.send(**top_kernels(profiler, self._adopted.device))
-        model, spec, script = (
-            self._adopted.found.model,
-            self._adopted.spec,
-            self._adopted.facts.script,
-        )
-        if not (
-            spec.compile.scope == "model" or spec.replays or (script and "compile" in script.own)
-        ):
+        profiler.export_chrome_trace(str(link.SCRATCH / link.TRACE))
+        self.channel.send(**top_kernels(profiler, self._adopted.device))
+        model, spec, script = self._adopted.found.model, self.spec, self._adopted.facts.script
+        has_own_compiler = script and "compile" in script.own
+        if not (spec.compile.scope == "model" or spec.replays or has_own_compiler):
             costs = ModuleCosts(model, find_layers(model), self._adopted.device)
             with costs.watching():
                 yield from self._step()
-            self._channel.send(modules=costs.costs())
+            self.channel.send(modules=costs.costs())
 
-    def finish_short(self) -> None:
+    def finish_short(self) -> bool:
         """The script has ended by itself. Without a timed block, its clean steps must do."""
         if self._is_timed or not self._spare:
-            return
+            return self._is_timed
         self.meter.enforce("training")
-        blocks = self._observer.blocks if self._observer else []
-        if not blocks:
+        if not self.blocks:
             # As far as there are enough, the earliest count as warm-up.
             spare = self._spare[len(self._spare) // 4 :]
-            size = math.ceil(len(spare) / self._adopted.spec.measure.blocks)
+            size = math.ceil(len(spare) / self.spec.measure.blocks)
             parts = (spare[start : start + size] for start in range(0, len(spare), size))
-            blocks = [functools.reduce(joined, part) for part in parts]
-        self._channel.warn(
+            self.blocks = [functools.reduce(joined, part) for part in parts]
+        self.channel.warn(
             "short_script",
             f"The script ended after {self._count} steps, so only "
-            f"{sum(block.steps for block in blocks)} of them were timed; let it train for longer "
-            "to get a steadier figure.",
+            f"{sum(block.steps for block in self.blocks)} of them were timed; let it train for "
+            "longer to get a steadier figure.",
         )
-        self._send_figures(blocks, [])
+        self._lengths_vary = False  # too few steps were timed for later trials to follow
+        self.send_figures()
+        return True

@@ -1,5 +1,6 @@
 """Reach Lightning. It has no argument for the batch size, so its plain DataLoader is rebuilt."""
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable
@@ -12,8 +13,9 @@ from torch.utils._pytree import tree_unflatten
 from torch.utils.data import DataLoader, IterableDataset
 
 from sweep.script import link
+from sweep.script import trainer as trainers
 from sweep.script.patching import around
-from sweep.script.trainers import running as trainers
+from sweep.script.trainers.again import for_each_order
 
 _PRECISIONS = {"fp32": "32-true", "bf16": "bf16-mixed", "fp16": "16-mixed"}
 _HALF_TYPES = {"bf16": torch.bfloat16, "16": torch.float16}
@@ -36,7 +38,29 @@ def adapt(package: ModuleType) -> None:
 
     around(package.Trainer, "__init__", _make)
     around(package.Trainer, "fit", fit)
+    around(package.Trainer, "_run_stage", _run_stage)
     around(package.loops.fit_loop, "_request_dataloader", request)
+
+
+def _run_stage(original: Callable[..., Any], trainer: Any) -> Any:
+    if not trainer.training:
+        return original(trainer)
+    loop = trainer.fit_loop
+    progress = copy.deepcopy(loop.state_dict())
+
+    def once() -> Any:
+        loop.setup_data()  # now, since its sanity check already calls the model
+        return original(trainer)
+
+    def reset() -> None:
+        """As Lightning's own search for a batch size does."""
+        loop.load_state_dict(copy.deepcopy(progress))
+        loop.teardown()
+        loop.restarting, loop._resuming_from_checkpoint, loop._combined_loader = False, False, None
+        trainer.training, trainer.should_stop = True, False
+        trainer.strategy.setup_optimizers(trainer)
+
+    return for_each_order(once, list(trainer.lightning_module.modules()), reset)
 
 
 def _make(original: Callable[..., None], trainer: Any, **arguments: Any) -> None:
@@ -72,7 +96,10 @@ def _split_matters(trainer: Any, loader: Any, samples_per_step: int) -> str | No
 def _resized(loader: Any, trainer: Any) -> Any:
     holder = _batch_holder(loader, trainer)
     own = getattr(loader, "batch_size", None)
-    size, accumulation = own, trainer.accumulate_grad_batches
+    size = own
+    accumulation = vars(trainer).setdefault(
+        "_stepsweep_accumulation", trainer.accumulate_grad_batches
+    )
     own_global_batch = own and own * accumulation * trainer.world_size
     if own:
         size, accumulation = trainers.batch_for(own, accumulation, trainer.world_size, holder)

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import weakref
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -10,49 +9,37 @@ from typing import Any
 import torch
 
 from sweep.script import link
+from sweep.script import trainer as trainers
 from sweep.script.patching import around
-from sweep.script.trainers import running as trainers
+from sweep.script.trainers.again import for_each_order
+from sweep.speed.undo import Undo
 
 _HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _PAIRING_TRAINERS = ("KTOTrainer", "BCOTrainer")  # TRL's; their loss compares a batch's examples
-_OWN_GLOBAL_BATCH: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
 def adapt(module: ModuleType) -> None:
     def make(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         bound = inspect.signature(original).bind(*args, **kwargs)
-        trainer, arguments = bound.arguments["self"], bound.arguments.get("args")
+        arguments = bound.arguments.get("args")
         if arguments is None:  # these are the arguments that the Trainer would make
             arguments = bound.arguments["args"] = module.TrainingArguments(output_dir="tmp_trainer")
-        if _is_spread_over_devices(bound.arguments.get("model"), arguments):
-            arguments._n_gpu = 1  # as the Trainer is about to
-        own = _global_batch(arguments)
-        _change(arguments, _batch_holder(trainer, arguments, module.Trainer))
+        _change(arguments)
         keeps_logits = bound.arguments.get("compute_metrics") is not None
         if keeps_logits and link.spec().memory_cap and not arguments.eval_accumulation_steps:
             arguments.eval_accumulation_steps = 1  # they then wait on the host, not on the device
         original(*bound.args, **bound.kwargs)
-        _OWN_GLOBAL_BATCH[trainer] = own
 
     def train(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        arguments = trainer.args
-        evaluates = trainer.eval_dataset is not None
-        trainers.running[:] = [
-            trainers.Trainer(
-                name="Trainer",
-                batch_size=arguments.per_device_train_batch_size,
-                accumulation=arguments.gradient_accumulation_steps,
-                batch_held_by=_batch_holder(trainer, arguments, module.Trainer),
-                own_global_batch=_OWN_GLOBAL_BATCH.get(trainer),
-                split_matters=functools.partial(_split_matters, trainer),
-                computes_in=_HALF_TYPES.get(trainer.accelerator.mixed_precision),
-                evaluate=functools.partial(_evaluate, trainer) if evaluates else None,
-            )
-        ]
-        try:
-            return original(trainer, *args, **kwargs)
-        finally:
-            trainers.running.clear()
+        def once() -> Any:
+            with Undo() as undo:
+                undo.callback(trainers.running.clear)
+                trainers.running[:] = [_resized(trainer, module.Trainer, undo)]
+                return original(trainer, *args, **kwargs)
+
+        handler = trainer.callback_handler  # it holds the optimizer too
+        owners = [trainer, handler, trainer.control, *trainer.model.modules()]
+        return for_each_order(once, owners, trainer.accelerator.free_memory)
 
     around(module.Trainer, "__init__", make)
     around(module.Trainer, "train", train)
@@ -69,12 +56,6 @@ def _batch_holder(trainer: Any, arguments: Any, base: type) -> str | None:
     return None
 
 
-def _is_spread_over_devices(model: Any, arguments: Any) -> bool:
-    devices = set((getattr(model, "hf_device_map", None) or {}).values()) - {"cpu", "disk"}
-    own = (arguments.device.index, str(arguments.device), arguments.device)
-    return len(devices) > 1 or any(each not in own for each in devices)
-
-
 def _global_batch(arguments: Any) -> int:
     micro_batches = arguments.gradient_accumulation_steps * arguments.world_size
     return int(arguments.train_batch_size * micro_batches)
@@ -87,14 +68,35 @@ def _split_matters(trainer: Any) -> str | None:
     return trainers.drops_other_examples(trainer.train_dataset, drops_last, samples)
 
 
-def _change(arguments: Any, batch_holder: str | None) -> None:
+def _resized(trainer: Any, base: type, undo: Undo) -> trainers.Trainer:
+    """Only while it trains, so that all which the script works out beforehand stays as it is."""
+    arguments, holder = trainer.args, _batch_holder(trainer, trainer.args, base)
     own = arguments.per_device_train_batch_size, arguments.gradient_accumulation_steps
-    ranks = arguments.world_size * max(1, arguments.n_gpu)
-    batch = trainers.batch_for(*own, ranks, batch_holder)
-    arguments.per_device_train_batch_size, arguments.gradient_accumulation_steps = batch
-    # A retry at a smaller size would keep the accumulation, and so shrink the global batch.
-    if batch != own or link.order().kind != "train":
-        arguments.auto_find_batch_size = False
+    own_global_batch, ranks = (
+        _global_batch(arguments),
+        arguments.world_size * max(1, arguments.n_gpu),
+    )
+    size, count = trainers.batch_for(*own, ranks, holder)
+    if (size, count) != own:
+        undo.set(arguments, per_device_train_batch_size=size, gradient_accumulation_steps=count)
+        # A retry at a smaller size would keep the accumulation, and so shrink the global batch.
+        undo.set(arguments, auto_find_batch_size=False)
+        undo.set(trainer, _train_batch_size=arguments.train_batch_size)
+        if trainer.accelerator.gradient_accumulation_steps > 1:  # in transformers 4, it divides
+            undo.set(trainer.accelerator, gradient_accumulation_steps=count)
+    return trainers.Trainer(
+        name="Trainer",
+        batch_size=size,
+        accumulation=count,
+        batch_held_by=holder,
+        own_global_batch=own_global_batch,
+        split_matters=functools.partial(_split_matters, trainer),
+        computes_in=_HALF_TYPES.get(trainer.accelerator.mixed_precision),
+        evaluate=None if trainer.eval_dataset is None else functools.partial(_evaluate, trainer),
+    )
+
+
+def _change(arguments: Any) -> None:
     spec = link.spec()
     if not spec.leaves("precision"):
         compute = trainers.compute_type(arguments.device)
@@ -102,6 +104,7 @@ def _change(arguments: Any, batch_holder: str | None) -> None:
         arguments.mixed_precision = "no" if compute == "fp32" else compute
     if link.order().kind != "train":
         arguments.report_to, arguments.push_to_hub = [], False
+        arguments.auto_find_batch_size = False
 
 
 def _evaluate(trainer: Any) -> None:

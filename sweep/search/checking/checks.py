@@ -1,5 +1,6 @@
 """A study's checks that it trains as the start does: of the batch size, and of the winner."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Iterator
@@ -7,10 +8,10 @@ from collections.abc import Iterator
 from sweep.base.errors import BadInput
 from sweep.config.overrides import Setting
 from sweep.config.request import Trial
+from sweep.job.space import Point
 from sweep.records.record import Record
 from sweep.records.verdict import Entry
 from sweep.search.checking.same_maths import Comparison, Maths, Probes, Unchecked
-from sweep.search.choosing.space import Point
 from sweep.search.ledger import Ledger
 
 _SPLIT_MATTERS = {"batch_norm", "split_changes_loss"}  # warnings
@@ -19,13 +20,13 @@ _SPLIT_MATTERS = {"batch_norm", "split_changes_loss"}  # warnings
 class Checks:
     def __init__(self, ledger: Ledger, start: Record) -> None:
         self._ledger, self._plan = ledger, ledger.plan
-        self._probes = Probes(ledger.run, start)
+        self._start, self._probes = start, Probes(ledger.run, start)
 
     def check_split(self) -> None:
         """Hold a script's batch before the search, if the next size would train otherwise."""
         plan, ledger = self._plan, self._ledger
         is_done = any(record.study and record.study.split_checked for record in ledger.records)
-        if is_done or ledger.is_late or not (plan.start.spec.script and plan.may_hold_batch):
+        if is_done or ledger.is_late or not plan.checks_split_first():
             return
         place = plan.sizes.index(plan.start_point.size)
         # The smaller size is sure to fit. If the start does not, the two smallest stand for it.
@@ -33,15 +34,16 @@ class Checks:
         for sizes in pairs:
             untouched, other = (plan.reference(plan.start_point.but(size)) for size in sizes)
             if self._probes.fits(untouched) and self._probes.fits(other):
-                if reason := self._why_split_matters(untouched, other):
+                if reason := self._why_split_matters(self._probes, untouched, other):
                     ledger.hold_batch(reason)
                 first = next(each for each in ledger.records if each.role == "baseline")
                 ledger.note(first, split_checked=True)
                 return
 
-    def _why_split_matters(self, untouched: Trial, other: Trial) -> str | None:
+    @staticmethod
+    def _why_split_matters(probes: Probes, untouched: Trial, other: Trial) -> str | None:
         try:
-            return self._probes.why_split_matters(untouched, other)
+            return probes.why_split_matters(untouched, other)
         except Unchecked as error:
             return f"that cannot be ruled out, since the check failed ({str(error).rstrip('.')})"
 
@@ -49,7 +51,8 @@ class Checks:
         """Note the result in its records. One that fails can no longer win."""
         settings = " ".join(f"{key}={value}" for key, value in finalist.record.varied.items())
         try:
-            found, split_matters = self._compare(finalist.record)
+            passed = self._in_the_running_process(finalist.record)
+            found, split_matters = passed or self._compare(finalist.record, self._probes)
         except (Unchecked, BadInput) as error:
             problem = f"{settings} cannot win, because its maths could not be checked. {error}"
             self._rule_out(finalist, warnings={"unchecked": problem})
@@ -71,18 +74,27 @@ class Checks:
             warned = dataclasses.replace(record, warnings=record.warnings | warnings)
             self._ledger.replace(record, warned)
 
-    def _compare(self, winner: Record) -> tuple[Comparison, str | None]:
+    def _in_the_running_process(self, winner: Record) -> tuple[Comparison, None] | None:
+        """Only a pass counts. A difference may be what earlier trials have left behind."""
+        if self._ledger.shares_processes and self._plan.job.can_begin_again(self._start.facts):
+            with contextlib.suppress(Unchecked):
+                found, reason = self._compare(winner, Probes(self._ledger.run, self._start, "any"))
+                if found.is_same and not reason and found.maths.get("split") is None:
+                    return found, None
+        return None
+
+    def _compare(self, winner: Record, probes: Probes) -> tuple[Comparison, str | None]:
         """Its differences from the untouched model, and why its batch size must not be taken.
 
         One size is known to fit and the winner's is compiled, so those two are tried first.
         """
-        plan, probes, point = self._plan, self._probes, self._plan.point_of(winner)
+        plan, point = self._plan, self._plan.point_of(winner)
         fitting, spec = self._size_that_runs_untouched(), plan.start.spec
         samples = 2 * math.lcm(point.size, fitting)  # both sizes divide this, and both accumulate
         plain, changed = plan.to_compare(point, samples)
         has_changes = plain.config != changed.config
         # A user's loss may be the same for a split batch, and still have other gradients.
-        is_in_doubt = has_changes or spec.script is not None or spec.model.runs_user_code
+        is_in_doubt = has_changes or not plan.job.has_our_loop or spec.model.runs_user_code
         untouched = plan.reference(point.but(fitting), samples)
         across = None
         if is_in_doubt and point.size != fitting and self._splits_alike(winner, fitting):
@@ -92,8 +104,8 @@ class Checks:
             found = probes.maths(self._pairs(point, fitting, samples))
         if across is None or not found.is_same:
             return found, None
-        if spec.script:
-            reason = self._why_split_matters(untouched, changed)
+        if probes.follows_steps(untouched):
+            reason = self._why_split_matters(probes, untouched, changed)
         elif across.is_same or probes.is_random(untouched):  # its trials judge a random loss
             reason = None
         else:
@@ -115,13 +127,8 @@ class Checks:
         """Whether both sizes make a step of the same samples."""
         plan, point = self._plan, self._plan.point_of(winner)
         counts = [plan.accumulation(size, point.variant) for size in (point.size, fitting)]
-        if winner.warnings.keys() & _SPLIT_MATTERS or not (counts[0] and counts[1]):
-            return False
-        if plan.start.spec.script:
-            return counts[0] * point.size == counts[1] * fitting
-        # `Workload.batch` and streams give each size other samples. Neither has workers to search.
-        has_indices = bool(winner.facts and winner.facts.worker_counts)
-        return has_indices or not plan.start.spec.model.runs_user_code
+        is_known = winner.warnings.keys() & _SPLIT_MATTERS
+        return not is_known and all(counts) and plan.splits_alike(winner, fitting)
 
     def _size_that_runs_untouched(self) -> int:
         """The start's, or if that failed, one at which the start's other settings ran."""

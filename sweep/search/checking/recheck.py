@@ -10,12 +10,13 @@ from sweep.base.fingerprint import fingerprint
 from sweep.catalog.script import BATCH_KEYS, Checked
 from sweep.config.overrides import Setting
 from sweep.config.request import Request, Trial
+from sweep.job.choose import job_of
+from sweep.job.script_plan import undoing
 from sweep.launch.choose import choose_launcher
 from sweep.launch.progress import Progress
 from sweep.records.record import Record
 from sweep.runs.coordinator import Coordinator
 from sweep.search.checking.same_maths import Probes, Unchecked
-from sweep.search.script_plan import undoing
 
 _TUNE_AGAIN = "Run `sweep tune` on the script as it is now."
 
@@ -24,7 +25,6 @@ def check_answer(
     request: Request, checked: Checked, example: Record | None, folder: Path, progress: Progress
 ) -> dict[str, Any]:
     """Raise if it does not hold. Gives the parts of the real run's order that guard it there."""
-    assert request.script is not None
     has_own_total = request.axes.keys() & {"accumulation", "global_batch_size"}
     parts: dict[str, Any] = {} if has_own_total else {"own_global_batch": checked.own_global_batch}
     parts["keeps_streams"] = checked.has_indexed_data
@@ -36,7 +36,7 @@ def check_answer(
     with contextlib.closing(launcher), contextlib.closing(progress):
         launcher.prepare([trial.spec], [])
         probes = Probes(Coordinator(folder, launcher, {}, progress), example, **parts)
-        own = example.facts.script.own if example and example.facts and example.facts.script else {}
+        own = job_of(trial.spec).own_settings(example.facts if example else None)
         try:
             problem = _problem(request, checked, probes, undoing(trial, own))
         except Unchecked as error:
@@ -48,12 +48,9 @@ def check_answer(
 
 
 def _change(request: Request, checked: Checked) -> str | None:
-    assert request.script is not None
     if not checked.files and not checked.model:
         return "The study did not note the script's version"
-    if not request.script.is_stored_command or request.axes.keys() & (
-        request.script.placeholders - {*BATCH_KEYS}
-    ):
+    if not request.is_stored_command():
         return "The command is not the study's"
     edited = (path for path, version in checked.files.items() if fingerprint(path) != version)
     return next((f"{path} has changed since the study" for path in edited), None)

@@ -1,13 +1,15 @@
-"""Compare two ways to run a job, each in a process of its own, with one seed and no dropout."""
+"""Compare two ways to run a job, from the same weights, with one seed and no dropout."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sweep.config.request import Trial
+from sweep.job.choose import job_of
+from sweep.launch.launcher import Process
 from sweep.records.record import Record
 from sweep.runs.coordinator import Coordinator
-from sweep.search.checking.same_steps import why_steps_differ
+from sweep.search.checking.same_steps import has_random_steps, why_steps_differ
 
 Fields = Mapping[str, Any]  # what a worker sent
 Maths = dict[str, float | None]  # as in `StudyNote`
@@ -17,8 +19,7 @@ _ROUNDING_STEPS = 4
 _LEAST_TOLERANCE = 1e-4  # long sums in fp32 drift by far more than one rounding step
 # In some models, such as deep ones with BatchNorm, any rounding moves the gradients far more.
 _TIMES_THE_NOISE = 3
-# A script is followed for about this long. Few steps show little where they are random.
-_PROBE_SECONDS, _FEWEST_STEPS, _MOST_STEPS = 2.0, 8, 24
+_RANDOM_STEPS = 8  # fewer show little where they are random
 _LONG_EPOCH_STEPS = 100  # its short last step is then under 1% of the training
 
 
@@ -44,17 +45,20 @@ class Probes:
     A script's probes are planned from `example`, one of its records. `parts` go into each order.
     """
 
-    def __init__(self, run: Coordinator, example: Record | None = None, **parts: Any) -> None:
-        self._run, self._parts = run, parts | {"probe_steps": _FEWEST_STEPS}
+    def __init__(
+        self,
+        run: Coordinator,
+        example: Record | None = None,
+        process: Process = "own",
+        **parts: Any,
+    ) -> None:
+        self._process = process
+        planned = job_of(example).probe_order(example) if example else {}
+        self._run = run
+        self._parts: dict[str, Any] = {"probe_steps": _RANDOM_STEPS} | planned | parts
         self._answers: dict[tuple[object, ...], Fields] = {}
-        self._is_epoch_long = False
-        if example and example.facts and (script := example.facts.script):
-            steps = round(_PROBE_SECONDS / (example.seconds_per_step or _PROBE_SECONDS))
-            self._parts["probe_steps"] = min(_MOST_STEPS, max(_FEWEST_STEPS, steps))
-            if (examples := script.examples) and (samples := example.facts.samples_per_step):
-                self._is_epoch_long = examples >= _LONG_EPOCH_STEPS * samples
-                if examples % samples and not script.trainer:  # how a trainer ends one is known
-                    self._parts["ragged_epoch"] = examples, samples
+        examples, samples = self._parts.get("ragged_epoch", (0, 1))
+        self._is_epoch_long = examples >= _LONG_EPOCH_STEPS * samples
 
     def maths(self, pairs: Iterable[tuple[Trial, Trial]]) -> Comparison:
         """Compare the first pair whose untouched side fits the device."""
@@ -80,6 +84,9 @@ class Probes:
         if (answers := self._both(untouched, other)) is None:
             raise Unchecked("The untouched model does not fit.")
         theirs, ours = answers
+        if self._parts["probe_steps"] < _RANDOM_STEPS and any(map(has_random_steps, answers)):
+            self._parts["probe_steps"], self._answers = _RANDOM_STEPS, {}
+            return self.why_split_matters(untouched, other)
 
         def allowed(measures_rounding: bool) -> float:
             noisy = self._noisy(untouched) if measures_rounding else None
@@ -92,6 +99,10 @@ class Probes:
 
     def fits(self, untouched: Trial) -> bool:
         return bool(self._ask(untouched, "untouched")["status"] != "oom")
+
+    def follows_steps(self, untouched: Trial) -> bool:
+        """Whether its probe tells of several steps, as `why_split_matters` needs."""
+        return "steps" in self._ask(untouched, "untouched")
 
     def is_random(self, untouched: Trial) -> bool:
         """Whether its step drew random numbers, even without dropout."""
@@ -120,7 +131,9 @@ class Probes:
         key = repr(trial.config), kind, draws_random_numbers
         if key not in self._answers:
             parts = self._parts | {"kind": kind, "draws_random_numbers": draws_random_numbers}
-            self._answers[key] = self._run.ask(trial, f"Checking the maths, {what}", **parts)
+            self._answers[key] = self._run.ask(
+                trial, f"Checking the maths, {what}", self._process, **parts
+            )
         return self._answers[key]
 
 

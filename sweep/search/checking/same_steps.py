@@ -43,7 +43,7 @@ def why_steps_differ(
         or _other_rates(steps)
         or _other_state(ours["state"], theirs["state"])
         or _other_length(ours["bars"], theirs["bars"])
-        or _other_gradients(usable, _is_random(ours) or _is_random(theirs), allowed)
+        or _other_gradients(usable, has_random_steps(ours) or has_random_steps(theirs), allowed)
     )
 
 
@@ -52,7 +52,7 @@ def _has_gradients(step: Fields) -> bool:
     return bool(step["gradients"] and step["norm"]) and None not in step["gradients"]
 
 
-def _is_random(probe: Fields) -> bool:
+def has_random_steps(probe: Fields) -> bool:
     """A shuffle draws once in an epoch, and that is the same at every batch size."""
     drew = [step["is_random"] for step in probe["steps"][1:]]
     return bool(probe.get("has_random_batches")) or 2 * sum(drew) > len(drew)

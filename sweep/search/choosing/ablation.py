@@ -1,8 +1,8 @@
 """Undo each change in turn, which measures what it contributes and whether it is needed."""
 
+from sweep.job.space import History, Point, Space
 from sweep.records.verdict import TIE
 from sweep.search.choosing.cost_model import CostModel
-from sweep.search.choosing.space import History, Point, Space
 
 _MOST_LEADERS = 3  # as many as are confirmed by default
 

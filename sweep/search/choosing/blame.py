@@ -4,8 +4,8 @@ import functools
 
 import numpy as np
 
+from sweep.job.space import History
 from sweep.search.choosing.points import Points
-from sweep.search.choosing.space import History
 
 # How likely each kind of cause is beforehand. The two for sizes are shared among all sizes.
 _ONE_VALUE, _ONE_TRAIT, _THAT_VARIANT, _THAT_POINT = 1.0, 0.5, 0.05, 0.001

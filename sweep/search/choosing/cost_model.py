@@ -14,11 +14,11 @@ import numpy as np
 
 from sweep.catalog.declaration import Effect, Normal
 from sweep.catalog.settings import EVERY_SETTING
+from sweep.job.space import History, Point, Seen, Space, Variant, declaration
 from sweep.records.record import DATA_BOUND
 from sweep.search.choosing.belief import Belief, Evidence
 from sweep.search.choosing.blame import chance_of_running
 from sweep.search.choosing.points import Points
-from sweep.search.choosing.space import History, Point, Seen, Space, Variant, declaration
 
 # All of these are standard deviations of logarithms, so 0.01 is about 1%.
 _GPU_NOISE, _CPU_NOISE = 0.008, 0.025  # of a screening trial's rate

@@ -6,7 +6,7 @@ two points, so noise decides it.
 
 import numpy as np
 
-from sweep.search.choosing.space import History
+from sweep.job.space import History
 
 _RIDGE = 0.01  # small; it only settles the fit where two settings always changed together
 

@@ -1,7 +1,7 @@
 """What a larger cap would buy."""
 
+from sweep.job.space import History, Point, Space, next_above
 from sweep.search.choosing.cost_model import CostModel
-from sweep.search.choosing.space import History, Point, Space, next_above
 
 _ROOM = 1.01  # for what the peak varies by
 

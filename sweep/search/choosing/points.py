@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sweep.search.choosing.space import Point, Space, Variant
+from sweep.job.space import Point, Space, Variant
 
 
 class Points:

@@ -8,10 +8,10 @@ import numpy as np
 
 from sweep.base.checking import spell
 from sweep.catalog.settings import LOADER_SETTINGS, LOADER_WORKERS
+from sweep.job.space import History, Point, Space, Variant, leader_of, next_above
 from sweep.records.verdict import TIE
 from sweep.search.choosing.ablation import without_each_change
 from sweep.search.choosing.cost_model import CostModel
-from sweep.search.choosing.space import History, Point, Space, Variant, leader_of, next_above
 
 _DRAWS = 256
 _LOADER_KEYS = {setting.key for setting in LOADER_SETTINGS}

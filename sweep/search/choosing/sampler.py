@@ -7,8 +7,8 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 from optuna.trial import TrialState
 
+from sweep.job.space import History, Point, Space
 from sweep.search.choosing.proposals import propose
-from sweep.search.choosing.space import History, Point, Space
 
 _DRAWS = 64  # after this many points that were tried before, a sampler counts as stuck
 _RANDOM_STARTS = 5  # TPE's own ten would be most of a study

@@ -2,8 +2,8 @@
 
 import re
 
+from sweep.job.space import Seen
 from sweep.records.record import Record
-from sweep.search.choosing.space import Seen
 
 
 def seen_in(record: Record, accumulation: int | None) -> Seen:

@@ -19,6 +19,7 @@ from sweep.speed.precision import (
 )
 from sweep.speed.structure import find_head, find_layers, is_quantized, listed
 from sweep.speed.target import Target
+from sweep.speed.undo import Undo
 from sweep.speed.update.optimizer import ParamGroups, build_optimizer, build_scheduler
 
 
@@ -133,7 +134,7 @@ def set_up(
     automatic = "cuda" if torch.cuda.is_available() else "cpu"
     place = torch.device(device or (automatic if spec.device == "auto" else spec.device))
     numerics = resolve_precision(spec.precision, place)
-    prepare_process(spec, place)
+    prepare_process(spec, place, Undo())
     model.to(place)
     if not spec.model.runs_user_code:  # a Workload's model was measured in its own type
         widen_weights(model, numerics)

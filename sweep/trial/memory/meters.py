@@ -38,6 +38,19 @@ def tensor_bytes(tensors: Iterable[Any]) -> int:
     return total
 
 
+def release_memory(device: torch.device) -> None:
+    """Let a trial that follows others begin with the memory and the counts of a new process."""
+    gc.unfreeze()
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.set_per_process_memory_fraction(1.0, device)
+        torch.cuda.synchronize(device)
+        torch._C._cuda_clearCublasWorkspaces()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+        torch.cuda.reset_accumulated_memory_stats(device)
+
+
 def _cap_bytes(spec: TrialSpec, total: int, free: int, channel: Channel) -> int:
     if spec.memory_cap is None:
         margin = parse_size(spec.memory_margin, "memory_margin", allow_zero=True)

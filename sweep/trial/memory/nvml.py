@@ -1,24 +1,40 @@
 """What the driver knows about a GPU. Every answer is None where NVML is missing or declines."""
 
+import contextlib
+import functools
+import importlib.util
+import os
+import sys
 from typing import Any
 
 # Reaching the power limit is how a busy GPU normally runs, so it is not listed.
 _SLOWDOWNS = {0x08: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "the power brake"}
+FILE_VARIABLE = "STEPSWEEP_NVML"
 Usage = tuple[list[int], int | None]  # the ids of the processes on a GPU, and its used bytes
+
+
+def library_file() -> str:
+    """A script's Python may lack the package, so it is told where our one file of it is."""
+    found = importlib.util.find_spec("pynvml")
+    return os.environ.get(FILE_VARIABLE) or (found and found.origin) or ""
+
+
+@functools.cache
+def _library() -> Any:
+    spec: Any = importlib.util.spec_from_file_location("_stepsweep_nvml", library_file())
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    module.nvmlInit()
+    return module
 
 
 class Nvml:
     def __init__(self, uuid: str) -> None:
         """By UUID, since NVML's order ignores CUDA_VISIBLE_DEVICES and may differ from CUDA's."""
         self._handle = None
-        try:
-            import pynvml
-
-            pynvml.nvmlInit()
-            self._library = pynvml
-            self._handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
-        except Exception:  # no package, no library, no driver or no permission
-            return
+        with contextlib.suppress(Exception):  # no package, no library, no driver or no permission
+            self._library = _library()
+            self._handle = self._library.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
 
     def _ask(self, query: str) -> Any:
         if self._handle is None:
@@ -53,10 +69,7 @@ class Nvml:
 
 def driver_version() -> str | None:
     try:
-        import pynvml
-
-        pynvml.nvmlInit()
-        return str(pynvml.nvmlSystemGetDriverVersion())
+        return str(_library().nvmlSystemGetDriverVersion())
     except Exception:  # no package, no library, no driver or no permission
         return None
 
@@ -64,9 +77,7 @@ def driver_version() -> str | None:
 def every_gpu() -> dict[str, Usage]:
     """The usage of each GPU, by its UUID."""
     try:
-        import pynvml
-
-        pynvml.nvmlInit()
+        pynvml = _library()
         handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
         uuids = [pynvml.nvmlDeviceGetUUID(handle).removeprefix("GPU-") for handle in handles]
     except Exception:  # no package, no library, no driver or no permission

@@ -6,6 +6,7 @@ cannot be given other workers at all.
 """
 
 import contextlib
+import ctypes
 import fcntl
 import hashlib
 import io
@@ -19,7 +20,6 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
@@ -170,7 +170,8 @@ def _digest(batch: Any) -> str:
     digest = hashlib.sha256()
     for _, value in reachable([batch]):
         if isinstance(value, torch.Tensor):
-            value = value.detach().to_dense().flatten().contiguous().view(torch.uint8).numpy()
-        if isinstance(value, np.ndarray | np.generic | int | float | str | bytes):
+            value = value.detach().to_dense().flatten().contiguous().view(torch.uint8).cpu()
+            digest.update(ctypes.string_at(value.data_ptr(), len(value)))
+        elif type(value).__module__ == "numpy" or isinstance(value, int | float | str | bytes):
             digest.update(pickle.dumps(value))
     return digest.hexdigest()

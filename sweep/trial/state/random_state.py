@@ -3,56 +3,67 @@
 import contextlib
 import pickle
 import random
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
-_NUMPY = (np.random.RandomState, np.random.Generator)
+
+def _numpy_kinds() -> tuple[type, ...]:
+    """A script that has not imported NumPy's generators has none."""
+    module = sys.modules.get("numpy.random")
+    return (module.RandomState, module.Generator) if module else ()
 
 
 def is_generator(value: Any) -> bool:
     kind = type(value)
-    has_state = issubclass(kind, (random.Random, torch.Generator, *_NUMPY))
+    has_state = issubclass(kind, (random.Random, torch.Generator, *_numpy_kinds()))
     return has_state and not issubclass(kind, random.SystemRandom)
 
 
 def global_generators() -> list[Any]:
     """Those of the host. A DataLoader seeds them anew in each worker."""
-    return [random._inst, np.random.mtrand._rand, torch.default_generator]
+    numpy = sys.modules.get("numpy")
+    return [random._inst, *([numpy.random.mtrand._rand] if numpy else []), torch.default_generator]
+
+
+def _bits_of(generator: Any) -> Any:
+    """Of either of NumPy's kinds."""
+    return getattr(generator, "bit_generator", None) or generator._bit_generator
 
 
 def state_of(generator: Any) -> bytes:
     if isinstance(generator, torch.Generator):
-        return bytes(generator.get_state().numpy())
-    if isinstance(generator, np.random.Generator):
-        return pickle.dumps(generator.bit_generator.state)
-    if isinstance(generator, np.random.RandomState):
-        return pickle.dumps(generator.get_state(legacy=False))
-    return pickle.dumps(generator.getstate())
+        return bytes(generator.get_state().tolist())
+    if isinstance(generator, random.Random):
+        return pickle.dumps(generator.getstate())
+    is_legacy = hasattr(generator, "get_state")
+    return pickle.dumps(
+        generator.get_state(legacy=False) if is_legacy else _bits_of(generator).state
+    )
 
 
-def _restore(generator: Any, state: bytes) -> None:
+def restore(generator: Any, state: bytes) -> None:
     if isinstance(generator, torch.Generator):
         generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = pickle.loads(state)
-    elif isinstance(generator, np.random.RandomState):
+    elif isinstance(generator, random.Random):
+        generator.setstate(pickle.loads(state))
+    elif hasattr(generator, "set_state"):
         generator.set_state(pickle.loads(state))
     else:
-        generator.setstate(pickle.loads(state))
+        _bits_of(generator).state = pickle.loads(state)
 
 
 def reseed(generator: Any, seed: int) -> None:
     """`seed` is below 2**32."""
     if isinstance(generator, torch.Generator):
         generator.manual_seed(seed)
-    elif isinstance(generator, _NUMPY):
-        bits = getattr(generator, "bit_generator", None) or generator._bit_generator
-        bits.state = type(bits)(seed).state
-    else:
+    elif isinstance(generator, random.Random):
         generator.seed(seed)
+    else:
+        bits = _bits_of(generator)
+        bits.state = type(bits)(seed).state
 
 
 @contextlib.contextmanager
@@ -62,4 +73,4 @@ def keeping_state(generators: Sequence[Any]) -> Iterator[None]:
         yield
     finally:
         for generator, state in zip(generators, states, strict=True):
-            _restore(generator, state)
+            restore(generator, state)

@@ -8,7 +8,7 @@ from sweep.base.checking import Count, check
 from sweep.base.errors import BadInput
 from sweep.catalog.spec import Tune
 from sweep.config.batches import MAX_GLOBAL_BATCH
-from sweep.search.choosing.space import Variant
+from sweep.job.space import Variant
 
 # Without an exact global batch, the sizes are the powers of two and, from 12, those halfway.
 _LADDER = {base * 2**power for base in (1, 3) for power in range(25)} - {3, 6}

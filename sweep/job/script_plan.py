@@ -3,20 +3,21 @@
 import dataclasses
 import math
 from collections.abc import Collection, Sequence
+from typing import Any
 
-from sweep.base.checking import Count, build, check, spell
+from sweep.base.checking import Count, check, spell
 from sweep.base.errors import BadInput
-from sweep.base.tree import flatten
+from sweep.catalog.declaration import Situation
 from sweep.catalog.script import BATCH_KEYS
 from sweep.catalog.settings import SCRIPT_SETTINGS
-from sweep.catalog.spec import Tune, situation_of
 from sweep.config.overrides import Setting
-from sweep.config.request import Request, Trial
+from sweep.config.request import Trial
+from sweep.job.batches import Batches, batch_range
+from sweep.job.plan import Plan
+from sweep.job.script import script_facts
+from sweep.job.space import Point
 from sweep.records.defaults import SCRIPT
 from sweep.records.record import Facts, Hold, Record, ScriptFacts
-from sweep.search.batches import Batches, batch_range
-from sweep.search.choosing.space import Point, Space
-from sweep.search.plan import StudyPlan, priors_in
 
 _UNASKED = tuple(key for key, setting in SCRIPT_SETTINGS.items() if setting.candidates)
 # A schedule's length may differ by a step, because an epoch's last batch is rounded.
@@ -27,17 +28,14 @@ _ADD_FLAGS = (
 )
 
 
-class ScriptPlan(StudyPlan):
-    """The baseline is the script as it is. Its batch is ours only through placeholders."""
+class ScriptPlan(Plan):
+    """The baseline is the script as it is. Its batch is ours through placeholders or a trainer."""
 
-    def __init__(self, request: Request, settings: Sequence[Setting], searched: Sequence[str]):
+    def _read(self, raw: dict[str, Any], settings: Sequence[Setting]) -> None:
+        request = self._request
         assert request.script is not None
         self._takes = request.script.placeholders
-        self._read_lists(request, settings, searched)
-        raw = request.compose(settings)
-        self.tune = build(Tune, raw["tune"], "tune")
-        self.size_key, self.searches_budget, self.open_batch = "batch_size", False, False
-        self._start = self._read_start(flatten(self.tune.start), "accumulation", *_UNASKED)
+        self._start = self._read_start("accumulation", *_UNASKED)
         batches = self._batches = Batches(
             self.tune,
             ranks=request.script.ranks(raw),
@@ -53,11 +51,8 @@ class ScriptPlan(StudyPlan):
         self._own: tuple[int, int] | None = None  # the baseline's batch size and accumulation
         self._reference: Record | None = None  # the first good attempt, which others must match
         self._holds_batch = self._can_accumulate = False
-        self._start_is_given = True
         self._other_sizes: dict[int, str] = {}  # at which a trial trained otherwise, and how
         self._own_settings: dict[str, str] = {}  # those that the script turns on itself
-        self.start = self.baseline()
-        self._check_lists()
 
     def _batch_to_start_with(self) -> dict[str, int]:
         """The baseline's batch settings. Without placeholders or `tune.start` it has none."""
@@ -98,8 +93,8 @@ class ScriptPlan(StudyPlan):
             )
         return {"batch_size": size, "accumulation": count}
 
-    def baseline(self) -> Trial:
-        return self._trial(self.start_point, self._start_batch)
+    def baseline(self, *extra: Setting) -> Trial:
+        return self._trial(self.start_point, self._start_batch, *extra)
 
     def reviewed(self, record: Record) -> Record:
         if record.role == "baseline" and self._own is None and record.finished:
@@ -123,8 +118,16 @@ class ScriptPlan(StudyPlan):
         return super().may_hold_batch and not self._is_freed
 
     def why_split_matters(self, record: Record) -> str | None:
-        script = record.facts.script if record.facts else None
-        return (script and script.split_matters) or next(iter(self._other_sizes.values()), None)
+        reason = script_facts(record.facts).split_matters
+        return reason or next(iter(self._other_sizes.values()), None)
+
+    def splits_alike(self, winner: Record, size: int) -> bool:
+        own = self.point_of(winner).size
+        return (self.accumulation(own) or 0) * own == (self.accumulation(size) or 0) * size
+
+    def checks_split_first(self) -> bool:
+        """A trainer splits a step soundly, and its other sizes are cheap to try."""
+        return self.may_hold_batch and bool(self._takes & set(BATCH_KEYS))
 
     def allows(self, point: Point) -> bool:
         return point.size not in self._other_sizes
@@ -178,53 +181,31 @@ class ScriptPlan(StudyPlan):
             return self._baseline_is_a_point()
         return self.point_of(record).size in self.sizes
 
-    def _start_variant(self) -> tuple[tuple[str, str], ...]:
-        variant = {
-            key: SCRIPT for key in _UNASKED if not self.gives(key) and key not in self._takes
-        }
-        variant |= {key: setting.label for key, setting in self._start.items()}
-        listed = {key: values[0].label for key, values in self._lists.items()}
-        return tuple((variant | {k: v for k, v in listed.items() if k != self.size_key}).items())
+    def _unasked(self) -> dict[str, str]:
+        return {key: SCRIPT for key in _UNASKED if key not in self._takes}
 
     def identity(self) -> dict[str, str]:
         return super().identity() | {"sizes": str(self._listed)}
 
-    def space(self, facts: Facts | None, on_gpu: bool) -> Space:
-        script = (facts and facts.script) or ScriptFacts()
-        situation, choices = situation_of(self.start.spec, facts, on_gpu), {}
-        for key, first in self.start_point.variant:
-            labels = [each.label for each in self._lists.get(key, ())]
-            if key in self._takes or key not in SCRIPT_SETTINGS:
-                choices[key] = {label: label for label in labels}
-                continue
-            setting, own = SCRIPT_SETTINGS[key], script.own.get(key)
-            if not labels and setting.candidates and key not in script.fixed:
-                labels = self._candidates(setting, situation)
-                if own == spell(setting.leanest) and setting.drivers == "both":
-                    labels.append(setting.default_label)  # it may have memory to spare
-                labels = [label for label in labels if label != own or first != SCRIPT]
-            if key in self._start:
-                labels.append(SCRIPT)  # the script's own value may beat that of `tune.start`
-            # To the cost model, `script` has the traits of what the script does by itself.
-            meant = own if own and key not in script.fixed else setting.default_label
-            choices[key] = {
-                label: self._value(key, meant if label == SCRIPT else label)
-                for label in [first, *labels]
-            }
-        return Space(
-            sizes=self.sizes,
-            choices=choices,
-            start=self.start_point,
-            on_gpu=on_gpu,
-            always_compiles=None if "compile" in choices else self.start.spec.compile.scope,
-            always_has_workers="data.workers" not in choices and self.start.spec.data.workers > 0,
-            explains=self.tune.explain,
-            priors=priors_in(situation),
-            light_samples=not situation.has_large_head,
-            listed=tuple(key for key in choices if key in self._lists),
-            placeholders=frozenset(self._takes),
-            allows=self.allows,
-        )
+    def _choices(self, key: str, first: str, situation: Situation) -> dict[str, Any]:
+        labels = [each.label for each in self._lists.get(key, ())]
+        if key in self._takes or key not in SCRIPT_SETTINGS:
+            return {label: label for label in labels}
+        script, setting = script_facts(situation.facts), SCRIPT_SETTINGS[key]
+        own = script.own.get(key)
+        if not labels and setting.candidates and key not in script.fixed:
+            labels = self._candidates(setting, situation)
+            if own == spell(setting.leanest) and setting.drivers == "both":
+                labels.append(setting.default_label)  # it may have memory to spare
+            labels = [label for label in labels if label != own or first != SCRIPT]
+        if key in self._start:
+            labels.append(SCRIPT)  # the script's own value may beat that of `tune.start`
+        # To the cost model, `script` has the traits of what the script does by itself.
+        meant = own if own and key not in script.fixed else setting.default_label
+        return {
+            label: self._value(key, meant if label == SCRIPT else label)
+            for label in [first, *labels]
+        }
 
     def trial(self, point: Point, accumulation: int | None, *extra: Setting) -> Trial:
         """A script always runs at its real accumulation, whatever `accumulation` says."""
@@ -268,8 +249,7 @@ def undoing(trial: Trial, own: Collection[str]) -> list[Setting]:
         Setting.of(key, SCRIPT)
         for key, setting in SCRIPT_SETTINGS.items()
         if setting.is_checked
-        and not trial.spec.leaves(key)
-        and (key in own or not setting.is_default(trial.spec.speed[key]))
+        and (key in trial.spec.turned_on or (key in own and not trial.spec.leaves(key)))
     ]
 
 

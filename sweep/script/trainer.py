@@ -1,4 +1,4 @@
-"""What the adapters for transformers' Trainer and for Lightning share."""
+"""The trainer that runs the script's loop, and what the adapters in `trainers/` share."""
 
 import itertools
 from collections.abc import Callable, Sized

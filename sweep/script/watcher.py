@@ -74,19 +74,9 @@ class Watcher:
     def __init__(self, on_backward: Callable[[Any], None], on_step: Callable[[Step], None]) -> None:
         self._on_backward, self._on_step = on_backward, on_step
         self._device = torch.device("cpu")
-        self._step = Step(Moment(self._device))
-        self._earlier: deque[set[str]] = deque(maxlen=_STEPS_TO_A_HABIT)
-        self._depth: Counter[str] = (
-            Counter()
-        )  # of calls that may nest, of which the outermost counts
-        self._graphs = compiled_graphs()
-        self._lead: Callable[[], Any] = lambda: None
-        self._others: Counter[int] = Counter()
         self._updates = 0
-        self._awaits_input, self._unscaled = True, list[Tensor]()
-        self.timeline: Timeline | None = None
-        self.listener: Listener | None = None
         self.scaler: Any = None
+        self.reset()
         # In a training step that the script compiles, the compiler must pass these by.
         hidden = torch.compiler.disable
         register_optimizer_step_pre_hook(hidden(self._before_update))
@@ -95,6 +85,19 @@ class Watcher:
         around(torch.amp.GradScaler, "scale", hidden(self._scale))
         around(torch.amp.GradScaler, "step", hidden(self._scaled_update))
         saving.listeners.append(lambda: self._step.activities.add("saving"))
+
+    def reset(self) -> None:
+        """Forget the steps so far, of which the last may have been cut off."""
+        self._step, self._graphs = Step(Moment(self._device)), compiled_graphs()
+        self._earlier: deque[set[str]] = deque(maxlen=_STEPS_TO_A_HABIT)
+        self._depth: Counter[str] = Counter()  # of calls that may nest; the outermost counts
+        self._lead: Callable[[], Any] = lambda: None
+        self._others: Counter[int] = Counter()
+        self._awaits_input, self._unscaled = True, list[Tensor]()
+        self.timeline: Timeline | None = None
+        self.listener: Listener | None = None
+        if self.scaler:
+            self.scaler._per_optimizer_states.clear()
 
     @property
     def optimizer(self) -> Any:
@@ -108,6 +111,12 @@ class Watcher:
         """Have the current step start now, so that our own work before it is not timed."""
         self._device = device or self._device
         self._step.start, self._graphs = Moment(self._device), compiled_graphs()
+
+    def listen(self, listener: Listener) -> None:
+        """Lightning first calls its model within an update, which has begun by then."""
+        self.listener = listener
+        if self._depth["update"]:
+            listener.before_update(self._updating())
 
     def forget_activities(self) -> None:
         """Leave out of the current step what we did ourselves."""
@@ -195,8 +204,10 @@ class Watcher:
         return result
 
     def _before_update(self, optimizer: Any, *_: Any) -> None:
-        if self.listener and not self._depth["update"]:
-            self.listener.before_update(optimizer)
+        if not self._depth["update"]:
+            self._updating = weakref.ref(optimizer)
+            if self.listener:
+                self.listener.before_update(optimizer)
         self._depth["update"] += 1
 
     def _after_update(self, optimizer: Any, *_: Any) -> None:

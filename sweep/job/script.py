@@ -1,0 +1,139 @@
+"""The user's own script as a job."""
+
+import dataclasses
+import shlex
+from collections.abc import Collection
+from typing import Any
+
+from sweep.base.secrets import masked
+from sweep.catalog.declaration import label_of
+from sweep.catalog.script import BATCH_KEYS, Checked, Script
+from sweep.catalog.settings import SCRIPT_SETTINGS
+from sweep.job.protocol import Job
+from sweep.records.defaults import SCRIPT
+from sweep.records.record import Facts, Record, ScriptFacts
+
+# A probe follows the script for about this long. A trainer's steps are all alike, but a loop of the
+# user's own may do something only in every few of them.
+_PROBE_SECONDS, _TRAINER_STEPS, _LOOP_STEPS, _MOST_STEPS = 2.0, 3, 8, 24
+
+
+def script_facts(facts: Facts | None) -> ScriptFacts:
+    return (facts and facts.script) or ScriptFacts()
+
+
+class ScriptJob(Job):
+    driver, settings = "sweep.script.parent.host", SCRIPT_SETTINGS
+    has_our_loop, is_command = False, True
+
+    @property
+    def _script(self) -> Script:
+        assert self.spec.script is not None
+        return self.spec.script
+
+    @property
+    def name(self) -> str:
+        return "the script"
+
+    def label(self) -> str:
+        return _spelt(self._given() | self._script.values) or "the script as it is"
+
+    def _given(self) -> dict[str, Any]:
+        spec = self.spec
+        given = {key: label_of(spec.speed[key]) for key in spec.speed if not spec.leaves(key)}
+        return given | {key: getattr(spec, key) for key in BATCH_KEYS[:2]}
+
+    def workload(self) -> str:
+        return repr(masked(dataclasses.asdict(self._script)))
+
+    def start_key(self) -> tuple[object, ...] | None:
+        spec, script = self.spec, self._script
+        if script.restart or spec.precision.fp8_width:  # float8 replaces the script's modules
+            return None
+        return *script.words(vars(spec)), spec.device, *self._read_at_start()
+
+    def batch_size_in(self, record: Record) -> int | None:
+        return self.spec.batch_size or script_facts(record.facts).batch_size
+
+    def world_size_in(self, record: Record) -> int:
+        has_run = record.facts and record.facts.script
+        return script_facts(record.facts).world_size if has_run else self.spec.parallel.world_size
+
+    def padding_remedy(self) -> str:
+        return "grouping examples by length, or packing them"
+
+    def can_begin_again(self, facts: Facts | None) -> bool:
+        return script_facts(facts).trainer is not None
+
+    def own_settings(self, facts: Facts | None) -> dict[str, str]:
+        return script_facts(facts).own
+
+    def fixed_settings(self, facts: Facts | None) -> Collection[str]:
+        return script_facts(facts).fixed
+
+    def order_after(self, record: Record) -> dict[str, Any]:
+        facts, script = record.facts, script_facts(record.facts)
+        assert facts is not None
+        parts = {"longest_index": script.longest_index, "keeps_streams": bool(facts.worker_counts)}
+        if script.untimed_steps is None or not (samples := facts.samples_per_step):
+            return parts
+        return parts | {"timed_samples": (script.untimed_steps * samples, record.steps * samples)}
+
+    def probe_order(self, example: Record) -> dict[str, Any]:
+        script = script_facts(example.facts)
+        fitting = round(_PROBE_SECONDS / (example.seconds_per_step or _PROBE_SECONDS))
+        if script.trainer:  # how it ends an epoch is known
+            return {"probe_steps": min(_LOOP_STEPS, max(_TRAINER_STEPS, fitting))}
+        parts: dict[str, Any] = {"probe_steps": min(_MOST_STEPS, max(_LOOP_STEPS, fitting))}
+        samples = example.facts and example.facts.samples_per_step
+        if script.examples and samples and script.examples % samples:
+            parts["ragged_epoch"] = script.examples, samples
+        return parts
+
+    def checked(self, best: Record, start: Record, has_own_sizes: bool) -> Checked | None:
+        assert best.facts is not None
+        script, samples = script_facts(best.facts), start.facts and start.facts.samples_per_step
+        is_freed = has_own_sizes or samples not in (None, best.facts.samples_per_step)
+        return Checked(
+            files=script.code_files,
+            model=script.model_signature,
+            own_global_batch=script.own_global_batch,
+            has_indexed_data=bool(best.facts.worker_counts),
+            start_batch=None if is_freed else {key: start.config[key] for key in BATCH_KEYS},
+        )
+
+    def remarks(self, record: Record) -> list[str]:
+        if record.role == "train":
+            return self._about_the_real_run(record)
+        if not (record.facts and (script := record.facts.script)):
+            return []
+        batch = f"{script.batch_size} x {script.accumulation}"
+        ranks = f" on each of {script.world_size} ranks" if script.world_size > 1 else ""
+        remarks = [f"A step has {record.facts.samples_per_step:,} samples, as {batch}{ranks}."]
+        if script.unseen:
+            remarks.append(
+                f"Not seen: {' and '.join(script.unseen)}. The real run may need more memory there."
+            )
+        return remarks
+
+    def _about_the_real_run(self, record: Record) -> list[str]:
+        given = self._given() | {"memory_cap": self.spec.memory_cap}
+        given = {
+            key: value for key, value in given.items() if value and not self._script.takes(key)
+        }
+        remarks = []
+        if given and record.status in ("error", "oom", "unsupported"):
+            first = next(iter(given))
+            remarks.append(
+                f"These settings were in place: {_spelt(given)}. To go on without one, add it to "
+                f"the command as in {first}={'null' if first == 'memory_cap' else SCRIPT}. "
+                "To go on without any, run the script by itself: "
+                f"{shlex.join(self._script.words(record.config))}"
+            )
+        if record.peak_bytes and not record.on_gpu:
+            remarks.append("On a CPU, the peak is that of one early step, without evaluation.")
+        return remarks
+
+
+def _spelt(settings: dict[str, Any]) -> str:
+    return " ".join(f"{key}={value}" for key, value in settings.items() if value is not None)
