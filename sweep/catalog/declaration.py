@@ -68,7 +68,6 @@ class SpeedSetting:
             `target.undo` a way to take back all that it does, beside wrapping a `forward`.
         candidates: The values that `tune` tries unasked. None: only those that the user lists.
         needs: What it lacks where it has no candidates. Empty: not worth saying.
-        is_free: Whether it costs nothing to try, and so is tried before anything is compiled.
         traits: How much of each trait a value has, given the other searched values. Values that
             share a trait share what is learnt about it. None: each value is a trait, `key=value`.
         priors: What each trait is expected to do. An unlisted one may do anything.
@@ -93,7 +92,6 @@ class SpeedSetting:
     needs_start: bool = False
     candidates: Callable[[Situation], Sequence[Any]] | None = None
     needs: str = ""
-    is_free: bool = False
     traits: Callable[[Any, Mapping[str, Any]], Mapping[str, float]] | None = None
     priors: Mapping[str, Effect] = field(default_factory=dict)
     priors_for: Callable[[Situation], Mapping[str, Effect]] = lambda situation: {}

@@ -203,7 +203,6 @@ CHANNELS_LAST = SpeedSetting(
         [True] if _has_convolutions(situation, "Conv1d") and not situation.sharded else []
     ),
     needs="convolutions, without FSDP",
-    is_free=True,
     priors={"channels_last=true": Effect((-0.25, 0.25), (0, 0.1), (0, 0.05), cpu=(-0.05, 0.2))},
     advised=True,
 )
@@ -221,7 +220,6 @@ CUDNN_BENCHMARK = SpeedSetting(
     values=Flag,
     candidates=_cudnn_benchmark_candidates,
     needs="2D or 3D convolutions of one shape on a GPU",
-    is_free=True,
     needs_start=True,  # cuDNN keeps the first kernel that it has chosen for each shape
     priors={"cudnn_benchmark=true": Effect((-0.01, 0.025), (0, 0.02), (0.05, 0.15))},
     changes_graph=False,
@@ -279,11 +277,12 @@ LOADER_WORKERS = SpeedSetting(
         () if situation.facts.workers_held_by else situation.facts.worker_counts
     ),
     needs="an indexed data set",
-    is_free=True,
     traits=_worker_traits,
     priors={
         # Batches must travel between processes, and workers take cores from the model.
-        "workers": _of_the_loader(0.1, 0.5)._replace(host=(0.03, 0.01), cpu=(0.15, 0.05)),
+        "workers": _of_the_loader(0.1, 0.5)._replace(
+            device=(0.02, 0.1), host=(0.03, 0.1), cpu=(0.15, 0.2)
+        ),
         "worker doublings": _of_the_loader(-0.62, 0.08),
         "many workers": _of_the_loader(0.03, 0.05),
     },

@@ -94,6 +94,12 @@ class Space:
     def has_workers(self, variant: Variant) -> bool:
         return self.always_has_workers or "workers" in self.traits(variant)
 
+    def start_of(self, variant: Variant) -> Variant:
+        """Variants for which this is equal can follow each other in one process."""
+        return tuple(
+            p for p in variant if p[0] in self.placeholders or declaration(p[0]).needs_start
+        )
+
     def graph(self, point: Point) -> Point:
         """Points for which this is equal share one compilation."""
         pairs = (pair for pair in point.variant if self.declaration(pair[0]).changes_graph)

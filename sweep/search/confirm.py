@@ -212,6 +212,12 @@ class Confirmation:
 
     def _needs_more(self, candidate: _Candidate) -> bool:
         entry, is_given = self._entry(candidate), any(map(self._plan.gives, _REPEATS_KEYS))
+        if entry and self._ledger.shares_processes and not is_given:
+            # Starts are dear. One that is behind the start gives way to it, and they share them.
+            starts = sum(each.role == "confirm" for each in self._ledger.records)
+            is_spent = starts >= self._repeats and len(entry.attempts) > 1
+            if is_spent or (entry.is_sound and entry.loses_to(self._entry(None))):
+                return False
         return self._count(candidate) < self._repeats and (
             is_given or entry is None or not is_settled(entry)
         )

@@ -60,8 +60,8 @@ class Reports:
             if entry.stat().st_size > done:
                 with open(entry, "rb") as file:
                     file.seek(done)
-                    lines = [line for line in file if line.endswith(b"\n")]
-                self._read_bytes[entry.name] = done + sum(map(len, lines))
+                    *lines, _unfinished = file.read().split(b"\n")
+                self._read_bytes[entry.name] = done + sum(map(len, lines)) + len(lines)
                 for line in lines:
                     self._by_process.setdefault(entry.name, {}).update(json.loads(line))
         every = list(self._by_process.values())

@@ -16,7 +16,7 @@ from sweep.catalog.declaration import Effect, Normal
 from sweep.catalog.settings import EVERY_SETTING
 from sweep.job.space import History, Point, Seen, Space, Variant, declaration
 from sweep.records.record import DATA_BOUND
-from sweep.search.choosing.belief import Belief, Evidence
+from sweep.search.choosing.belief import Belief, Evidence, Mixture
 from sweep.search.choosing.blame import chance_of_running
 from sweep.search.choosing.points import Points
 
@@ -28,9 +28,13 @@ _HOST_GUESS_NOISE = 0.3  # elsewhere there is only the launch time of one micro-
 _LOADER_NOISE = 0.04  # loading is never as steady as a device
 _LEVEL_SPREAD = 2.0  # so wide that the first trial alone sets a quantity's level
 _WOBBLE = 0.006  # of the device's time, from one size to twice that size
-_LOOSE_STEP = 0.15  # lets a first fit put a cliff between any two sizes
+_INTERACTION = 0.004  # what one point differs by from the product of its factors
 
-_CLIFF = 0.06  # a rise in the time for a sample that is too large to be noise
+# Above some size, such as one that outgrows a cache, each sample may take far longer.
+_CHANCE_OF_A_CLIFF, _CLIFF = 0.2, (0.55, 0.25)
+_CHANCE_OF_A_DECLINE, _DECLINE = 0.2, (0.035, 0.025)  # or a little longer at each doubling
+_MEMORY_INTERACTION = 0.05
+_HANDOVER = 0.25  # up to this share of a step, a wait beside workers may be only for handing over
 _LEAST_ACTIVATIONS = 1e-3  # of the peak; keeps the logarithm finite
 _SCRATCH_OF_FIXED, _SCRATCH_OF_REST = 1 / 2, 1 / 3  # the lesser is about right for recorded grids
 _LIGHT_SAMPLES = 48  # a GPU's overheads are judged by the work of at least so many images
@@ -76,7 +80,7 @@ class CostModel:
         return Belief(np.stack(features, axis=1), means, spreads, seen)
 
     @functools.cached_property
-    def _device(self) -> Belief:
+    def _device(self) -> Belief | Mixture:
         """Seconds for a sample. Overheads fade as the size grows, and there may be cliffs."""
         on_gpu, sizes = self._space.on_gpu, self._space.sizes
         noise, seen = _GPU_NOISE if on_gpu else _CPU_NOISE, []
@@ -101,15 +105,11 @@ class CostModel:
         steps = [(self.points.sizes >= size).astype(float) for size in sizes[1:]]
         calm = _WOBBLE * np.sqrt(np.diff(np.log2(sizes)))
 
-        def fit(spreads: np.ndarray) -> Belief:
-            columns = [(step, (0.0, spread)) for step, spread in zip(steps, spreads, strict=True)]
-            return self._belief("device", smooth + columns, seen)
-
-        # Allow a cliff between two measured sizes wherever a loose fit finds time rising there.
-        rises = fit(np.full_like(calm, _LOOSE_STEP)).weights[-len(calm) :]
-        gaps = np.searchsorted(sorted({point.size for point in self._good}), sizes[1:])
-        totals, counts = np.bincount(gaps, rises)[gaps], np.bincount(gaps)[gaps]
-        return fit(np.hypot(calm, np.where(totals > _CLIFF, totals, 0) / np.sqrt(counts)))
+        smooth += [(step, (0.0, spread)) for step, spread in zip(steps, calm, strict=True)]
+        usual, chance = self._belief("device", smooth, seen), _CHANCE_OF_A_CLIFF / len(steps)
+        cliffs = [(usual.but(place, _CLIFF), chance) for place in range(-len(steps), 0)]
+        decline = usual.but(-len(steps) - 1, _DECLINE), _CHANCE_OF_A_DECLINE
+        return Mixture([(usual, 1 - _CHANCE_OF_A_CLIFF - _CHANCE_OF_A_DECLINE), decline, *cliffs])
 
     @functools.cached_property
     def _host(self) -> Belief | None:
@@ -132,12 +132,18 @@ class CostModel:
         seen = []
         for point, trial in sorted(self._good.items(), key=lambda item: -item[1].data_share):
             waited, doubt, side = DATA_BOUND, _LOADER_NOISE, -1
-            if trial.data_share > DATA_BOUND:
-                # A short wait may be only the handing over of batches, so it says less.
+            if trial.data_share > (
+                _HANDOVER if self._space.has_workers(point.variant) else DATA_BOUND
+            ):
                 waited, doubt, side = trial.data_share, doubt / math.sqrt(trial.data_share), 0
             seconds = (1 if self._space.has_workers(point.variant) else waited) / trial.rate
             seen.append(Evidence(self.points.row(point), math.log(seconds), doubt, side))
-        return None if seen[0].side else self._belief("loader", [(self._octaves, (0, 0.02))], seen)
+        is_waited_for = any(each.data_share > DATA_BOUND for each in self._good.values())
+        return (
+            None
+            if not is_waited_for
+            else self._belief("loader", [(self._octaves, (0, 0.02))], seen)
+        )
 
     @functools.cached_property
     def _fixed_bytes(self) -> np.ndarray:
@@ -173,7 +179,7 @@ class CostModel:
                 bends.append((self._octaves * column, bend))
         return self._belief("memory", bends, seen) if seen else None
 
-    def _log_rates(self, values: Callable[[Belief], np.ndarray]) -> np.ndarray:
+    def _log_rates(self, values: Callable[[Belief | Mixture], np.ndarray]) -> np.ndarray:
         seconds = values(self._device)
         if self._host is not None:
             log_sizes = np.log(self.points.sizes, dtype=np.float32)[:, None]
@@ -204,12 +210,14 @@ class CostModel:
         """Plausible log throughputs, by row and by draw; minus infinity where it would fail."""
         generator = np.random.default_rng(len(self._history))
 
-        def values(belief: Belief) -> np.ndarray:
+        def values(belief: Belief | Mixture) -> np.ndarray:
             return belief.draw(count, generator)
 
         # One draw decides for all points that share a doubt, since they share its cause.
         runs = generator.random(count) < chance_of_running(self.points, self._history)[:, None]
-        peaks = self._peaks(values)
+        is_new = ~np.isin(np.arange(len(self.points)), self.points.rows(self._history))[:, None]
+        own = generator.standard_normal((2, *runs.shape), dtype=np.float32) * is_new
+        peaks = self._peaks(lambda belief: values(belief) + own[0] * _MEMORY_INTERACTION)
         too_large = [point for point, trial in self._history.items() if trial.status == "oom"]
         # What needs about as much as a trial that ran out of memory will run out too.
         rows = self.points.rows(too_large)
@@ -222,7 +230,7 @@ class CostModel:
             works[self.points.rows(larger)] = False
         works[self.points.rows(self._history)] = False
         works[self.points.rows(self._good)] = True
-        return np.where(works, self._log_rates(values), -np.inf)
+        return np.where(works, self._log_rates(values) + own[1] * _INTERACTION, -np.inf)
 
 
 def _scratch_bytes(seen: Seen) -> float:
