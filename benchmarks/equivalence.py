@@ -1,6 +1,6 @@
 """Each speed setting against plain eager training, for each architecture in tests/architectures.py.
 
-python benchmarks/equivalence.py --device cuda --processes 8
+python -m benchmarks.equivalence --device cuda --processes 8
 
 It exits with 1 unless every pair matches or is unsupported.
 """
@@ -8,12 +8,8 @@ It exits with 1 unless every pair matches or is unsupported.
 import argparse
 import sys
 from collections import Counter
-from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
-
-from harness import in_processes, print_row
-
+from benchmarks.harness import in_processes, print_row
 from tests import architectures
 
 _TOLERANCES = {"fp32": 2e-4, "bf16": 4e-2}

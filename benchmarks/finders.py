@@ -1,6 +1,6 @@
 """Lightning's and accelerate's batch size finders, beside a study of the batch size alone.
 
-python benchmarks/finders.py A B C
+python -m benchmarks.finders A B C
 
 Each is timed as a command, imports included. Its pick is then measured as an eager trial under the
 job's cap, at the accumulation that comes nearest to the global batch.
@@ -10,7 +10,7 @@ import functools
 import subprocess
 from pathlib import Path
 
-from harness import (
+from benchmarks.harness import (
     JOBS,
     SIZE_ALONE,
     Bench,
@@ -24,7 +24,7 @@ from harness import (
     words_of,
 )
 
-_SCRIPT = str(Path(__file__).with_name("other_finders.py"))
+_SCRIPT = str(Path(__file__).parent / "rivals/other_finders.py")
 _FINDERS = ("lightning-power", "lightning-binsearch", "accelerate")
 
 

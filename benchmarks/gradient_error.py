@@ -1,6 +1,6 @@
 """How far job F's bf16 gradients are from those of fp32, with peft's kernels and with ours.
 
-python benchmarks/gradient_error.py [OVERRIDES...]
+python -m benchmarks.gradient_error [OVERRIDES...]
 """
 
 import dataclasses
@@ -9,8 +9,8 @@ import sys
 from unittest import mock
 
 import torch
-from harness import LORA_JOBS, print_row, trial_of
 
+from benchmarks.harness import LORA_JOBS, print_row, trial_of
 from sweep.loop.assembly import assemble
 from sweep.speed.applying import speed_up
 from sweep.trial.channel import Channel

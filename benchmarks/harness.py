@@ -158,12 +158,12 @@ Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
 def in_processes(calls: list[Call], at_once: int = 1) -> list[Any]:
     """Each call's result from a fresh process, or None where it failed."""
-    paths = [str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")]
+    paths = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
     os.environ["PYTHONPATH"] = os.pathsep.join(
         dict.fromkeys(os.pathsep.join(paths).split(os.pathsep))
     )
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["preload"])
+    context.set_forkserver_preload(["benchmarks.preload"])
     with ProcessPoolExecutor(at_once, context, max_tasks_per_child=1) as pool:
         futures = [pool.submit(function, *args, **kwargs) for function, args, kwargs in calls]
     for error in filter(None, (future.exception() for future in futures)):

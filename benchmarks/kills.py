@@ -1,6 +1,6 @@
 """Kill grids, studies, scripts and training runs at random moments, and resume them.
 
-python benchmarks/kills.py 200
+python -m benchmarks.kills 200
 
 After each kill, every record from before must be there with its figures, and no process may be
 left. A run that gets to its end must succeed. It exits with 1 if any of this fails.
@@ -18,8 +18,8 @@ from collections import Counter
 from pathlib import Path
 
 import psutil
-from harness import print_row
 
+from benchmarks.harness import print_row
 from sweep.records.folder import read_records
 
 _QUICK = "device=cpu measure.warmup_steps=1 measure.seconds=0.1 measure.block_seconds=0.02"

@@ -9,10 +9,10 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from harness import print_row
 from torch import Tensor
 from triton.testing import do_bench
 
+from benchmarks.harness import print_row
 from sweep.speed.kernels.linear_cross_entropy import linear_cross_entropy
 
 Loss = Callable[[Tensor, Tensor, Tensor], Tensor]

@@ -1,6 +1,6 @@
 """Tune models that are not decoders from a cold compile cache, beside plain loops.
 
-python benchmarks/other_models.py E vit convnext bert whisper unet small jpeg
+python -m benchmarks.other_models E vit convnext bert whisper unet small jpeg
 
 `small` is ResNet-18 at 32 pixels. `jpeg` tunes the loader for a folder of JPEGs. Rates are samples
 a second. These need timm, and `unet` needs diffusers.
@@ -13,8 +13,9 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import plain_models
-from harness import (
+from PIL import Image
+
+from benchmarks.harness import (
     Bench,
     empty_compile_cache,
     for_each,
@@ -25,8 +26,8 @@ from harness import (
     print_row,
     print_study,
 )
-from PIL import Image
-from plain_models import classifier
+from benchmarks.rivals import plain_models
+from benchmarks.rivals.plain_models import classifier
 
 _WHISPER = ",".join(f"{key}:{value}" for key, value in plain_models.WHISPER_SMALL.items())
 _HF, _CAP = "model=hf model.config={{model_type:{}}}", "memory_cap=24GiB"

@@ -1,19 +1,15 @@
 """Replay the search on the recorded grids and on made-up spaces. It needs no GPU.
 
-python benchmarks/replay.py
+python -m benchmarks.replay
 """
 
 import statistics
-import sys
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import optuna
-from harness import print_row
 
+from benchmarks.harness import print_row
 from sweep.job.space import Point
 from tests.landscapes import Landscape, recorded, search, synthetic, tpe, with_a_loader
 

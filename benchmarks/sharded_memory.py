@@ -1,6 +1,6 @@
 """One rank's memory for Llama 8B under FSDP, with torch's fake process group in place of seven.
 
-python benchmarks/sharded_memory.py [OVERRIDES...]
+python -m benchmarks.sharded_memory [OVERRIDES...]
 
 The fake group moves no data, so the loss and the time mean nothing. The allocations are real.
 """
@@ -12,9 +12,9 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from harness import print_row, trial_of
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from benchmarks.harness import print_row, trial_of
 from sweep.base.sizes import format_size
 from sweep.loop.assembly import assemble
 from sweep.trial.channel import Channel

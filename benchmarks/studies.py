@@ -1,6 +1,6 @@
 """Tune each reference job from a cold compile cache, and put the winner to the test.
 
-python benchmarks/studies.py A B C
+python -m benchmarks.studies A B C
 
 The winner trains for 200 steps. Then it is measured in turn with the fastest points of the job's
 wide grid, where tests/grids has one, and with a plain loop, where the job has hand-picked settings.
@@ -11,8 +11,7 @@ import math
 import shutil
 from collections.abc import Callable
 
-import plain_loop
-from harness import (
+from benchmarks.harness import (
     HAND_PICKED,
     JOBS,
     Bench,
@@ -27,8 +26,8 @@ from harness import (
     rate,
     words_of,
 )
-from wide_grids import GRIDS, best_recorded
-
+from benchmarks.rivals import plain_loop
+from benchmarks.wide_grids import GRIDS, best_recorded
 from sweep.analysis.load import load_runs
 from sweep.records.verdict import Entry
 

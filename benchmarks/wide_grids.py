@@ -1,6 +1,6 @@
 """Record a wide grid of each reference job, for the tests to replay the search against.
 
-python benchmarks/wide_grids.py A B C
+python -m benchmarks.wide_grids A B C
 
 A grid is every combination of its axes, and then some likely rivals of its best point. Each point
 is measured as a study would screen it. Sizes above one that ran out of memory are left out.
@@ -13,8 +13,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from harness import FAST, JOBS, PLAIN, Bench, open_bench, parse_options, settings_in, words_of
-
+from benchmarks.harness import (
+    FAST,
+    JOBS,
+    PLAIN,
+    Bench,
+    open_bench,
+    parse_options,
+    settings_in,
+    words_of,
+)
 from sweep.search.choosing.seen import seen_in
 
 RECORDED = Path(__file__).parents[1] / "tests/grids"

@@ -9,9 +9,11 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from sweep.base.checking import Count, Flag, Natural, Share
-from sweep.catalog.declaration import Effect, Export, Situation, SpeedSetting, Trainer
+from sweep.catalog.declaration import Effect, Export, Situation, SpeedSetting
+from sweep.catalog.exports import checkpointing_export, compile_export
 from sweep.catalog.groups import Compile, Parallel, Precision
 
+_UNCHECKED: dict[str, Any] = {"stage": None, "is_checked": False}
 _LEAN_CALLS = ("kv_cache", "lora")
 
 
@@ -63,15 +65,6 @@ def _compile_priors(situation: Situation) -> dict[str, Effect]:
     return {"whole": Effect((-0.04, 0.06), (-0.15, 0.25), (0, 0.15))}
 
 
-def _compile_export(value: Compile, trainer: Trainer) -> Export | None:
-    if trainer != "transformers" or value.scope != "model" or value.wants_cuda_graphs:
-        return None
-    lost = ["compile.options"] if value.options else []
-    if value.memory_budget is not None:
-        lost.append("compile.memory_budget")
-    return Export({"torch_compile": True, "torch_compile_mode": value.mode}, lost)
-
-
 COMPILE = SpeedSetting(
     key="compile",
     title="Compilation",
@@ -90,7 +83,7 @@ COMPILE = SpeedSetting(
     may_fit=lambda value: not value.wants_cuda_graphs,
     advised=True,
     compile_scope=lambda value: value.scope,
-    export=_compile_export,
+    export=compile_export,
 )
 
 
@@ -122,9 +115,8 @@ FUSED_LOSS = SpeedSetting(
 
 def _attention_candidates(situation: Situation) -> list[str]:
     """Both kernels take only inputs of 16 bits."""
-    facts = situation.facts
-    applies = situation.on_gpu and facts.has_attention and not situation.packs
-    applies = applies and not facts.attends_in_fp32
+    facts, is_torchs = situation.facts, situation.on_gpu and not situation.packs
+    applies = is_torchs and facts.has_attention and not facts.attends_in_fp32
     others = [name for name in ("cudnn", "flash") if facts.attention_kernels != (name,)]
     return others if applies else []
 
@@ -155,13 +147,6 @@ ATTENTION = SpeedSetting(
 )
 
 
-def _checkpointing_export(share: float, trainer: Trainer) -> Export | None:
-    if trainer != "transformers":
-        return None
-    lost = [f"activation_checkpointing={share} (all layers)"] if share < 1 else []
-    return Export({"gradient_checkpointing": True}, lost)
-
-
 ACTIVATION_CHECKPOINTING = SpeedSetting(
     key="activation_checkpointing",
     title="Recomputed activations",
@@ -175,7 +160,7 @@ ACTIVATION_CHECKPOINTING = SpeedSetting(
         "all checkpointed": Effect((0, 0.01), (0, 0.02), (-0.5, 0.4)),
     },
     leanest=True,
-    export=_checkpointing_export,
+    export=checkpointing_export,
 )
 
 ALLOCATOR = SpeedSetting(
@@ -268,7 +253,7 @@ def _worker_traits(count: int, others: Mapping[str, Any]) -> dict[str, float]:
 
 
 # These are parts of a group. The search learns of the loader only once a step has waited for it.
-_PART: dict[str, Any] = {"stage": None, "is_checked": False, "changes_graph": False}
+_PART = _UNCHECKED | {"changes_graph": False}
 LOADER_WORKERS = SpeedSetting(
     key="data.workers",
     title="Loader workers",
@@ -341,12 +326,7 @@ FUSED_OPTIMIZER = SpeedSetting(
 )
 
 # These three are searched only among values that the user lists.
-_STATE: dict[str, Any] = {
-    "stage": None,
-    "is_checked": False,
-    "changes_state": True,
-    "may_fit": lambda value: True,
-}
+_STATE: dict[str, Any] = _UNCHECKED | {"changes_state": True, "may_fit": lambda value: True}
 PRECISION = SpeedSetting(
     key="precision",
     title="Precision",

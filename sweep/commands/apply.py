@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from sweep.config.request import read_spec
+from sweep.config.saved import read_spec
 from sweep.speed.update.optimizer import ParamGroups
 from sweep.speed.update.setup import Setup, set_up
 

@@ -345,11 +345,3 @@ class Request:
             ),
         )
         config.update(dataclasses.asdict(plan), token_budget=budget)
-
-
-def read_spec(config_file: str) -> TrialSpec:
-    """A saved config, whose model and data files need not be on this machine."""
-    request = Request([], config_file=config_file)
-    if request.script:
-        raise BadInput(f"{config_file} is a script's; run it with `sweep train {config_file}`.")
-    return parse_spec(request.config([]))

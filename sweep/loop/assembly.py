@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from sweep.base.errors import BadInput
+from sweep.base.undo import Undo
 from sweep.catalog.spec import TrialSpec
 from sweep.config.spec import parse_spec
 from sweep.loop.facts import WatchedLoss, about, target_of, warn_about
@@ -27,7 +28,6 @@ from sweep.records.record import Facts
 from sweep.speed.applying import prepare_process, speed_up
 from sweep.speed.precision import Numerics, apply_precision, resolve_precision
 from sweep.speed.target import Target
-from sweep.speed.undo import Undo
 from sweep.speed.update.optimizer import build_optimizer
 from sweep.speed.update.setup import Setup
 from sweep.trial.channel import Channel

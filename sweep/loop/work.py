@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch._dynamo.utils import counters
 
+from sweep.base.undo import Undo
 from sweep.loop.assembly import assemble
 from sweep.loop.check import check_configs, longest_example
 from sweep.loop.data.files import scan
@@ -13,7 +14,6 @@ from sweep.loop.measuring.gradients import sketch_gradients
 from sweep.loop.measuring.precompile import fill_compile_cache
 from sweep.loop.measuring.trial import LoopTrial
 from sweep.loop.training.real_run import train
-from sweep.speed.undo import Undo
 from sweep.trial.channel import Channel
 from sweep.trial.failures import describe, spares_the_process
 from sweep.trial.memory.meters import release_memory

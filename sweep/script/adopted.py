@@ -15,6 +15,7 @@ from torch.utils.data import IterableDataset
 from sweep.base.checking import spell
 from sweep.base.errors import BadInput, Unsupported
 from sweep.base.fingerprint import fingerprint
+from sweep.base.undo import Undo
 from sweep.catalog.settings import SETTINGS
 from sweep.records.record import Facts, ScriptFacts
 from sweep.script import link
@@ -34,7 +35,6 @@ from sweep.speed.attention import facts_behind, uses_attention
 from sweep.speed.precision import apply_precision, resolve_precision, widen_weights
 from sweep.speed.structure import Forward, facts_of, find_layers, wrap_forward
 from sweep.speed.target import Target
-from sweep.speed.undo import Undo
 from sweep.trial.environment import describe_environment
 from sweep.trial.memory.loader_room import worker_counts
 from sweep.trial.memory.meters import CpuMeter, GpuMeter, Meter

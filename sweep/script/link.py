@@ -8,8 +8,8 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
+from sweep.base.undo import Undo
 from sweep.catalog.spec import TrialSpec
-from sweep.speed.undo import Undo
 from sweep.trial.channel import Channel
 from sweep.trial.order import WorkOrder
 

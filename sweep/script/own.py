@@ -8,6 +8,7 @@ from torch import nn
 from torch._dynamo import OptimizedModule
 
 from sweep.base.errors import Unsupported
+from sweep.base.undo import Undo
 from sweep.catalog.declaration import label_of
 from sweep.catalog.settings import SCRIPT_SETTINGS
 from sweep.catalog.spec import TrialSpec
@@ -15,9 +16,8 @@ from sweep.script.finding import Found
 from sweep.script.patching import around
 from sweep.speed.allocator import environment_asks_for_expandable, make_expandable
 from sweep.speed.attention import KERNELS, enable_only
-from sweep.speed.fused_optimizer import can_fuse, fuse
 from sweep.speed.structure import wrap_forward
-from sweep.speed.undo import Undo
+from sweep.speed.update.fused import can_fuse, fuse
 
 _CHECKPOINT_FLAGS = ("gradient_checkpointing", "grad_checkpointing")  # transformers' and timm's
 _OWN_FLAG = "use a placeholder for the script's own flag"

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from sweep.base.undo import Undo
 from sweep.script.patching import after_import, around
-from sweep.speed.undo import Undo
 
 _UNDO = "_stepsweep_undo"  # an attribute of a changed module: its other attributes, as they were
 _ABSENT = object()

@@ -5,8 +5,8 @@ import os
 import torch
 
 from sweep.base.errors import Unsupported
+from sweep.base.undo import Undo
 from sweep.catalog.spec import TrialSpec
-from sweep.speed.undo import Undo
 
 _EXPANDABLE = "expandable_segments:True"
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
+from sweep.base.undo import Undo
 from sweep.catalog.settings import SETTINGS
 from sweep.catalog.spec import TrialSpec
 from sweep.speed.target import Target
-from sweep.speed.undo import Undo
 
 _BROUGHT = dict.fromkeys(name for each in SETTINGS.values() for name in each.brings)
 _NAMES = (*_BROUGHT, *(key for key in SETTINGS if SETTINGS[key].stage))

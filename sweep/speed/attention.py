@@ -12,8 +12,8 @@ from torch.nn.attention import SDPBackend
 from torch.utils._pytree import tree_leaves
 
 from sweep.base.errors import Unsupported
+from sweep.base.undo import Undo
 from sweep.speed.target import Target
-from sweep.speed.undo import Undo
 
 KERNELS = {"cudnn": "cudnn", "flash": "flash", "efficient": "mem_efficient", "math": "math"}
 _BACKWARD = re.compile("ScaledDotProduct(Cudnn|Flash|Efficient)Attention")

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from sweep.base.errors import Unsupported
+from sweep.base.undo import Undo
 from sweep.speed.structure import Forward, wrap_forward
 from sweep.speed.target import Target
-from sweep.speed.undo import Undo
 
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}  # by a weight's number of axes
 

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from sweep.base.errors import Unsupported
+from sweep.base.undo import Undo
 from sweep.catalog.spec import TrialSpec
 from sweep.records.record import Facts
-from sweep.speed.undo import Undo
 
 
 @dataclass(kw_only=True)

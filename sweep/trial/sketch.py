@@ -7,7 +7,7 @@ import torch._inductor.config
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sweep.speed.undo import Undo
+from sweep.base.undo import Undo
 from sweep.trial.order import WorkOrder
 
 # Values are given random signs and summed into this many numbers. That keeps the distance between

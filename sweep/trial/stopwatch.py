@@ -8,9 +8,9 @@ from collections.abc import Callable
 import torch
 from torch._dynamo.utils import counters
 
+from sweep.base.undo import Undo
 from sweep.catalog.groups import Compile
 from sweep.records.record import Block
-from sweep.speed.undo import Undo
 from sweep.trial.ranks import Ranks
 from sweep.trial.timing import Timed
 

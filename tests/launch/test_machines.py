@@ -14,6 +14,7 @@ import torch
 from sweep.base.errors import BadInput
 from sweep.base.host import only_gpus
 from sweep.base.sizes import GIB
+from sweep.base.undo import Undo
 from sweep.launch.cluster.torchrun import Member, TorchrunLauncher
 from sweep.launch.launcher import Launch
 from sweep.loop.measuring.flops import peak_tflops
@@ -36,9 +37,9 @@ def test_each_kind_of_card_compiles_once_and_all_cards_share_its_cache(launcher,
     orders = []
 
     class Done:
-        workers, phase, started = (SimpleNamespace(fields={}),), "", 0
+        workers, phase, started, followed = (SimpleNamespace(fields={}),), "", 0, False
 
-        def __init__(self, server, ranks, log, seconds):
+        def __init__(self, server, ranks, log, seconds, waiting):
             orders.extend(ranks)
 
         def is_over(self):
@@ -141,8 +142,9 @@ def test_expandable_segments_are_added_to_the_users_own_settings(monkeypatch):
     given = []
     monkeypatch.setattr(torch._C, "_accelerator_setAllocatorSettings", given.append)
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "max_split_size_mb:64, expandable_segments:False")
-    allocator.apply("expandable", torch.device("cuda"))
-    assert given == ["max_split_size_mb:64,expandable_segments:True"]
+    with Undo() as undo:
+        allocator.apply("expandable", torch.device("cuda"), undo)
+    assert given == [f"max_split_size_mb:64,expandable_segments:{each}" for each in (True, False)]
 
 
 @pytest.mark.parametrize("known", ["Event", "Throttle"])
@@ -152,7 +154,7 @@ def test_throttling_is_read_from_new_and_old_drivers(monkeypatch, known):
         raise pynvml.NVMLError(pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 
     reasons = pynvml.nvmlClocksEventReasonSwPowerCap | pynvml.nvmlClocksEventReasonSwThermalSlowdown
-    monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
+    monkeypatch.setattr(nvml, "_library", lambda: pynvml)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", lambda uuid: "handle")
     for name in ("Event", "Throttle"):
         answer = (lambda handle: reasons) if name == known else missing

@@ -1,6 +1,7 @@
 """The import rules that keep input errors quick and trials apart from the coordinator."""
 
 import ast
+import re
 
 import pytest
 
@@ -65,3 +66,11 @@ def test_analysis_knows_only_the_shared_vocabulary():
     paths = ROOT.glob("analysis/**/*.py")
     ours = {name for path in paths for name in imports(path) if name.startswith("sweep.")}
     assert {name.split(".")[1] for name in ours} <= VOCABULARY
+
+
+def test_only_the_job_asks_whether_it_is_a_script():
+    may_ask = ("sweep/job/", "sweep/config/", "sweep/script/")
+    asking = re.compile(r"\b(spec|request|facts)\.script\b|\"script\" (not )?in\b")
+    paths = (*ROOT.glob("sweep/**/*.py"), *ROOT.glob("analysis/**/*.py"))
+    names = (str(path.relative_to(ROOT)) for path in paths if asking.search(path.read_text()))
+    assert [name for name in names if not name.startswith(may_ask)] == []

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
+from sweep.base.undo import Undo
 from sweep.script import link
 from sweep.script import trainer as trainers
 from sweep.script.patching import around
 from sweep.script.trainers.again import for_each_order
-from sweep.speed.undo import Undo
 
 _HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _PAIRING_TRAINERS = ("KTOTrainer", "BCOTrainer")  # TRL's; their loss compares a batch's examples

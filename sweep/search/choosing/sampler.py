@@ -23,7 +23,7 @@ class _NothingLeft(Exception):
 
 
 class _PointSampler(BaseSampler):
-    """It offers the points that `choose` gives for the study's finished trials, one for each ask."""
+    """It offers the points that `choose` gives for the study's finished trials, in turn."""
 
     def __init__(self, space: Space, choose: Callable[[History], Iterable[Point]]) -> None:
         self._space, self._choose = space, choose

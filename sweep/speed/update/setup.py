@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from sweep.base.errors import BadInput
+from sweep.base.undo import Undo
 from sweep.catalog.spec import TrialSpec
 from sweep.speed.applying import prepare_process, speed_up
 from sweep.speed.lora import has_adapters
@@ -19,7 +20,6 @@ from sweep.speed.precision import (
 )
 from sweep.speed.structure import find_head, find_layers, is_quantized, listed
 from sweep.speed.target import Target
-from sweep.speed.undo import Undo
 from sweep.speed.update.optimizer import ParamGroups, build_optimizer, build_scheduler
 
 

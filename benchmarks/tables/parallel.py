@@ -1,6 +1,6 @@
 """What DDP and FSDP cost by themselves: one rank over NCCL beside a plain trial."""
 
-from harness import FAST, Bench, gib, print_row, rate
+from benchmarks.harness import FAST, Bench, gib, print_row, rate
 
 _KINDS = ("none", "ddp", "fsdp")
 _BASE = f"model=llama-50m batch_size=128 accumulation=2 {FAST} measure.seconds=2"

@@ -3,9 +3,10 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import plain_loop
 import pynvml
-from harness import Bench, gib, in_process, print_row, rate
+
+from benchmarks.harness import Bench, gib, in_process, print_row, rate
+from benchmarks.rivals import plain_loop
 
 _STYLES = {"eager": "false", "graphs": "reduce-overhead"}
 LOOPS = [

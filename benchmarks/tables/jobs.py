@@ -1,9 +1,9 @@
 """The reference jobs: stepsweep's settings beside a plain loop with hand-picked ones."""
 
-import own_loop
-import plain_loop
 import yaml
-from harness import FAST, HAND_PICKED, JOBS, Bench, gib, in_process, print_row, rate
+
+from benchmarks.harness import FAST, HAND_PICKED, JOBS, Bench, gib, in_process, print_row, rate
+from benchmarks.rivals import own_loop, plain_loop
 
 _SECONDS = 3
 _LEAN = "compile=blocks-lean fused_loss=true"

@@ -18,7 +18,7 @@ def save_random_model(preset: str, folder: str) -> None:
     import torch
     import transformers
 
-    shape = yaml.safe_load((Path(__file__).parents[1] / f"conf/model/{preset}.yaml").read_text())[
+    shape = yaml.safe_load((Path(__file__).parents[2] / f"conf/model/{preset}.yaml").read_text())[
         "config"
     ]
     config = transformers.AutoConfig.for_model(**shape, use_cache=False)

@@ -5,8 +5,7 @@ import statistics
 import sysconfig
 from pathlib import Path
 
-from harness import Bench, print_row
-
+from benchmarks.harness import Bench, print_row
 from sweep.analysis.plots.canvas import COLOURS, finish, new_axes, style
 
 _RUN = (

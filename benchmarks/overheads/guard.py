@@ -1,7 +1,7 @@
 """What the guard adds to a script's start, and to a loader that reads one small file a sample.
 
-python benchmarks/guard.py            with the best guard that this kernel has
-python tests/kernels.py deny root python benchmarks/guard.py
+python -m benchmarks.overheads.guard            with the best guard that this kernel has
+python tests/kernels.py deny root python -m benchmarks.overheads.guard
 """
 
 import contextlib
@@ -15,9 +15,9 @@ from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
-from harness import print_row
 from PIL import Image
 
+from benchmarks.harness import print_row
 from sweep.launch.scratch import scratch_folder
 from sweep.script.guard.launch import Guard
 

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from plain_loop import time_steps
 from torch import Tensor, nn
+
+from benchmarks.rivals.plain_loop import time_steps
 
 WHISPER_SMALL = {"d_model": 768}
 for _side in ("encoder", "decoder"):

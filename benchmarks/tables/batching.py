@@ -1,7 +1,6 @@
 """Padding, a token budget and packing, on lengths spread evenly from 16 to 1,024."""
 
-from harness import FAST, Bench, gib, print_row, rate
-
+from benchmarks.harness import FAST, Bench, gib, print_row, rate
 from sweep.analysis.table import padding_share
 
 _WAYS = [

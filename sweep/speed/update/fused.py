@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from sweep.base.errors import Unsupported
-from sweep.speed.undo import Undo
+from sweep.base.undo import Undo
 
 _FUSABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
 

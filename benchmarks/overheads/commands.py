@@ -1,6 +1,6 @@
 """What stepsweep itself costs, on the CPU. Run it on an idle machine.
 
-python benchmarks/overheads.py startup long_sweep large_file
+python -m benchmarks.overheads.commands startup long_sweep large_file
 """
 
 import itertools

@@ -1,6 +1,6 @@
 """What each setting buys and costs, one change at a time."""
 
-from harness import FAST, Bench, gib, print_row, rate
+from benchmarks.harness import FAST, Bench, gib, print_row, rate
 
 _BASE = "model=llama-50m batch_size=64 accumulation=2"
 _CHANGES = [

@@ -1,6 +1,6 @@
 """What watching adds to a script: to its start, and to each step. Run it on an idle machine.
 
-python benchmarks/script_overheads.py
+python -m benchmarks.overheads.script
 """
 
 import json

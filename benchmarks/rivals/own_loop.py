@@ -1,8 +1,7 @@
 """The plain loop's models, trained with the settings that `sweep.apply` gives them."""
 
-from plain_loop import make_model, time_steps
-
 import sweep
+from benchmarks.rivals.plain_loop import make_model, time_steps
 
 
 def measure(settings: str, model_name: str, batch_size: int, seconds: float) -> dict[str, float]:

@@ -6,8 +6,8 @@ The rivals need the packages liger-kernel and unsloth.
 import json
 import tempfile
 
-import peft_loop
-from harness import FAST, LORA_JOBS, Bench, gib, in_process, print_row, rate
+from benchmarks.harness import FAST, LORA_JOBS, Bench, gib, in_process, print_row, rate
+from benchmarks.rivals import peft_loop
 
 _RECOMPUTED = f"{FAST} allocator=expandable activation_checkpointing"
 _CASES = [

@@ -1,6 +1,6 @@
 """The most memory that any process takes while data files of two sizes are read.
 
-python benchmarks/large_file.py
+python -m benchmarks.overheads.large_file
 """
 
 import json

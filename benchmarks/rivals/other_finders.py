@@ -1,6 +1,6 @@
 """Print the batch size that another finder picks. This shares no code with stepsweep.
 
-python benchmarks/other_finders.py FINDER MODEL GLOBAL_BATCH CAP_GIB
+python -m benchmarks.rivals.other_finders FINDER MODEL GLOBAL_BATCH CAP_GIB
 
 The model trains eagerly with fp32 weights, bf16 autocast and fused AdamW. The finders keep their
 defaults, but go no higher than the global batch.
@@ -10,9 +10,10 @@ import argparse
 import tempfile
 
 import torch
-from plain_loop import make_model
 from torch import Tensor
 from torch.utils.data import DataLoader
+
+from benchmarks.rivals.plain_loop import make_model
 
 _FINDERS = ("lightning-power", "lightning-binsearch", "accelerate")
 _STEPS = 3  # as Lightning's finder takes

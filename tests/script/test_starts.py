@@ -1,0 +1,174 @@
+"""Many trials in one start of a script, and when it is started anew."""
+
+import itertools
+import json
+import sys
+
+import pytest
+
+from sweep.config.request import Request
+from sweep.launch.progress import Progress
+from sweep.runs.coordinator import Attempt, Coordinator
+from tests.command_line import BRIEF, ROOT, records, script
+
+VARIED = """
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader
+def collate(rows):
+    return {"input_ids": (ids := pad_sequence(rows, True)), "attention_mask": ids > 0}
+data = [torch.randint(1, 50, (3 + number * 7 % 40,)) for number in range(44)]
+loader = DataLoader(data, 4, shuffle=True, collate_fn=collate)
+model = torch.nn.Sequential(torch.nn.Embedding(50, 8), torch.nn.Linear(8, 1))
+optimizer = torch.optim.AdamW(model.parameters())
+while True:
+    for number, batch in enumerate(loader, start=1):
+        model(batch["input_ids"]).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert number == len(loader)
+"""
+
+
+@pytest.fixture
+def in_turn(launcher, tmp_path, monkeypatch):
+    """Measure each of some settings, in one start as far as that goes. Gives the records."""
+    monkeypatch.setattr(launcher, "shares_processes", True)
+    monkeypatch.setattr(launcher, "_failures_in_shared", 0)
+    run, numbers = Coordinator(tmp_path, launcher, {}, Progress(quiet=True)), itertools.count()
+
+    def in_turn(command, *settings, both=()):
+        found = []
+        for each in settings:
+            request = Request([*BRIEF, *both, *each.split()], script_command=command)
+            trial, process = request.trial(request.first), "any" if found else "new"
+            found += run.measure(
+                [Attempt(number=next(numbers), trial=trial, role="screen", process=process)]
+            )
+        return found
+
+    return in_turn
+
+
+def outcomes(found):
+    return [(each.status, each.script_start) for each in found]
+
+
+def with_edits(name, folder, *edits):
+    source = (ROOT / f"tests/scripts/{name}.py").read_text()
+    for old, new in edits:
+        assert old in source
+        source = source.replace(old, new)
+    (folder / "train.py").write_text(source)
+    return [sys.executable, str(folder / "train.py")]
+
+
+def test_a_setting_after_others_weighs_as_in_a_new_start(in_turn):
+    settings = ("fused_loss=true", "channels_last=true", "activation_checkpointing=true", "")
+    found = in_turn(script("language", "--bs", 64), "", *settings, "optimizer.fused=true")
+    assert outcomes(found) == [("ok", 1)] * 2 + [("unsupported", 1)] + [("ok", 1)] * 3
+    (alone,) = in_turn(script("language", "--bs", 64), settings[2])
+    assert found[3].peak_bytes == pytest.approx(alone.peak_bytes, rel=0.03)
+    assert found[4].peak_bytes == pytest.approx(found[0].peak_bytes, rel=0.03)
+    assert alone.peak_bytes < 0.95 * found[0].peak_bytes
+    assert found[4].facts.script.own == found[0].facts.script.own
+
+
+def test_a_plain_loop_gets_other_workers_the_same_batches_and_whole_epochs(in_turn):
+    settings = ("", "data.workers=1", "", "data.workers=2")
+    found = in_turn([sys.executable, "-c", VARIED], *settings, both=["measure.steps=8"])
+    assert outcomes(found) == [("ok", 1)] * 4
+    assert len({each.total("tokens") for each in found}) == 1
+    assert found[2].facts.script.own["data.workers"] == "0"
+
+
+@pytest.mark.parametrize(("name", "total"), [("with_trainer", 8), ("with_lightning", 12)])
+def test_a_trainer_gets_other_batch_sizes_and_outlives_running_out_of_memory(
+    in_turn, tmp_path, name, total
+):
+    guard = (
+        "def refuse(module, inputs):\n"
+        f"    if module.training and inputs and len(inputs[0]) == {total}:\n"
+        "        raise torch.OutOfMemoryError('CUDA out of memory.')\n"
+        "torch.nn.modules.module.register_module_forward_pre_hook(refuse)\n"
+    )
+    command = with_edits(name, tmp_path, ("parser = ", guard + "parser = "))
+    sizes = [f"batch_size={size} global_batch_size={total}" for size in (total // 2, total)]
+    found = in_turn(command, "", *sizes, "")
+    assert outcomes(found) == [("ok", 1), ("ok", 1), ("oom", 1), ("ok", 1)]
+    first, halved, _, last = found
+    assert (halved.per_step("samples"), halved.per_step("micro_batches")) == (total, 2)
+    assert last.per_step("micro_batches") == first.per_step("micro_batches") > 2
+    assert last.facts.script.learning_rates == first.facts.script.learning_rates
+    assert last.peak_bytes == pytest.approx(first.peak_bytes, rel=0.03)
+
+
+def test_a_trainer_that_ends_early_begins_again(in_turn):
+    found = in_turn(script("with_trainer", "--steps", 5), "", "fused_loss=true")
+    assert outcomes(found) == [("ok", 1)] * 2
+    assert all("short_script" in each.warnings for each in found)
+
+
+@pytest.mark.parametrize(
+    ("fault", "status", "start"), [("os.abort()", "error", 3), ("time.sleep(99)", "timeout", 2)]
+)
+def test_a_crash_or_a_hang_costs_one_trial(in_turn, tmp_path, fault, status, start):
+    fails = f"    if optimizer.param_groups[0]['fused']:\n        import os, time; {fault}\n"
+    command = with_edits(
+        "language", tmp_path, ("    optimizer.step()\n", f"{fails}    optimizer.step()\n")
+    )
+    limit = " timeout=3" * (status == "timeout")
+    found = in_turn(command, "", "optimizer.fused=true" + limit, "fused_loss=true")
+    assert outcomes(found) == [("ok", 1), (status, start - 1), ("ok", start)]
+
+
+def test_a_script_that_fails_only_after_a_switch_is_no_longer_switched(in_turn, launcher, tmp_path):
+    reads = "    optimizer.step()\n    optimizer.state[model.embed.weight]['step']\n"
+    command = with_edits(
+        "language",
+        tmp_path,
+        ("    optimizer.step()\n", reads),
+        ("Clipped(model", "torch.optim.AdamW(model"),
+    )
+    found = in_turn(command, "", "", "", "")
+    assert outcomes(found) == [("ok", start) for start in (1, 2, 3, 4)]
+    assert not launcher.shares_processes
+
+
+def test_a_script_is_restarted_on_request_and_for_another_placeholder(in_turn):
+    command = script("language", "--bs", "{size}")
+    found = in_turn(command, "+size=2", "+size=3", "+size=3", "+size=3 script.restart=true")
+    assert outcomes(found) == [("ok", start) for start in (1, 2, 2, 3)]
+
+
+def test_the_built_in_loop_shares_a_worker_but_not_with_the_users_code(in_turn):
+    found = in_turn(
+        (), "", "fused_loss=true batch_size=2", "channels_last=true", "", both=["precision=fp32"]
+    )
+    assert outcomes(found) == [("ok", 1), ("ok", 1), ("unsupported", 1), ("ok", 1)]
+    assert found[3].first_loss == found[0].first_loss
+    assert found[3].peak_bytes == pytest.approx(found[0].peak_bytes, rel=0.03)
+    own = ("model=custom", f"model.factory={ROOT}/tests/workloads.py:linear", "precision=fp32")
+    assert outcomes(in_turn((), "", "", both=own)) == [("ok", 2), ("ok", 3)]
+
+
+@pytest.mark.parametrize(("name", "total"), [("with_trainer", 8), ("with_lightning", 12)])
+def test_a_study_starts_a_trainer_at_most_four_times(command, tmp_path, name, total):
+    (counts := tmp_path / "counts").mkdir()
+    counting = (
+        f"import time; print(file=open('{counts}/starts', 'a'))\n"
+        "torch.nn.modules.module.register_module_forward_pre_hook(lambda *_: time.sleep(0.001))\n"
+    )
+    words = with_edits(name, tmp_path, ("parser = ", counting + "parser = "))
+    limits = ("compile=false", "data.workers=0", f"script.allow=[{counts}]", f"out={tmp_path}/run")
+    command("tune", *BRIEF, *limits, "--", *words)
+    assert len((counts / "starts").read_text()) <= 4
+    best = json.loads((tmp_path / "run/best.json").read_text())
+    assert best["batch_size"] == total
+    found = records(tmp_path / "run")
+    starts = [each["script_start"] for each in found if each["trial"] == best["trial"]]
+    assert starts == [2, 3, 4]
+    assert {each["script_start"] for each in found if each["role"] == "screen"} == {1}
+    assert all(
+        each["study"]["maths"]["gradients"] < 1e-4 for each in found if each["role"] == "confirm"
+    )
