@@ -110,7 +110,7 @@ def _steps(overrides, device):
     order = WorkOrder(kind="gradients", configs=(config,), device=device.replace("cuda", "cuda:0"))
     assembly = assemble(order, Channel(io.StringIO()))
     model, runner, found = assembly.caller.model, Runner(assembly), {}
-    prepare(model, order, assembly.place.device, [])
+    prepare(model, order, assembly.place.device, [], assembly.target.undo)
 
     def mark(phase):
         if phase == "optimizer":

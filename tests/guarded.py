@@ -17,14 +17,14 @@ _PARENT = """
 import json, os, sys
 from sweep.launch.scratch import scratch_folder
 from sweep.script.guard.launch import Guard
-from sweep.script.parent.reports import SITE
+from sweep.script.parent.reports import SITE, leave_order
+from sweep.trial.order import WorkOrder
 if os.environ.get("FIRST_LANDLOCK"):  # as on Linux 5.15, where no file may change its folder
     from sweep.script.guard import landlock
     landlock._REFER = 0
 words, allow = json.loads(sys.argv[1])
 with scratch_folder() as scratch:
-    (scratch / "order.json").write_text('{"kind": "trial", "configs": [{}]}')
-    (scratch / "events").mkdir()
+    leave_order(WorkOrder(kind="trial", configs=({},), scratch=str(scratch)), None)
     variables = {"PYTHONPATH": SITE, "STEPSWEEP_SCRATCH": str(scratch)}
     guard = Guard(scratch, allow, os.environ | variables)
     status = guard.start(words).wait()

@@ -92,6 +92,11 @@ def _fused_loss_traits(value: bool, others: Mapping[str, Any]) -> dict[str, floa
     return {"fused": value, "compiled and fused": value and compiled}
 
 
+# There it has won in every recorded grid, compiled or not.
+_FUSED_ON_A_GPU = {
+    "fused": Effect((-0.16, 0.06), (0, 0.05), (-0.5, 0.35), memory_bend=(-0.02, 0.05)),
+    "compiled and fused": Effect((0.02, 0.03), (0, 0.05), (0.05, 0.15)),
+}
 FUSED_LOSS = SpeedSetting(
     key="fused_loss",
     title="Fused output projection and loss",
@@ -108,6 +113,9 @@ FUSED_LOSS = SpeedSetting(
         # The compiler fuses part of a plain loss too, so the two gains overlap.
         "compiled and fused": Effect((0.02, 0.06), (0, 0.05), (0.05, 0.15)),
     },
+    priors_for=lambda situation: (
+        _FUSED_ON_A_GPU if situation.on_gpu and situation.has_large_head else {}
+    ),
     leanest=True,
     advised=True,
 )
@@ -128,7 +136,7 @@ def _attention_priors(situation: Situation) -> dict[str, Effect]:
         case ("flash",):
             return {"attention=flash": same}
         case ("cudnn",):
-            flash = ATTENTION.priors["attention=flash"]._replace(device=(0.03, 0.035))
+            flash = ATTENTION.priors["attention=flash"]._replace(device=(0.04, 0.02))
             return {"attention=cudnn": same, "attention=flash": flash}
     return {}
 
@@ -266,7 +274,7 @@ LOADER_WORKERS = SpeedSetting(
     priors={
         # Batches must travel between processes, and workers take cores from the model.
         "workers": _of_the_loader(0.1, 0.5)._replace(
-            device=(0.02, 0.1), host=(0.03, 0.1), cpu=(0.15, 0.2)
+            device=(0.02, 0.1), host=(0.03, 0.1), cpu=(0.15, 0.35)
         ),
         "worker doublings": _of_the_loader(-0.62, 0.08),
         "many workers": _of_the_loader(0.03, 0.05),

@@ -59,6 +59,7 @@ class Space:
     explains: bool = False  # measure what each change gave
     priors: dict[str, Effect] = field(default_factory=dict)  # those that differ for this model
     light_samples: bool = False  # as an image is, beside a sequence of tokens
+    is_smooth: bool = False  # a sample takes no longer in a larger batch
     placeholders: frozenset[str] = frozenset()  # keys that mean whatever a script makes of them
     listed: tuple[str, ...] = ()  # the keys whose values the user has listed
     allows: Callable[[Point], bool] = lambda point: True  # whether its batch can be split so

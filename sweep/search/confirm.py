@@ -36,6 +36,7 @@ _WARMING_SECONDS, _WARMING_MICRO_BATCHES = 1.5, 4
 # confirmations agree within about 0.1%.
 _DEVICE_DOUBT, _HOST_DOUBT = 0.004, 0.04
 _START_DISAGREES = 1.05  # the start gets more than two attempts if those differ by this factor
+_FAR_BEHIND = 1.5  # unless the leader is faster than it by this one
 _FALLS_SHORT = 1.1  # beyond what one process differs from another by
 _REPEATS_KEYS = ("repeats", "tune.repeats")
 # The check's two processes time nothing, and take about as long as one that does.
@@ -99,7 +100,7 @@ class Confirmation:
     def run(self, checks: Checks) -> None:
         """If the winner does not hold up, the next best gets its turn. A new hold ends this."""
         plan, ledger, candidates = self._plan, self._ledger, self._candidates()
-        self._of_the_start = [c for c in candidates if self._is_the_start(c)]
+        self._of_the_start = [c for c in candidates if self._entry(None) and self._is_the_start(c)]
         for record in [record for record in ledger.records if record.role == "confirm"]:
             if (point := plan.point_of(record)).size in self._space.sizes:
                 ledger.note(record, cut_short=ledger.cut_short, larger_cap=self._larger_cap(point))
@@ -124,6 +125,8 @@ class Confirmation:
         """Screen the leader and its rivals again, which costs no start. Gives those that held."""
         for count in range(1, self._repeats):
             leader = preferred({each: self._standing(each) for each in candidates})
+            if count > 1 and self._is_steady(leader):
+                break
             rivals = [
                 c for c in candidates if c.point != leader.point and self._may_beat(c, leader)
             ]
@@ -215,8 +218,12 @@ class Confirmation:
         if entry and self._ledger.shares_processes and not is_given:
             # Starts are dear. One that is behind the start gives way to it, and they share them.
             starts = sum(each.role == "confirm" for each in self._ledger.records)
-            is_spent = starts >= self._repeats and len(entry.attempts) > 1
-            if is_spent or (entry.is_sound and entry.loses_to(self._entry(None))):
+            rates = [*entry.rates, candidate.rate]
+            agree = self._is_steady(candidate) and max(rates) <= min(rates) * (1 + 2 * TIE)
+            is_enough = len(entry.attempts) > 1 and (
+                starts >= self._repeats or (agree and not entry.creeps)
+            )
+            if is_enough or (entry.is_sound and entry.loses_to(self._entry(None))):
                 return False
         return self._count(candidate) < self._repeats and (
             is_given or entry is None or not is_settled(entry)
@@ -227,7 +234,8 @@ class Confirmation:
         if start is None or not (start.is_sound or start.leaks):
             return False
         rates = [record.rate for record in start.attempts]
-        disagrees = start.leaks or max(rates) > min(rates) * _START_DISAGREES
+        is_close = max(rates) * _FAR_BEHIND > max(seen.rate for seen in self._history.values())
+        disagrees = start.leaks or (is_close and max(rates) > min(rates) * _START_DISAGREES)
         return len(start.attempts) < (self._repeats if disagrees else min(2, self._repeats))
 
     def _standing(self, candidate: _Candidate) -> Standing:
@@ -250,11 +258,13 @@ class Confirmation:
             samples=(trial.spec.global_batch_size or 0) if self._plan.open_batch else 0,
         )
 
+    def _is_steady(self, candidate: _Candidate) -> bool:
+        return self._space.on_gpu and (self._history[candidate.point].host_share or 0) < HOST_BOUND
+
     def _may_beat(self, rival: _Candidate, leader: _Candidate) -> bool:
-        is_steady = self._space.on_gpu and (self._history[rival.point].host_share or 0) < HOST_BOUND
         theirs, ours = self._standing(rival), self._standing(leader)
         repeats = self._count(rival) + len(self._screenings(rival)) - 1
-        return may_beat(theirs, ours, confirmations=repeats, is_steady=is_steady)
+        return may_beat(theirs, ours, confirmations=repeats, is_steady=self._is_steady(rival))
 
     def _trial_of(self, candidate: _Candidate) -> Trial:
         _, point, accumulation = candidate

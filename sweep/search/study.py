@@ -31,7 +31,7 @@ _FEWEST_MICRO_BATCHES, _MOST_MICRO_BATCHES = 4, 16
 _SLOW_MICRO_BATCH_SECONDS = 0.25  # two such micro-batches are enough for a step
 _CLEARLY_SLOWER = 0.6  # of the best throughput; below it, one block settles the matter
 # A screening trial only ranks, and is repeated where that is close.
-_BRIEFLY = {"blocks": 2, "seconds": 0.5, "settle_seconds": 1.0}
+_BRIEFLY = {"blocks": 2, "settle_seconds": 1.5}
 _BRIEF = tuple(Setting.of(f"measure.{key}", value) for key, value in _BRIEFLY.items())
 # For the estimate of how long a confirmation takes:
 _CACHED_SHARE = 0.8  # of a cold first step, what a warm compile cache saves

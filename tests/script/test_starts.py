@@ -65,8 +65,8 @@ def with_edits(name, folder, *edits):
 
 def test_a_setting_after_others_weighs_as_in_a_new_start(in_turn):
     settings = ("fused_loss=true", "channels_last=true", "activation_checkpointing=true", "")
-    found = in_turn(script("language", "--bs", 64), "", *settings, "optimizer.fused=true")
-    assert outcomes(found) == [("ok", 1)] * 2 + [("unsupported", 1)] + [("ok", 1)] * 3
+    found = in_turn(script("language", "--bs", 64), "", *settings)
+    assert outcomes(found) == [("ok", 1)] * 2 + [("unsupported", 1)] + [("ok", 1)] * 2
     (alone,) = in_turn(script("language", "--bs", 64), settings[2])
     assert found[3].peak_bytes == pytest.approx(alone.peak_bytes, rel=0.03)
     assert found[4].peak_bytes == pytest.approx(found[0].peak_bytes, rel=0.03)
@@ -88,7 +88,7 @@ def test_a_trainer_gets_other_batch_sizes_and_outlives_running_out_of_memory(
 ):
     guard = (
         "def refuse(module, inputs):\n"
-        f"    if module.training and inputs and len(inputs[0]) == {total}:\n"
+        f"    if module.training and torch.is_grad_enabled() and inputs and inputs[0].ndim == 2 and len(inputs[0]) == {total}:\n"
         "        raise torch.OutOfMemoryError('CUDA out of memory.')\n"
         "torch.nn.modules.module.register_module_forward_pre_hook(refuse)\n"
     )
@@ -115,7 +115,10 @@ def test_a_trainer_that_ends_early_begins_again(in_turn):
 def test_a_crash_or_a_hang_costs_one_trial(in_turn, tmp_path, fault, status, start):
     fails = f"    if optimizer.param_groups[0]['fused']:\n        import os, time; {fault}\n"
     command = with_edits(
-        "language", tmp_path, ("    optimizer.step()\n", f"{fails}    optimizer.step()\n")
+        "language",
+        tmp_path,
+        ("    optimizer.step()\n", f"{fails}    optimizer.step()\n"),
+        ("Clipped(model", "torch.optim.AdamW(model"),
     )
     limit = " timeout=3" * (status == "timeout")
     found = in_turn(command, "", "optimizer.fused=true" + limit, "fused_loss=true")

@@ -270,9 +270,9 @@ def test_a_start_with_long_steps_is_repeated_more_briefly(command, tmp_path):
 def test_the_maths_is_checked_at_a_size_that_ran_where_the_start_did_not_fit(tune, monkeypatch):
     asked, ask = [], Coordinator.ask
 
-    def noting(self, trial, label, **parts):
+    def noting(self, trial, *rest, **parts):
         asked.append(trial.spec.batch_size)
-        return ask(self, trial, label, **parts)
+        return ask(self, trial, *rest, **parts)
 
     monkeypatch.setattr(Coordinator, "ask", noting)
     model = ("model.vocab_size=4096", "model.width=16", "model.layers=1", "seq_len=32")

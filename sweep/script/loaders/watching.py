@@ -96,6 +96,10 @@ class Loaders:
             indices = self._repeated[stream.key].popleft()
         elif self.first_asked is not None and not self._repeated:
             self.first_asked.setdefault(stream.key, []).append(indices)
+        return self.queue(stream, indices)
+
+    def queue(self, stream: Stream, indices: Any) -> Any:
+        """Gives the indices to load, into which the longest example may have been put."""
         is_wanted = self._longest_left > 0 and self._longest[0] is stream.dataset
         is_longest = is_wanted and stream.has_plain_batches
         if is_longest:
@@ -122,8 +126,10 @@ class Loaders:
 
     def end(self, stream: Stream) -> None:
         stream.has_ended = True
-        if stream.length is not None and stream.key in self._repeated:  # these never arrive
+        self._longest_left += sum(each.is_longest for each in stream.asked)  # these never arrive
+        if stream.key in self._repeated:
             self._repeated[stream.key].extendleft(each.indices for each in reversed(stream.asked))
+        stream.asked.clear()
         if stream.drawn:
             self._active[stream] = None
 
@@ -188,8 +194,7 @@ def stream_of(iterator: Any) -> Stream:
 def _next_index(original: Callable[..., Any], iterator: Any) -> Any:
     stream = stream_of(iterator)
     if stream.to_drop:  # the oldest batch has just arrived, and the loader asks for another
-        stream.asked.rotate(-1)
-        return stream.asked[-1].indices
+        return LOADERS.queue(stream, stream.asked.popleft().indices)
     return LOADERS.ask(stream, original(iterator))
 
 
@@ -200,8 +205,7 @@ def _begin_epoch(original: Callable[..., Any], iterator: Any, *args: Any, **kwar
 
 
 def _next_batch(original: Callable[..., Any], iterator: Any) -> Any:
-    if stream_of(iterator).is_outdated and hasattr(iterator, "_stepsweep_loader"):
-        _renew(iterator)
+    iterator = _current(iterator)
     start, stream = time.perf_counter(), stream_of(iterator)
     try:
         if stream.length is not None and stream.count >= stream.length:
@@ -221,17 +225,19 @@ def _next_batch(original: Callable[..., Any], iterator: Any) -> Any:
     return batch
 
 
-def _renew(iterator: Any) -> None:
-    """Begin a new pass inside the iterator that the script holds. The epoch keeps its length."""
-    old, loader = stream_of(iterator), iterator._stepsweep_loader
-    new = loader._get_iterator()
-    # The two change places, so the old workers end with `new`.
-    iterator.__class__, new.__class__ = type(new), type(iterator)
-    iterator.__dict__, new.__dict__ = vars(new), vars(iterator)
-    stream = stream_of(iterator)
+def _current(held: Any) -> Any:
+    """A later trial reads from a new pass behind the iterator that the script holds."""
+    iterator = vars(held).get("_stepsweep_pass", held)
+    if not ((old := stream_of(iterator)).is_outdated and hasattr(held, "_stepsweep_loader")):
+        return iterator
+    if iterator._num_workers:
+        iterator._shutdown_workers()
+    held._stepsweep_pass = held._stepsweep_loader._get_iterator()
+    stream = stream_of(held._stepsweep_pass)
     stream.count, stream.trains, stream.drawn, old.drawn = old.count, True, old.drawn, deque()
     with contextlib.suppress(TypeError):  # its sampler may have no length
-        stream.length = len(iterator)
+        stream.length = len(held)  # so that the epoch ends where it would have
+    return held._stepsweep_pass
 
 
 def _stop_workers(iterator: Any, stream: Stream) -> None:

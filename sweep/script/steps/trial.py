@@ -134,7 +134,10 @@ class _ScriptTrial(Trial):
         self._adopted.report(longest_index=index)
         if index is not None:
             self._unseen.pop("the longest batch")
-        return 0 if index in (None, NONE_LONGER) else LOADERS.lengthen(stream.dataset, index)
+        if index in (None, NONE_LONGER):
+            return 0
+        LOADERS.empty()  # so that it comes at once, however many batches the workers have ready
+        return LOADERS.lengthen(stream.dataset, index)
 
     def _report_memory(self) -> Steps[None]:
         self.meter.enforce("training")

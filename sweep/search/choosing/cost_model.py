@@ -27,13 +27,14 @@ _HOST_NOISE = 0.02  # where the host is the limit, the step's time is the host's
 _HOST_GUESS_NOISE = 0.3  # elsewhere there is only the launch time of one micro-batch
 _LOADER_NOISE = 0.04  # loading is never as steady as a device
 _LEVEL_SPREAD = 2.0  # so wide that the first trial alone sets a quantity's level
-_WOBBLE = 0.006  # of the device's time, from one size to twice that size
+_GPU_WOBBLE, _CPU_WOBBLE = 0.006, 0.06  # of the device's time, from one size to twice that size
 _INTERACTION = 0.004  # what one point differs by from the product of its factors
 
 # Above some size, such as one that outgrows a cache, each sample may take far longer.
 _CHANCE_OF_A_CLIFF, _CLIFF = 0.2, (0.55, 0.25)
 _CHANCE_OF_A_DECLINE, _DECLINE = 0.2, (0.035, 0.025)  # or a little longer at each doubling
-_MEMORY_INTERACTION = 0.05
+_MEMORY_ROUNDING = 0.05
+_CROWDED_NOISE = 0.3  # workers that take cores from the model slow it erratically
 _HANDOVER = 0.25  # up to this share of a step, a wait beside workers may be only for handing over
 _LEAST_ACTIVATIONS = 1e-3  # of the peak; keeps the logarithm finite
 _SCRATCH_OF_FIXED, _SCRATCH_OF_REST = 1 / 2, 1 / 3  # the lesser is about right for recorded grids
@@ -54,6 +55,7 @@ class CostModel:
         self.points = Points(space, [*(point.variant for point in history), *variants])
         self._octaves = np.log2(self.points.sizes / space.start.size)
         self._good = {point: seen for point, seen in history.items() if seen.ok}
+        self._noise = _GPU_NOISE if space.on_gpu else _CPU_NOISE
         caps = [seen.cap_bytes for seen in history.values() if seen.cap_bytes]
         self.cap_bytes = min(caps, default=math.inf)
 
@@ -83,33 +85,40 @@ class CostModel:
     def _device(self) -> Belief | Mixture:
         """Seconds for a sample. Overheads fade as the size grows, and there may be cliffs."""
         on_gpu, sizes = self._space.on_gpu, self._space.sizes
-        noise, seen = _GPU_NOISE if on_gpu else _CPU_NOISE, []
+        fastest, seen = max(self._good, key=lambda point: self._good[point].rate), []
         for point, trial in self._good.items():
             # A device that was waiting for the host needs less than the time that was measured.
             side = -1 if trial.is_host_bound else 0
-            seconds, doubt = 1 / trial.rate, noise
+            seconds, doubt = 1 / trial.rate, self._noise
             if trial.data_share > DATA_BOUND:
                 seconds, doubt = seconds * (1 - trial.data_share), _LOADER_NOISE
+            if self._space.has_workers(point.variant) > self._space.has_workers(fastest.variant):
+                doubt = _CROWDED_NOISE
             seen.append(Evidence(self.points.row(point), math.log(seconds), doubt, side))
         # Three overheads, as large as the work of 1/16, of 1/2 and of 4 times the start's size.
         least = _LIGHT_SAMPLES if on_gpu and self._space.light_samples else 1
         small = max(self._space.start.size, least) / self.points.sizes
         smooth: Columns = [
             (np.log1p(small / 16), (0.4, 0.3)),
-            (np.log1p(small / 2), (0.1, 0.15 if on_gpu else 0.3)),
-            (np.log1p(small * 4), (0.01, 0.02 if on_gpu else 0.3)),
+            (np.log1p(small / 2), (0.1, 0.15) if on_gpu else (0.3, 0.25)),
+            (np.log1p(small * 4), (0.01, 0.02) if on_gpu else (0.3, 0.25)),
             (self._octaves, (0, 0.01)),
         ]
         if len(sizes) == 1:
             return self._belief("device", smooth, seen)
         steps = [(self.points.sizes >= size).astype(float) for size in sizes[1:]]
-        calm = _WOBBLE * np.sqrt(np.diff(np.log2(sizes)))
+        calm = (_GPU_WOBBLE if on_gpu else _CPU_WOBBLE) * np.sqrt(np.diff(np.log2(sizes)))
 
         smooth += [(step, (0.0, spread)) for step, spread in zip(steps, calm, strict=True)]
-        usual, chance = self._belief("device", smooth, seen), _CHANCE_OF_A_CLIFF / len(steps)
-        cliffs = [(usual.but(place, _CLIFF), chance) for place in range(-len(steps), 0)]
-        decline = usual.but(-len(steps) - 1, _DECLINE), _CHANCE_OF_A_DECLINE
-        return Mixture([(usual, 1 - _CHANCE_OF_A_CLIFF - _CHANCE_OF_A_DECLINE), decline, *cliffs])
+        usual = self._belief("device", smooth, seen)
+        if self._space.is_smooth:
+            return usual
+        places = [
+            place for place in range(-len(steps), 0) if least == 1 or sizes[place] > 2 * least
+        ]
+        others = [(usual.but(place, _CLIFF), _CHANCE_OF_A_CLIFF / len(steps)) for place in places]
+        others.append((usual.but(-len(steps) - 1, _DECLINE), _CHANCE_OF_A_DECLINE))
+        return Mixture([(usual, 1 - sum(chance for _, chance in others)), *others])
 
     @functools.cached_property
     def _host(self) -> Belief | None:
@@ -215,9 +224,10 @@ class CostModel:
 
         # One draw decides for all points that share a doubt, since they share its cause.
         runs = generator.random(count) < chance_of_running(self.points, self._history)[:, None]
-        is_new = ~np.isin(np.arange(len(self.points)), self.points.rows(self._history))[:, None]
-        own = generator.standard_normal((2, *runs.shape), dtype=np.float32) * is_new
-        peaks = self._peaks(lambda belief: values(belief) + own[0] * _MEMORY_INTERACTION)
+        # Allocators round, so each size needs a little more or less than a smooth curve says.
+        rounding = generator.standard_normal((len(self._space.sizes), count)) * _MEMORY_ROUNDING
+        rounding = np.tile(rounding, (len(self.points.variants), 1))
+        peaks = self._peaks(lambda belief: values(belief) + rounding)
         too_large = [point for point, trial in self._history.items() if trial.status == "oom"]
         # What needs about as much as a trial that ran out of memory will run out too.
         rows = self.points.rows(too_large)
@@ -230,7 +240,13 @@ class CostModel:
             works[self.points.rows(larger)] = False
         works[self.points.rows(self._history)] = False
         works[self.points.rows(self._good)] = True
-        return np.where(works, self._log_rates(values) + own[1] * _INTERACTION, -np.inf)
+        rates = self._log_rates(values)
+        own = generator.standard_normal(rates.shape, dtype=np.float32) * _INTERACTION
+        for point, trial in self._good.items():  # however badly the model fits, these are known
+            row, seen = self.points.row(point), math.log(trial.rate)
+            unhindered = seen - math.log1p(-min(trial.data_share, _HANDOVER))
+            own[row], rates[row] = 0, rates[row].clip(seen - self._noise, unhindered + self._noise)
+        return np.where(works, rates + own, -np.inf)
 
 
 def _scratch_bytes(seen: Seen) -> float:

@@ -99,7 +99,9 @@ def _seconds(
     """For each point, what its trial takes with any new start, and what is left to compile."""
     points, latest = model.points, next(reversed(history))
     trials = [seen.seconds for seen in history.values() if seen.ok and seen.seconds]
-    trial = statistics.median_low(trials or [_TRIAL_SECONDS])
+    trial = statistics.median_low(
+        trials[1:] or [_TRIAL_SECONDS]
+    )  # the first also paid for the start
     starts = points.by_variant(
         lambda variant: space.start_of(variant) != space.start_of(latest.variant)
     )
