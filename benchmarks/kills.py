@@ -1,6 +1,6 @@
 """Kill grids, studies, scripts and training runs at random moments, and resume them.
 
-python -m benchmarks.kills 200
+python -m benchmarks.kills 200 [KIND ...]
 
 After each kill, every record from before must be there with its figures, and no process may be
 left. A run that gets to its end must succeed. It exits with 1 if any of this fails.
@@ -29,6 +29,7 @@ _RUNS = {
     "grid": f"-m {_SMALL} batch_size=1,2,4,8 data.workers=0,1",
     "study": f"tune {_SMALL} compile=false global_batch_size=16",
     "script": f"-m {_QUICK} repeats=2 -- {_SCRIPT}",
+    "tuned": f"tune {_QUICK} compile=false tune.max_trials=5 tune.repeats=2 -- {_SCRIPT}",
     "train": f"train {_SMALL} train.steps=600 train.checkpoint_every=5",
 }
 _SIGNALS = (signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
@@ -101,7 +102,11 @@ def main() -> int:
     rng, each = random.Random(0), int(sys.argv[1]) // len(_RUNS)
     print_row("Kind", "Kills", "Runs that ended", "Records checked", "Faults")
     with tempfile.TemporaryDirectory() as scratch:
-        faults = [fault for kind in _RUNS for fault in kill_often(kind, each, Path(scratch), rng)]
+        faults = [
+            fault
+            for kind in sys.argv[2:] or _RUNS
+            for fault in kill_often(kind, each, Path(scratch), rng)
+        ]
     print(*faults, sep="\n")
     return int(bool(faults))
 

@@ -203,7 +203,7 @@ class Training:
                 self._is_in_trainer = False
             self._next_order()
             self._watcher.reset()
-            LOADERS.__init__()  # type: ignore[misc]
+            LOADERS.reset()
             begin_again()
 
     def _train(self, train: Callable[[], T]) -> T:

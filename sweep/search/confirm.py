@@ -106,6 +106,9 @@ class Confirmation:
                 ledger.note(record, cut_short=ledger.cut_short, larger_cap=self._larger_cap(point))
         if ledger.shares_processes and not any(map(self._entry, candidates)):
             candidates = self._settle_close_ones(candidates)
+            leader = preferred({each: self._standing(each) for each in candidates})
+            if plan.may_hold_batch and self._has_time_for(None, is_leader=False):
+                checks.look_ahead(self._screened[leader.point])
         while plan.sizes == self._space.sizes:
             if due := self._due(candidates):
                 if not any(record.finished for record in self._measure(due)):

@@ -154,7 +154,6 @@ def test_the_attention_of_a_config_takes_effect(build, command):
     assert "of their own" in command(*eager, "data.batching=pack", status=2)
 
 
-@pytest.mark.slow
 def test_a_users_hydra_app_is_tuned_as_a_script(command, save, tmp_path):
     page = (ROOT / "docs/scripts.md").read_text()
     (line,) = re.findall(r"-- python (\S+hydra_app.py .*)", page)

@@ -207,7 +207,6 @@ def test_a_way_out_that_keeps_the_maths_comes_first(command, tmp_path):
     assert "batch_size=1 accumulation=8" in output  # the real one, though two were measured
 
 
-@pytest.mark.slow
 def test_a_dpo_script_over_4_bits_counts_pairs_and_gets_the_cheaper_product(measure_script, base):
     changes = (
         "batch_size=4",

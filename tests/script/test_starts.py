@@ -175,3 +175,36 @@ def test_a_study_starts_a_trainer_at_most_four_times(command, tmp_path, name, to
     assert all(
         each["study"]["maths"]["gradients"] < 1e-4 for each in found if each["role"] == "confirm"
     )
+
+
+def test_a_trainer_whose_loss_follows_the_batch_is_held_without_more_starts(command, tmp_path):
+    coupled = """class Coupled(transformers.Trainer):
+    def compute_loss(self, model, inputs, **_):
+        time.sleep(0.02)
+        return model(**inputs).logits.mean(0).square().mean()
+trainer = Coupled("""
+    edits = ("trainer = transformers.Trainer(", coupled), ("import torch", "import time, torch")
+    limits = (
+        "compile=false",
+        "data.workers=0",
+        "fused_loss=false",
+        "activation_checkpointing=false",
+    )
+    words = with_edits("with_trainer", tmp_path, *edits, ("eval_dataset=examples[:40],", ""))
+    assert "held at 2" in command("tune", *BRIEF, *limits, f"out={tmp_path}/run", "--", *words)
+    assert max(each["script_start"] for each in records(tmp_path / "run")) <= 4
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_a_setting_after_others_weighs_as_in_a_new_start(in_turn, tmp_path):
+    wide = (
+        "LENGTH, WORDS = 16, 512",
+        "LENGTH, WORDS = 512, 32768\ntorch.set_default_device('cuda')",
+    )
+    command, both = [*with_edits("language", tmp_path, wide), "--bs", "32"], ["device=cuda"]
+    found = in_turn(command, "", "allocator=expandable", "fused_loss=true", "", both=both)
+    assert outcomes(found) == [("ok", 1)] * 4
+    (alone,) = in_turn(command, "fused_loss=true", both=both)
+    assert found[2].peak_bytes == pytest.approx(alone.peak_bytes, rel=0.03)
+    assert found[3].peak_bytes == pytest.approx(found[0].peak_bytes, rel=0.03)
+    assert found[0].facts.attends_in_fp32

@@ -90,7 +90,6 @@ def test_settings_reach_the_model_and_the_cap_holds(measure_script):
     assert lean.first_loss == pytest.approx(plain.first_loss, rel=0.01)
 
 
-@pytest.mark.slow
 def test_a_script_that_compiles_is_left_to_it_unless_told(measure_script):
     command = script("language", "--compile", "True")
     own = measure_script(command)
@@ -122,7 +121,6 @@ def test_ranks_under_torchrun_add_up(measure_script, tmp_path):
     assert row_of(record)["world_size"] == 2
 
 
-@pytest.mark.slow
 def test_a_trainer_s_candidates_time_the_same_examples_and_see_the_longest(measure_script):
     pytest.importorskip("transformers")
     command = script("with_trainer", "--longest", 600, "--checkpointing")
@@ -137,7 +135,6 @@ def test_a_trainer_s_candidates_time_the_same_examples_and_see_the_longest(measu
     assert own.facts.attention_kernels == ("flash",)
 
 
-@pytest.mark.slow
 def test_lightning_gets_its_batch_and_shows_its_validation_s_peak(measure_script):
     pytest.importorskip("lightning")
     record = measure_script(script("with_lightning"), "batch_size=6", "global_batch_size=12")
@@ -154,7 +151,6 @@ def test_a_batch_size_out_of_reach_names_the_flag_that_would_help(measure_script
     assert "{batch_size}" in record.message
 
 
-@pytest.mark.slow
 def test_an_unsure_count_says_so_and_can_be_stated(measure_script):
     code = (
         "import torch; m = torch.nn.LSTM(2, 2); o = torch.optim.SGD(m.parameters())\n"

@@ -28,7 +28,6 @@ def share_of_best(landscape, point):
     return landscape.truth[point].rate / landscape.best if point else 0.0
 
 
-@pytest.mark.slow
 def test_the_search_lands_near_the_best_in_half_of_tpes_trials():
     ours, theirs = [], []
     for seed in range(60):
@@ -39,7 +38,7 @@ def test_the_search_lands_near_the_best_in_half_of_tpes_trials():
         ours.append(share_of_best(landscape, winner) >= 0.98)
         if seed < 20:
             theirs.append(share_of_best(landscape, tpe(landscape, seed, 2 * len(screened))) >= 0.98)
-    assert sum(ours) >= 52  # of 200, 92% do; see docs/benchmarks.md
+    assert sum(ours) >= 57  # see docs/benchmarks.md
     assert sum(theirs) < sum(ours[:20])  # even with twice the trials
 
 
@@ -120,7 +119,7 @@ def test_workers_that_came_with_a_larger_batch_do_not_get_its_credit():
 def test_a_step_that_waits_for_data_still_gets_the_models_settings(on_gpu):
     landscapes = [with_a_loader(seed, on_gpu) for seed in range(40)]
     shares = [share_of_best(each, search(each, 0)[0]) for each in landscapes]
-    assert sum(share >= 0.98 for share in shares) >= 34  # see docs/benchmarks.md
+    assert sum(share >= 0.98 for share in shares) >= 37  # see docs/benchmarks.md
 
 
 @pytest.mark.parametrize("on_gpu", [False, True])

@@ -54,6 +54,9 @@ class Stream:
 
 class Loaders:
     def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
         self.training: Stream | None = None  # the latest that fed a step
         self._active: dict[Stream, None] = {}  # drawn from in this step
         self._recent: list[Stream] = []  # drawn from since the last evaluation or backward pass

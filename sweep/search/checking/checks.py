@@ -21,6 +21,7 @@ class Checks:
     def __init__(self, ledger: Ledger, start: Record) -> None:
         self._ledger, self._plan = ledger, ledger.plan
         self._start, self._probes = start, Probes(ledger.run, start)
+        self._found: dict[Point, tuple[Comparison, str | None] | None] = {}
 
     def check_split(self) -> None:
         """Hold a script's batch before the search, if the next size would train otherwise."""
@@ -74,14 +75,23 @@ class Checks:
             warned = dataclasses.replace(record, warnings=record.warnings | warnings)
             self._ledger.replace(record, warned)
 
-    def _in_the_running_process(self, winner: Record) -> tuple[Comparison, None] | None:
-        """Only a pass counts. A difference may be what earlier trials have left behind."""
-        if self._ledger.shares_processes and self._plan.job.can_begin_again(self._start.facts):
+    def look_ahead(self, leader: Record) -> None:
+        """Hold the batch before any start is spent on confirming a size that trains otherwise."""
+        with contextlib.suppress(BadInput):
+            if (found := self._in_the_running_process(leader)) and found[1]:
+                self._ledger.hold_batch(found[1])
+
+    def _in_the_running_process(self, winner: Record) -> tuple[Comparison, str | None] | None:
+        """A difference may be what earlier trials have left behind, and is then not believed."""
+        plan, point = self._plan, self._plan.point_of(winner)
+        can_run = self._ledger.shares_processes and plan.job.can_begin_again(self._start.facts)
+        if can_run and point not in self._found:
+            self._found[point], probes = None, Probes(self._ledger.run, self._start, "any")
             with contextlib.suppress(Unchecked):
-                found, reason = self._compare(winner, Probes(self._ledger.run, self._start, "any"))
-                if found.is_same and not reason and found.maths.get("split") is None:
-                    return found, None
-        return None
+                found, reason = self._compare(winner, probes)
+                if found.is_same and (found.maths.get("split") is None or probes.repeats_itself()):
+                    self._found[point] = found, reason
+        return self._found.get(point)
 
     def _compare(self, winner: Record, probes: Probes) -> tuple[Comparison, str | None]:
         """Its differences from the untouched model, and why its batch size must not be taken.

@@ -1,5 +1,6 @@
 """Compare two ways to run a job, from the same weights, with one seed and no dropout."""
 
+import dataclasses
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -55,6 +56,7 @@ class Probes:
         self._process = process
         planned = job_of(example).probe_order(example) if example else {}
         self._run = run
+        self._first: Trial | None = None
         self._parts: dict[str, Any] = {"probe_steps": _RANDOM_STEPS} | planned | parts
         self._answers: dict[tuple[object, ...], Fields] = {}
         examples, samples = self._parts.get("ragged_epoch", (0, 1))
@@ -97,6 +99,14 @@ class Probes:
 
         return why_steps_differ(ours, theirs, allowed=allowed, is_epoch_long=self._is_epoch_long)
 
+    def repeats_itself(self) -> bool:
+        """Whether the first probe, made once more, still trains alike."""
+        untouched = self._first
+        assert untouched is not None
+        # A top-level key that is no setting only labels a trial.
+        again = dataclasses.replace(untouched, config=untouched.config | {"again": True})
+        return not self.follows_steps(untouched) or not self.why_split_matters(untouched, again)
+
     def fits(self, untouched: Trial) -> bool:
         return bool(self._ask(untouched, "untouched")["status"] != "oom")
 
@@ -129,6 +139,7 @@ class Probes:
         self, trial: Trial, what: str, kind: str = "gradients", draws_random_numbers: bool = False
     ) -> Fields:
         key = repr(trial.config), kind, draws_random_numbers
+        self._first = self._first or trial
         if key not in self._answers:
             parts = self._parts | {"kind": kind, "draws_random_numbers": draws_random_numbers}
             self._answers[key] = self._run.ask(
