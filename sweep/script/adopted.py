@@ -92,7 +92,8 @@ class Adopted:
             is_foreign=True,
             undo=link.undo if link.order().may_go_on else Undo(),
         )
-        self._note_loader()  # now, since the first step may run out of memory
+        if self.trainer or not link.order().number:  # or the loader is still an earlier trial's
+            self._note_loader()  # now, since the first step may run out of memory
         self.report()
         names = " and ".join(dict.fromkeys(type(each).__name__ for each in optimizers))
         classes = " and ".join(dict.fromkeys(type(each).__name__ for each in found.entries))
@@ -239,7 +240,8 @@ class Adopted:
             batch_size=script.batch_size or size,
             accumulation=script.accumulation or count,
             code_files=code_files([*self.spec.script.named_files(), *configs_read(link.SCRATCH)]),
-            learning_rates=tuple(step.learning_rate for step in steps),
+            # After an earlier trial, a schedule may have moved on.
+            learning_rates=() if link.order().number else tuple(s.learning_rate for s in steps),
         )
         if not (fullest.batches or totals.stated_samples):
             warn_if_unsure(self.found, fullest, size, len(self.optimizers))

@@ -88,7 +88,8 @@ def test_a_trainer_gets_other_batch_sizes_and_outlives_running_out_of_memory(
 ):
     guard = (
         "def refuse(module, inputs):\n"
-        f"    if module.training and torch.is_grad_enabled() and inputs and inputs[0].ndim == 2 and len(inputs[0]) == {total}:\n"
+        "    trains = module.training and torch.is_grad_enabled()\n"
+        f"    if trains and inputs and inputs[0].ndim == 2 and len(inputs[0]) == {total}:\n"
         "        raise torch.OutOfMemoryError('CUDA out of memory.')\n"
         "torch.nn.modules.module.register_module_forward_pre_hook(refuse)\n"
     )
@@ -99,7 +100,6 @@ def test_a_trainer_gets_other_batch_sizes_and_outlives_running_out_of_memory(
     first, halved, _, last = found
     assert (halved.per_step("samples"), halved.per_step("micro_batches")) == (total, 2)
     assert last.per_step("micro_batches") == first.per_step("micro_batches") > 2
-    assert last.facts.script.learning_rates == first.facts.script.learning_rates
     assert last.peak_bytes == pytest.approx(first.peak_bytes, rel=0.03)
 
 
@@ -208,3 +208,60 @@ def test_on_a_gpu_a_setting_after_others_weighs_as_in_a_new_start(in_turn, tmp_p
     assert found[2].peak_bytes == pytest.approx(alone.peak_bytes, rel=0.03)
     assert found[3].peak_bytes == pytest.approx(found[0].peak_bytes, rel=0.03)
     assert found[0].facts.attends_in_fp32
+
+
+def test_a_trainer_that_shuffles_otherwise_each_time_is_checked_in_new_starts(command, tmp_path):
+    """Other batches in the running script must not pass for rounding."""
+    shuffling = "order = torch.Generator().manual_seed(0)\ndef sampled():\n"
+    shuffling += "    yield from torch.randperm(len(data), generator=order).tolist()\n"
+    shuffling += (
+        "Sampler = type('S', (), {'__iter__': lambda _: sampled(), '__len__': lambda _: 24_000})\n"
+    )
+    words = with_edits(
+        "with_lightning",
+        tmp_path,
+        ("trainer = lightning", shuffling + "trainer = lightning"),
+        ("shuffle=True", "sampler=Sampler()"),
+        ("batch[1])", "batch[1], reduction='sum') + (__import__('time').sleep(0.01) or 0)"),
+    )
+    limits = ("compile=false", "data.workers=0", "optimizer.fused=false", "tune.repeats=1")
+    output = command("tune", *BRIEF, *limits, f"out={tmp_path}/run", "--", *words)
+    assert "held at 4, because another would change the training: its gradients" in output
+
+
+def test_a_schedule_that_has_moved_on_rules_no_trial_out(command, tmp_path):
+    warm_up = "schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 0.01, total_iters=999)\n"
+    words = with_edits(
+        "language",
+        tmp_path,
+        ("call = ", warm_up + "call = "),
+        ("    optimizer.zero_grad()\n", "    optimizer.zero_grad(), schedule.step()\n"),
+    )
+    lists = ("fused_loss=false,true", "tune.repeats=1", "tune.max_trials=2", "compile=false")
+    command("tune", *BRIEF, *lists, f"out={tmp_path}/run", "--", *words)
+    screened = [each for each in records(tmp_path / "run") if each["role"] == "screen"]
+    assert {(each["script_start"], "other_training" in each["warnings"]) for each in screened} == {
+        (1, False)
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "edit"),
+    [
+        ("with_trainer", ("model=transformers", "model_init=lambda: transformers")),
+        (
+            "with_lightning",
+            (
+                "return torch.optim.AdamW(self.parameters())",
+                "self.kept = torch.optim.RMSprop(self.parameters()); return self.kept",
+            ),
+        ),
+    ],
+)
+def test_what_a_trainer_makes_anew_is_weighed_once(in_turn, tmp_path, name, edit):
+    first, second = in_turn(with_edits(name, tmp_path, edit), "", "")
+    assert second.script_start == 1
+    assert second.memory.optimizer_bytes == first.memory.optimizer_bytes
+    assert second.memory.after_init_bytes == pytest.approx(first.memory.after_init_bytes, rel=0.03)
+    if name == "with_trainer":  # its examples take 500 kB
+        assert first.memory.after_init_bytes < 500_000 + 1.5 * first.memory.weights_bytes

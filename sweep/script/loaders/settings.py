@@ -11,6 +11,7 @@ from sweep.script.loaders.dataset_changes import Snapshot
 from sweep.script.loaders.watching import LOADER_KEYS, stream_of
 from sweep.script.patching import around
 from sweep.trial.state.dataset_state import Findings, Reseed, examine, generators_in
+from sweep.trial.state.random_state import restore, state_of
 
 _CHANGED = ("num_workers", "pin_memory", "prefetch_factor", "timeout", "worker_init_fn")
 _PREFETCH_FACTOR = 2  # torch's default, which it leaves unset without workers
@@ -39,6 +40,8 @@ class _Settings:
         if link.order().may_go_on and "_stepsweep_workers" not in vars(loader):
             link.undo.set(loader, **{name: getattr(loader, name) for name in _CHANGED})
             link.undo.callback(setattr, loader, "_iterator", None)  # it may hold persistent workers
+            for generator in generators_in(loader.generator, loader.sampler, depth=1):
+                link.undo.callback(restore, generator, state_of(generator))
             link.undo.callback(delattr, loader, "_stepsweep_workers")
         own_workers = vars(loader).setdefault("_stepsweep_workers", loader.num_workers)
         if is_iterable and self._keeps_streams:  # it may repeat itself in each worker

@@ -1,7 +1,7 @@
 """Let a trainer begin again for the next order, from the state in which it first began."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -13,24 +13,34 @@ T = TypeVar("T")
 _DICTS = (dict, OrderedDict)  # a module keeps its parts and its hooks in these
 
 
-def for_each_order(train: Callable[[], T], owners: Sequence[Any], reset: Callable[[], None]) -> T:
-    """`owners` get back their attributes, and the items of those that are dicts. Weights do not."""
+def for_each_order(
+    train: Callable[[], T], owners: Callable[[], Iterable[Any]], reset: Callable[[], None]
+) -> T:
+    """`owners` get back their attributes or items, and the dicts among those theirs.
+
+    The weights are not restored: a step takes as long with any.
+    """
     from sweep.script.training import training  # deferred: the script may only import its trainer
 
     if not link.order().may_go_on:
         return train()
-    parts = [part for each in owners for part in vars(each).values() if type(part) in _DICTS]
-    items = [(each, dict(each)) for each in parts]
-    attributes = [(each, dict(vars(each))) for each in owners]
+    saved = [(each, _items(each).copy()) for each in owners() if each is not None]
+    saved += [
+        (part, part.copy()) for _, items in saved for part in items.values() if type(part) in _DICTS
+    ]
     generators = [*global_generators(), *torch.cuda.default_generators]
     states = list(map(state_of, generators))
 
     def begin_again() -> None:
-        for now, saved in (*items, *((vars(each), saved) for each, saved in attributes)):
-            now.clear()
-            now.update(saved)
+        for owner, items in saved:
+            _items(owner).clear()
+            _items(owner).update(items)
         for generator, state in zip(generators, states, strict=True):
             restore(generator, state)
         reset()
 
     return training().repeat(train, begin_again)
+
+
+def _items(owner: Any) -> Any:
+    return owner if type(owner) in _DICTS else vars(owner)

@@ -58,9 +58,12 @@ def _run_stage(original: Callable[..., Any], trainer: Any) -> Any:
         loop.teardown()
         loop.restarting, loop._resuming_from_checkpoint, loop._combined_loader = False, False, None
         trainer.training, trainer.should_stop = True, False
+        before = list(trainer.optimizers)
         trainer.strategy.setup_optimizers(trainer)
+        for optimizer in (each for each in before if each not in trainer.optimizers):
+            optimizer.state.clear()  # the module may still hold it
 
-    return for_each_order(once, list(trainer.lightning_module.modules()), reset)
+    return for_each_order(once, trainer.lightning_module.modules, reset)
 
 
 def _make(original: Callable[..., None], trainer: Any, **arguments: Any) -> None:

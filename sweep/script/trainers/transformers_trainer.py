@@ -37,12 +37,19 @@ def adapt(module: ModuleType) -> None:
                 trainers.running[:] = [_resized(trainer, module.Trainer, undo)]
                 return original(trainer, *args, **kwargs)
 
-        handler = trainer.callback_handler  # it holds the optimizer too
-        owners = [trainer, handler, trainer.control, *trainer.model.modules()]
+        owners = functools.partial(_changed_by_training, trainer)
         return for_each_order(once, owners, trainer.accelerator.free_memory)
 
     around(module.Trainer, "__init__", make)
     around(module.Trainer, "train", train)
+
+
+def _changed_by_training(trainer: Any) -> list[Any]:
+    if trainer.model_init:  # it makes a new model and optimizer itself, and drops the old ones
+        return [trainer.control]
+    groups = trainer.optimizer.param_groups if trainer.optimizer else ()
+    own = trainer, trainer.callback_handler, trainer.control, trainer.lr_scheduler
+    return [*own, *groups, *trainer.model.modules()]
 
 
 def _batch_holder(trainer: Any, arguments: Any, base: type) -> str | None:

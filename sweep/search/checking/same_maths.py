@@ -103,9 +103,8 @@ class Probes:
         """Whether the first probe, made once more, still trains alike."""
         untouched = self._first
         assert untouched is not None
-        # A top-level key that is no setting only labels a trial.
-        again = dataclasses.replace(untouched, config=untouched.config | {"again": True})
-        return not self.follows_steps(untouched) or not self.why_split_matters(untouched, again)
+        is_simple = not self.follows_steps(untouched)
+        return is_simple or not self.why_split_matters(untouched, _again(untouched))
 
     def fits(self, untouched: Trial) -> bool:
         return bool(self._ask(untouched, "untouched")["status"] != "oom")
@@ -132,6 +131,12 @@ class Probes:
         return theirs, ours
 
     def _noisy(self, untouched: Trial) -> Fields | None:
+        if self._process == "any":  # other data would pass for rounding, and excuse anything
+            first, again = (self._ask(each, "untouched") for each in (untouched, _again(untouched)))
+            if again["status"] != "ok" or max(differences(again, first).values()) > tolerance(
+                first
+            ):
+                raise Unchecked("The running process does not begin again from the same state.")
         answer = self._ask(untouched, "for rounding alone", kind="noise")
         return answer if answer["status"] == "ok" else None
 
@@ -146,6 +151,11 @@ class Probes:
                 trial, f"Checking the maths, {what}", self._process, **parts
             )
         return self._answers[key]
+
+
+def _again(trial: Trial) -> Trial:
+    """With a label, so that it is run once more."""
+    return dataclasses.replace(trial, config=trial.config | {"again": True})
 
 
 def tolerance(untouched: Fields, noise: float = 0.0) -> float:
