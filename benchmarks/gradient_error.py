@@ -11,6 +11,7 @@ from unittest import mock
 import torch
 
 from benchmarks.harness import LORA_JOBS, print_row, trial_of
+from sweep.base.undo import Undo
 from sweep.loop.assembly import assemble
 from sweep.speed.applying import speed_up
 from sweep.trial.channel import Channel
@@ -27,7 +28,7 @@ def main() -> None:
     with mock.patch("sweep.speed.lora.apply"):
         assembly = assemble(order, Channel(io.StringIO()))
     model, batch = assembly.caller.model, next(assembly.feed.steps()).batch.data
-    prepare(model, order, device, [torch.bfloat16])
+    prepare(model, order, device, [torch.bfloat16], Undo())
     weights = {each: each.data.clone() for each in model.parameters()}
     torch.backends.cuda.matmul.allow_tf32 = False
 
@@ -46,7 +47,7 @@ def main() -> None:
     exact, found = gradients(in_bf16=False), {"peft": gradients()}
     speed_up(assembly.target)
     plain = found["our LoRA kernel"] = gradients()
-    prepare(model, dataclasses.replace(order, kind="noise"), device, [torch.bfloat16])
+    prepare(model, dataclasses.replace(order, kind="noise"), device, [torch.bfloat16], Undo())
     found["the same, as the check's measure of rounding"] = gradients()
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = True
     speed_up(dataclasses.replace(assembly.target, spec=trial_of(f"{job} {_WINNER}").spec))

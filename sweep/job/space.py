@@ -33,6 +33,7 @@ class Seen:
     cap_bytes: float | None = None
     host_share: float | None = None
     data_share: float = 0.0  # of a step, spent waiting for batches
+    spread: float = 0.0  # of its blocks' rates
     seconds: float | None = None  # that the trial took, apart from compiling
     compile_seconds: float | None = None
 

@@ -154,7 +154,9 @@ class Coordinator:
             self.progress.finished(launch.label, record)
             yield record
 
-    def ask(self, trial: Trial, label: str, process: Process, **parts: Any) -> dict[str, Any]:
+    def ask(
+        self, trial: Trial, label: str, process: Process = "own", **parts: Any
+    ) -> dict[str, Any]:
         """Run a work order that leaves no record, and give what the worker sent."""
         order = WorkOrder(configs=(trial.config,), **parts)
         launch = Launch(

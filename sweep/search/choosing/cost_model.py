@@ -83,16 +83,26 @@ class CostModel:
 
     @functools.cached_property
     def _device(self) -> Belief | Mixture:
+        return self._fit_device(doubts_workers=False)
+
+    @functools.cached_property
+    def _device_without_workers(self) -> Belief | Mixture | None:
+        """Where workers have lost, their trials say little about a point that has none."""
+        fastest = max(self._good, key=lambda point: self._good[point].rate)
+        with_workers = [point for point in self._good if self._space.has_workers(point.variant)]
+        return self._fit_device(True) if with_workers and fastest not in with_workers else None
+
+    def _fit_device(self, doubts_workers: bool) -> Belief | Mixture:
         """Seconds for a sample. Overheads fade as the size grows, and there may be cliffs."""
         on_gpu, sizes = self._space.on_gpu, self._space.sizes
-        fastest, seen = max(self._good, key=lambda point: self._good[point].rate), []
+        seen = []
         for point, trial in self._good.items():
             # A device that was waiting for the host needs less than the time that was measured.
             side = -1 if trial.is_host_bound else 0
             seconds, doubt = 1 / trial.rate, self._noise
             if trial.data_share > DATA_BOUND:
                 seconds, doubt = seconds * (1 - trial.data_share), _LOADER_NOISE
-            if self._space.has_workers(point.variant) > self._space.has_workers(fastest.variant):
+            if doubts_workers and self._space.has_workers(point.variant):
                 doubt = _CROWDED_NOISE
             seen.append(Evidence(self.points.row(point), math.log(seconds), doubt, side))
         # Three overheads, as large as the work of 1/16, of 1/2 and of 4 times the start's size.
@@ -189,13 +199,17 @@ class CostModel:
         return self._belief("memory", bends, seen) if seen else None
 
     def _log_rates(self, values: Callable[[Belief | Mixture], np.ndarray]) -> np.ndarray:
-        seconds = values(self._device)
+        seconds, overlaps = (
+            values(self._device),
+            self.points.by_variant(self._space.has_workers)[:, None],
+        )
+        if self._device_without_workers is not None:
+            seconds = np.where(overlaps, seconds, values(self._device_without_workers))
         if self._host is not None:
             log_sizes = np.log(self.points.sizes, dtype=np.float32)[:, None]
             seconds = np.maximum(seconds, values(self._host) - log_sizes)
         if self._loader is not None:
             both = seconds, values(self._loader)
-            overlaps = self.points.by_variant(self._space.has_workers)[:, None]
             seconds = np.where(overlaps, np.maximum(*both), np.logaddexp(*both))
         return -seconds
 

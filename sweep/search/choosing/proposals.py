@@ -27,7 +27,7 @@ _COST_OF_A_CHANGE = TIE / 2
 # A trial must promise this gain for each second that it takes, and more for each as it gets long.
 # One that promises `TIE` is tried whatever it takes, since that repays minutes within a day.
 _GAIN_FOR_A_SECOND, _LONG_SECONDS = 0.00004, 30.0
-_LOST_IN_NOISE = 0.002  # a smaller gain could not be confirmed
+_LOST_IN_NOISE = 0.002  # a smaller gain could not be confirmed, nor half the leader's spread
 _FURTHEST_JUMP = 8  # a far larger size could take minutes for one step
 _FALLBACK_JUMP = 4  # from a start that failed, far enough to make a difference
 _TRIAL_SECONDS = 3.0  # assumed, until one has been measured
@@ -60,7 +60,7 @@ def propose(space: Space, history: History, compiled: Collection[Point] = ()) ->
 
 
 def _expected_gains(worths: np.ndarray, bar: np.ndarray) -> np.ndarray:
-    return np.asarray((worths - bar - _LOST_IN_NOISE).clip(0).mean(axis=1))
+    return np.asarray((worths - bar).clip(0).mean(axis=1))
 
 
 def _price(seconds: Any) -> Any:
@@ -86,6 +86,7 @@ def _climb(space: Space, history: History, leader: Point) -> tuple[CostModel, np
         points = model.points
         worths = model.draw(_DRAWS) - _COST_OF_A_CHANGE * points.by_variant(space.changes)[:, None]
         is_measured = np.isin(np.arange(len(points)), points.rows(history))
+        worths[~is_measured] -= max(_LOST_IN_NOISE, history[leader].spread / 2)
         worths[~(points.by_variant(is_open) | is_measured)] = -np.inf
         gains = _expected_gains(worths, worths[is_measured].max(axis=0))
         best_of_each = gains.reshape(len(points.variants), -1).max(axis=1)

@@ -27,6 +27,7 @@ def seen_in(record: Record, accumulation: int | None) -> Seen:
         cap_bytes=memory.cap_bytes,
         host_share=record.host_share,
         data_share=record.share_of("data"),
+        spread=record.spread or 0.0,
         seconds=record.wall_seconds - (compiling or 0),
         compile_seconds=record.compile_seconds,
     )
