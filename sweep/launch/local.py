@@ -118,7 +118,9 @@ class LocalLauncher:
     def run(self, launches: Iterable[Launch]) -> Iterator[Finished]:
         """What fails without a known cause after other launches is tried in a new process."""
         for launch, fields in self._drive(launches, self.place):
-            has_failed = fields["status"] in ("error", "diverged") and not fields.get("goes_on")
+            has_failed = (
+                fields["status"] in ("error", "diverged") and fields.get("phase") != "compile"
+            )
             is_short = "short_script" in fields.get("warnings", ())
             if fields.get("followed") and (has_failed or (is_short and not fields.get("goes_on"))):
                 self._failures_in_shared += has_failed

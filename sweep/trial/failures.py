@@ -28,7 +28,10 @@ _NO_ATTENTION_KERNEL = re.compile(
     re.DOTALL | re.MULTILINE,
 )
 _OTHER_ATTENTION = "This attention kernel cannot take these inputs; use attention=auto."
-_COMPILER_ERROR = re.compile(r"\btorch\._(?:dynamo|inductor)\.exc\.\w+: .*")
+# The second is compiled code's own check of its tensors.
+_COMPILER_ERROR = re.compile(
+    r"\btorch\._(?:dynamo|inductor)\.exc\.\w+: .*|AssertionError: expected size \d+==\d+, stride.*"
+)
 _OURS = str(Path(__file__).parents[1]) + "/"
 _LIBRARIES = (_OURS, sysconfig.get_path("stdlib"), "<")
 MOST_SKIPS_IN_A_ROW = 24  # an fp16 loss scale has fallen from 2**16 to 2**-8 by then
@@ -92,7 +95,8 @@ def describe(error: BaseException, phase: str) -> dict[str, Any]:
         if _NO_ATTENTION_KERNEL.search(str(cause)):
             return {"status": "unsupported", "message": _OTHER_ATTENTION}
     message = f"{type(error).__name__}: {_first_line(error)}".removesuffix(": ")
-    if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
+    is_the_compilers = type(error).__module__.startswith(("torch._dynamo", "torch._inductor"))
+    if is_the_compilers or _COMPILER_ERROR.match(message):
         message, phase = f"Compiling failed. {message}", "compile"
     return {"status": "error", "message": message, "phase": phase, "traceback": _user_frames(error)}
 

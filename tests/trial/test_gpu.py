@@ -232,8 +232,9 @@ def test_memory_over_a_step_and_by_module(measure):
 
 def test_the_users_allocator_settings_stay():
     code = (
-        "import torch; from sweep.speed import allocator\n"
-        "allocator.apply('expandable', torch.device('cuda')); torch.ones(1, device='cuda')\n"
+        "import torch; from sweep.speed import allocator; from sweep.base.undo import Undo\n"
+        "allocator.apply('expandable', torch.device('cuda'), Undo())\n"
+        "torch.ones(1, device='cuda')\n"
         "s = torch.cuda.memory._snapshot()['allocator_settings']\n"
         "print(s['expandable_segments'], s['garbage_collection_threshold'])"
     )

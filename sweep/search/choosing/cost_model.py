@@ -205,6 +205,9 @@ class CostModel:
         )
         if self._device_without_workers is not None:
             seconds = np.where(overlaps, seconds, values(self._device_without_workers))
+        if self._space.is_smooth:
+            by_size = seconds.reshape(-1, len(self._space.sizes), seconds.shape[1])[:, ::-1]
+            seconds = np.maximum.accumulate(by_size, axis=1)[:, ::-1].reshape(seconds.shape)
         if self._host is not None:
             log_sizes = np.log(self.points.sizes, dtype=np.float32)[:, None]
             seconds = np.maximum(seconds, values(self._host) - log_sizes)
