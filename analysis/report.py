@@ -3,13 +3,13 @@
 from pathlib import Path
 
 import pandas as pd
-import yaml
 
 from sweep.base.errors import BadInput
 from sweep.base.files import write_atomically, writing
 from sweep.records.folder import new_folder
 from sweep.records.format import to_json
 
+from .answer import best_figures, settings_file
 from .blocks import Page
 from .export import FILES, exports
 from .load import Run, load_runs
@@ -18,7 +18,7 @@ from .pages.run_page import method_section, run_page, subtitle, trial_details
 from .pages.train_report import training_page
 from .plots.canvas import style
 from .render import to_html, to_markdown
-from .table import answer_config, best_figures, results_frame, to_csv
+from .table import results_frame, to_csv
 from .terminal import show_runs
 
 
@@ -32,7 +32,7 @@ def _write_run(run: Run, folder: Path) -> None:
     # With a record missing, the answer that was written before is the better one.
     keeps_answer = bool(run.damage) and (folder / "best.yaml").exists()
     if run.best and run.kind != "train" and not keeps_answer:
-        settings = yaml.safe_dump(answer_config(run), sort_keys=False)
+        settings = settings_file(run)
         files |= {f"export/{name}": text for name, text in exports(run.best.record).items()}
         files["export/settings.yaml"] = settings
         if best := best_figures(run):

@@ -1,23 +1,18 @@
-"""Turn records into the rows of results.csv, the DataFrame and best.json."""
+"""Turn records into the rows of results.csv and the DataFrame."""
 
-import dataclasses
 import functools
 import re
-import statistics
 from typing import Any
 
 import pandas as pd
 
 from sweep.base.checking import spell
 from sweep.base.sizes import GIB
-from sweep.base.stats import Estimate
 from sweep.base.text import printable
 from sweep.base.tree import flatten, lookup
-from sweep.catalog.script import Checked
 from sweep.config.spec import spec_of
 from sweep.job.choose import job_of
 from sweep.records.defaults import BUILT_IN, SCRIPT, option_of
-from sweep.records.format import FORMAT_VERSION
 from sweep.records.record import Record
 
 from .load import Run
@@ -150,7 +145,7 @@ def row_of(record: Record) -> dict[str, Any]:
     }
 
 
-def _full_row(record: Record, varied: list[str]) -> dict[str, Any]:
+def full_row(record: Record, varied: list[str]) -> dict[str, Any]:
     row = row_of(record)
     own = {"model", "optimizer", "precision", "compile", *_WHOLE}
     own -= {*_placeholder_values(record)} & {*_WHOLE}  # those are text, and no counts of ours
@@ -162,14 +157,14 @@ def _full_row(record: Record, varied: list[str]) -> dict[str, Any]:
     return row | {f"eval.{name}": value for name, value in record.evaluation.items()}
 
 
-def _searched_keys(run: Run) -> list[str]:
+def searched_keys(run: Run) -> list[str]:
     notes = (record.study.point for record in run.records if record.study)
     return list(dict.fromkeys([*run.varied, *(key for point in notes for key in point)]))
 
 
 def results_frame(run: Run) -> pd.DataFrame:
-    keys = _searched_keys(run)
-    frame = pd.DataFrame([_full_row(record, keys) for record in run.records])
+    keys = searched_keys(run)
+    frame = pd.DataFrame([full_row(record, keys) for record in run.records])
     figures = [name for name in frame.columns if frame[name].isna().all()]
     whole = [name for name in _WHOLE if not (frame[name] == SCRIPT).any()]
     return frame.astype(dict.fromkeys(figures, "float64") | dict.fromkeys(whole, "Int64"))
@@ -190,58 +185,3 @@ def to_csv(frame: pd.DataFrame) -> str:
         if not pd.api.types.is_numeric_dtype(frame[name]):
             safe[name] = frame[name].map(_as_text)
     return str(safe.rename(columns=_as_text).to_csv(index=False))
-
-
-def best_figures(run: Run) -> dict[str, Any] | None:
-    """Return the winner's row, with its figures taken over all its confirmations."""
-    if run.kind != "tune" or (best := run.best) is None:
-        return None
-    rows = [row_of(record) for record in best.attempts]
-    figures = _full_row(best.record, _searched_keys(run))
-    for name in ("samples_per_second", "tokens_per_second", "pass_tokens_per_second", "mfu"):
-        if all(row[name] is not None for row in rows):
-            figures[name] = statistics.fmean(row[name] for row in rows)
-    for name in ("peak_memory_gib", "allocated_gib", "reserved_gib"):
-        figures[name] = max(filter(None, (row[name] for row in rows)), default=None)
-    figures["seconds_per_step"] = best.seconds_per_step
-    figures["watts"] = best.mean("watts")
-    gain = gain_over_start(run)
-    return {
-        "format_version": FORMAT_VERSION,
-        **figures,
-        "confirmations": len(rows),
-        "unit": best.record.unit,
-        "rate_low": best.rate.low,
-        "rate_high": best.rate.high,
-        "gain": gain and gain.value,
-        "command": best.record.command,
-        "config": best_config(run),
-    }
-
-
-def best_config(run: Run) -> dict[str, Any]:
-    assert run.best is not None
-    return run.best.record.config | {"out": None, "time_budget": None, "repeats": None}
-
-
-def answer_config(run: Run) -> dict[str, Any]:
-    """What best.yaml holds. A script's also says what the study has checked."""
-    config = best_config(run)
-    if checked := checked_in(run):
-        config["script"] = config["script"] | {"checked": dataclasses.asdict(checked)}
-    return config
-
-
-def checked_in(run: Run) -> Checked | None:
-    best, start = run.best and run.best.record, run.baseline and run.baseline.record
-    if not (run.kind == "tune" and best and start):
-        return None
-    has_own_sizes = run.manifest.get("settings", {}).get("searched sizes", "[]") != "[]"
-    return job_of(best).checked(best, start, has_own_sizes)
-
-
-def gain_over_start(run: Run) -> Estimate | None:
-    best, start = run.best, run.baseline
-    if best is None or start is None or not start.ok:
-        return None
-    return Estimate(1.0) if run.start_won else best.over(start)

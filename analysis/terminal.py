@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.padding import Padding
 from rich.text import Text
 
+from sweep.base.host import own_command
 from sweep.base.secrets import MASK
 from sweep.base.text import WIDTH, printable, wrapped
 from sweep.base.tree import lookup
@@ -117,7 +118,7 @@ def _print_answer(headline: Headline, next_command: str) -> None:
 
 
 def _train_command(run: Run) -> str:
-    words = ["python", "-m", "sweep", "train", str(run.folder / "best.yaml")]
+    words = [*own_command(), "train", str(run.folder / "best.yaml")]
     command = lookup(run.records[0].config, "script.command", [])
     if any(MASK in word for word in command):  # the user must fill those in
         words += ["--", *command]

@@ -9,8 +9,9 @@ from typing import Any
 
 import pandas as pd
 
+from sweep.analysis.answer import best_figures
 from sweep.analysis.load import load_runs
-from sweep.analysis.table import best_figures, results_frame
+from sweep.analysis.table import results_frame
 from sweep.base.errors import BadInput, refuse_other_systems
 from sweep.commands.grid import run_grid
 from sweep.commands.tune import run_studies

@@ -1,6 +1,7 @@
 """Overrides that the tests share, and the command line as a user runs it."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -11,6 +12,8 @@ import pandas as pd
 import psutil
 
 ROOT = Path(__file__).parents[1]
+# Name another Python here to run the tests' scripts with its versions.
+SCRIPT_PYTHON = os.environ.get("STEPSWEEP_SCRIPT_PYTHON", sys.executable)
 BRIEF = ("device=cpu", "measure.warmup_steps=1", "measure.seconds=0", "measure.block_seconds=0.01")
 QUICK = (*BRIEF, "precision=fp32")
 LLAMA = (
@@ -80,4 +83,4 @@ def is_alive(pid):
 
 def script(name, *arguments):
     """The command for one of the training scripts in tests/scripts."""
-    return [sys.executable, f"{ROOT}/tests/scripts/{name}.py", *map(str, arguments)]
+    return [SCRIPT_PYTHON, f"{ROOT}/tests/scripts/{name}.py", *map(str, arguments)]

@@ -9,12 +9,13 @@ import tempfile
 
 import pytest
 
-from tests.command_line import ROOT
+from tests.command_line import ROOT, SCRIPT_PYTHON
 from tests.kernels import CANNOT, USER
 
 KERNELS = ("redirect", "deny", "none")
 _PARENT = """
-import json, os, sys
+import json, os, sys, types
+from sweep.catalog.script import Script
 from sweep.launch.scratch import scratch_folder
 from sweep.script.guard.launch import Guard
 from sweep.script.parent.reports import SITE, leave_order
@@ -24,7 +25,8 @@ if os.environ.get("FIRST_LANDLOCK"):  # as on Linux 5.15, where no file may chan
     landlock._REFER = 0
 words, allow = json.loads(sys.argv[1])
 with scratch_folder() as scratch:
-    leave_order(WorkOrder(kind="trial", configs=({},), scratch=str(scratch)), None)
+    spec = types.SimpleNamespace(script=Script(command=words))
+    leave_order(WorkOrder(kind="trial", configs=({},), scratch=str(scratch)), spec)
     variables = {"PYTHONPATH": SITE, "STEPSWEEP_SCRATCH": str(scratch)}
     guard = Guard(scratch, allow, os.environ | variables)
     status = guard.start(words).wait()
@@ -66,7 +68,7 @@ def guarded(code, folder, kernel=None, who="root", *, allow=(), status=0, **vari
     """All that it printed. `code` is Python, or a command's words. No kernel: the best there is."""
     if kernel:
         needs(kernel, who)
-    words = [sys.executable, "-c", code] if isinstance(code, str) else code
+    words = [SCRIPT_PYTHON, "-c", code] if isinstance(code, str) else code
     done = _run(words, folder, kernel or "redirect", who, allow, variables)
     assert done.returncode == status, done.stdout
     return done.stdout

@@ -8,8 +8,8 @@ from sweep.config.spec import spec_of
 from sweep.records.record import Record
 from sweep.records.verdict import Entry
 
+from ..answer import gain_over_start
 from ..load import Run
-from ..table import gain_over_start
 from .ranking import real_accumulation, screened_rate
 
 Settings = dict[str, str]

@@ -6,9 +6,9 @@ from sweep.config.spec import spec_of
 from sweep.job.choose import job_of
 from sweep.records.verdict import SMALL_BATCH_TOLERANCE, Entry
 
+from ..answer import gain_over_start
 from ..blocks import Headline, counted, interval, settings_of
 from ..load import Run
-from ..table import gain_over_start
 from .contributions import contributions
 from .diagnosis import main_limit
 from .insight import epoch_figure, memory_figure

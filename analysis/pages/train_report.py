@@ -1,5 +1,6 @@
 """Report on a `train` run, with what its study promised beside what it measured."""
 
+import dataclasses
 import json
 import math
 from collections import Counter
@@ -9,8 +10,9 @@ from sweep.base.sizes import GIB, format_size
 from sweep.base.text import number
 from sweep.config.spec import spec_of
 from sweep.job.choose import job_of
+from sweep.records.record import Record
 
-from ..blocks import Cell, Code, Headline, Page, Part, Plot, Section, Table, figure
+from ..blocks import Cell, Code, Headline, Page, Part, Plot, Section, Table, figure, size_cell
 from ..load import Run
 from ..plots.canvas import COLOURS, DARK_GREY, finish, memory_unit, new_axes
 
@@ -35,7 +37,7 @@ def training_headline(run: Run) -> Headline:
     figures, sentences = [], []
     if timed:
         blocks = [block for each in timed for block in each.blocks]
-        unit = "samples" if blocks[0].tokens is None else "tokens"
+        unit = "samples" if any(block.tokens is None for block in blocks) else "tokens"
         rate = sum(getattr(b, unit) for b in blocks) / sum(b.seconds for b in blocks)
         remark = "in training steps"
         if promised := promise.get(f"{unit}_per_second"):
@@ -60,10 +62,12 @@ def training_headline(run: Run) -> Headline:
         sentences.append(f"The promise was made with other {', '.join(promise['changed'])}.")
     if promise and record.environment and promise["device_name"] != record.environment["device"]:
         sentences.append(f"The promise was made on {promise['device_name']}.")
-    steps = max((each.training.steps for each in run.records if each.training), default=0)
+    counts = [each.training.steps for each in run.records if each.training]
+    steps = max(counts, default=0) if job.has_our_loop else sum(counts)  # ours counts on
+    legs = f", in {len(run.records)} legs" if len(run.records) > 1 else ""
     return Headline(
         title="Trained" if record.ok else "Training stopped",
-        settings=f"{steps:,} steps of {job.name}",
+        settings=f"{steps:,} steps of {job.name}{legs}",
         figures=figures,
         sentences=sentences,
         warnings=[*run.warnings, *record.warnings.values()],
@@ -125,6 +129,22 @@ def time_table(run: Run) -> Table:
     return Table(["Spent on", "Seconds", "Share"], rows)
 
 
+def _legs_table(run: Run) -> Table:
+    def row(record: Record) -> list[Cell]:
+        timed = dataclasses.replace(record, status="ok")  # its steps count, however it ended
+        return [
+            figure(record.attempt, "{}"),
+            Cell(record.status),
+            figure(record.steps, "{:,}"),
+            Cell(f"{number(timed.rate)} {timed.unit}/s" if record.blocks else ""),
+            size_cell(record.peak_bytes),
+            Cell(record.command),
+        ]
+
+    header = ["Leg", "Status", "Timed steps", "Throughput", "Peak memory", "Command"]
+    return Table(header, list(map(row, run.records)))
+
+
 def training_page(run: Run, subtitle: str, details: list[Section]) -> Page:
     lines = read_metrics(run)
     plots = _plots(run, lines) if lines else []
@@ -132,6 +152,8 @@ def training_page(run: Run, subtitle: str, details: list[Section]) -> Page:
     if job_of(run.records[0]).has_our_loop:
         note = f"Steps include compiling. {note}"
     sections = [Section("Time and memory", [*plots[1:], time_table(run), note])]
+    if len(run.records) > 1:
+        sections.append(Section("Legs", [_legs_table(run)]))
     if samples := [line for line in lines if "sample" in line]:
         parts: list[Part] = []
         first, *later = samples

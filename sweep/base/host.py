@@ -3,6 +3,8 @@
 import functools
 import math
 import os
+import platform
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -53,6 +55,14 @@ def host_cores(root: Path = Path("/")) -> int:
     return cores
 
 
+def cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    for line in info.read_text().splitlines() if info.exists() else ():
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
 def only_gpus(indices: Iterable[int]) -> str:
     """The CUDA_VISIBLE_DEVICES that leaves these of the GPUs that are visible now."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -79,3 +89,8 @@ def _limited_groups(root: Path) -> list[tuple[Path, _CgroupNames]]:
             if limit.exists() and limit.read_text().strip().isdigit():
                 found.append((folder, names))
     return found
+
+
+def own_command() -> list[str]:
+    """The words that start stepsweep. Under pipx, the user's `python` does not have it."""
+    return ["sweep"] if Path(sys.argv[0]).name == "sweep" else ["python", "-m", "sweep"]

@@ -1,7 +1,6 @@
 """Start or resume a real training run."""
 
 import dataclasses
-import json
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +8,12 @@ import yaml
 
 from sweep.base.errors import BadInput
 from sweep.base.files import write_atomically
+from sweep.base.fingerprint import digest
 from sweep.base.secrets import masked
-from sweep.base.tree import differences
+from sweep.base.tree import differences, without
+from sweep.catalog.script import Checked
 from sweep.config.request import Request, Trial
+from sweep.config.sources import read_yaml
 from sweep.job.choose import job_of
 from sweep.launch.progress import Progress
 from sweep.records.defaults import filled
@@ -32,7 +34,9 @@ def run_training(request: Request, progress: Progress) -> Path:
     for key in ("repeats", "profile", "time_budget", "timeout"):
         if key in request.axes:
             progress.warn(f"{key} is for trials, and has no effect on `train`.")
-    promise = _promise(request, trial)
+    promise, checked = _answer(request)
+    if promise:
+        promise["changed"] = _departures(request, trial, promise.pop("version", None))
     weights, doubt = trial.spec.model.about_weights()
 
     def with_promise(record: Record) -> Record:
@@ -42,7 +46,7 @@ def run_training(request: Request, progress: Progress) -> Path:
 
     folder = folder_for(trial.spec.out, "train")
     with open_run(request, "train", [trial], folder, progress) as run:
-        guards = _check_answer(request, folder, progress)
+        guards = check_answer(request, checked, folder, progress) if checked else {}
         earlier = list(run.earlier_records())
         done = max((record.training.steps for record in earlier if record.training), default=0)
         is_finished = False  # a script runs again, and decides for itself whether it resumes
@@ -69,29 +73,21 @@ def run_training(request: Request, progress: Progress) -> Path:
     return folder
 
 
-def _check_answer(request: Request, folder: Path, progress: Progress) -> dict[str, Any]:
-    """Settings that no study chose are the user's own, and are applied as they are."""
-    checked, example, path = request.checked, None, Path(request.config_file or "")
-    if path.name == "best.yaml" and record_paths(path.parent):
-        from sweep.analysis.load import load_runs  # deferred: pandas is slow to import
-        from sweep.analysis.table import checked_in
+def _answer(request: Request) -> tuple[dict[str, Any], Checked | None]:
+    """What a study has promised and checked. Before format 3, only its records said so."""
+    path = Path(request.config_file or "")
+    if request.composer.promise or path.name != "best.yaml" or not record_paths(path.parent):
+        return dict(request.composer.promise), request.checked
+    from sweep.analysis.answer import checked_in, promise_of  # deferred: pandas is slow to import
+    from sweep.analysis.load import load_runs
 
-        (study,) = load_runs([path.parent])
-        checked, example = checked or checked_in(study), study.best and study.best.record
-    return check_answer(request, checked, example, folder, progress) if checked else {}
+    (study,) = load_runs([path.parent])
+    return promise_of(study), checked_in(study)
 
 
-def _promise(request: Request, trial: Trial) -> dict[str, Any]:
-    """The figures beside a study's best.yaml, and the settings in which this run departs."""
-    path = Path(request.config_file or "").with_suffix(".json") if request.config_file else None
-    if path is None or not path.is_file():
-        return {}
-    try:
-        best = json.loads(path.read_text(encoding="utf-8"))
-        promised = measured_settings(filled(best["config"]))
-        figures = ("samples_per_second", "tokens_per_second", "peak_memory_gib", "device_name")
-        promise = {name: best[name] for name in figures}
-    except (ValueError, KeyError, TypeError):  # some other file of that name
-        return {}
-    changed = differences(promised, measured_settings(trial.config))
-    return promise | {"changed": [k for k in changed if not k.startswith(("train.", "measure."))]}
+def _departures(request: Request, trial: Trial, version: str | None) -> list[str]:
+    """What is not as it was when the study made its promise."""
+    saved = without(read_yaml(request.config_file or ""), ["promise", "script.checked"])
+    changed = differences(measured_settings(filled(saved)), measured_settings(trial.config))
+    edited = [f"settings in {request.config_file}"] * (version not in (None, digest(saved)))
+    return edited + [key for key in changed if not key.startswith(("train.", "measure."))]

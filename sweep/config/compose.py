@@ -50,8 +50,11 @@ class Composer:
         self._overlay: Config = {}
         self._own_hydra: Config = {}  # the overlay's part of that name
         self.script: Config = {}  # the file's own part of that name
+        self.promise: Config = {}  # likewise; a study's figures for these settings
         if config_file is not None:
             content = read_yaml(config_file)
+            if lookup(content, "promise.samples_per_second") is not None:
+                self.promise = content.pop("promise")
             if isinstance(content.get("script"), dict):
                 self.script = content.pop("script")
                 content = {key: value for key, value in content.items() if value != SCRIPT}

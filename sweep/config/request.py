@@ -11,6 +11,7 @@ from pathlib import Path
 
 from sweep.base.checking import Count, check
 from sweep.base.errors import BadInput, nearest
+from sweep.base.host import own_command
 from sweep.base.secrets import MASK
 from sweep.base.tree import flatten, is_under, lookup
 from sweep.catalog.files import check_files
@@ -256,7 +257,7 @@ class Request:
         return self._command(verb, False, [*kept, *map(str, settings)])
 
     def _command(self, verb: str, multirun: bool, overrides: Sequence[str]) -> str:
-        words = ["python", "-m", "sweep"]
+        words = own_command()
         if verb:
             words.append(verb)
         if multirun:

@@ -1,5 +1,6 @@
 """The configuration of a user's own script: what the user gave, and none of our defaults."""
 
+import dataclasses
 import os
 import re
 import shlex
@@ -12,7 +13,14 @@ from sweep.base.checking import Count, build, check
 from sweep.base.errors import BadInput, nearest
 from sweep.base.secrets import MASK, masked
 from sweep.base.tree import lookup
-from sweep.catalog.script import BATCH_KEYS, Script, deaf_flag, is_python, placeholders_in
+from sweep.catalog.script import (
+    BATCH_KEYS,
+    Script,
+    deaf_flag,
+    is_python,
+    placeholders_in,
+    templates_in,
+)
 from sweep.catalog.settings import SCRIPT_SETTINGS, SETTINGS
 from sweep.config.overrides import Setting
 from sweep.config.spec import KEYS
@@ -50,9 +58,9 @@ class ScriptRequest:
 
     def __init__(self, command: Sequence[str], stored: Mapping[str, Any]) -> None:
         given = {**stored, "command": list(command)} if command else stored
-        self._stored = build(Script, given, "script")
-        self.command = self._stored.command
-        self.placeholders = placeholders_in(self.command)
+        built = build(Script, given, "script")
+        self._stored = dataclasses.replace(built, templates=templates_in(built.command))
+        self.command, self.placeholders = built.command, self._stored.placeholders
         self.checked = self._stored.checked
         self.is_stored_command = masked(list(self.command)) == masked(stored.get("command"))
         if not command and any(MASK in word for word in self.command):
@@ -132,8 +140,10 @@ class ScriptRequest:
         allow = settings[_ALLOW].value if _ALLOW in settings else self._stored.allow
         allow = list(map(str, allow if isinstance(allow, list | tuple) else filter(None, [allow])))
         restart = settings[_RESTART].value if _RESTART in settings else self._stored.restart
+        templates = {path: list(names) for path, names in self._stored.templates.items()}
         return {
             "command": list(self.command),
+            **({"templates": templates} if templates else {}),
             **({"allow": allow} if allow else {}),
             **({} if restart is False else {"restart": restart}),
             "samples_per_batch": samples,
@@ -151,7 +161,7 @@ class ScriptRequest:
 
     def unfilled(self, given: Collection[str]) -> list[str]:
         """Warnings for braces that hold the name of a setting, but get no value."""
-        names = self.placeholders & {*KEYS, *SCRIPT_SETTINGS}
+        names = placeholders_in(self.command) & {*KEYS, *SCRIPT_SETTINGS}
         return [
             f"{{{name}}} stays in the command as it is, because {name} has no value."
             for name in sorted(names - {*given, *BATCH_KEYS, *self._stored.values})

@@ -41,4 +41,4 @@ class LoopJob(Job):
 
     def libraries(self) -> list[str]:
         sharding = ["torch.distributed.fsdp"] * (self.spec.parallel.kind == "fsdp")
-        return ["torch._dynamo", *self.spec.model.libraries(), *sharding]
+        return [self.driver, "torch._dynamo", *self.spec.model.libraries(), *sharding]

@@ -50,7 +50,7 @@ class Job(abc.ABC):
 
     def libraries(self) -> list[str]:
         """Modules that each of its workers would import, and that are known to survive a fork."""
-        return []
+        return [self.driver]
 
     def can_begin_again(self, facts: Facts | None) -> bool:
         """Whether two probes in one process get the same weights and the same data."""

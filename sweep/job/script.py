@@ -50,7 +50,7 @@ class ScriptJob(Job):
         spec, script = self.spec, self._script
         if script.restart or spec.precision.fp8_width:  # float8 replaces the script's modules
             return None
-        return *script.words(vars(spec)), spec.device, *self._read_at_start()
+        return script.command, script.given(vars(spec)), spec.device, *self._read_at_start()
 
     def batch_size_in(self, record: Record) -> int | None:
         return self.spec.batch_size or script_facts(record.facts).batch_size
@@ -99,6 +99,8 @@ class ScriptJob(Job):
             model=script.model_signature,
             own_global_batch=script.own_global_batch,
             has_indexed_data=bool(best.facts.worker_counts),
+            own=tuple(script.own),
+            probe=self.probe_order(best),
             start_batch=None if is_freed else {key: start.config[key] for key in BATCH_KEYS},
         )
 

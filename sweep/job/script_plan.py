@@ -23,8 +23,13 @@ _UNASKED = tuple(key for key, setting in SCRIPT_SETTINGS.items() if setting.cand
 # A schedule's length may differ by a step, because an epoch's last batch is rounded.
 _SAME_RATE = 0.01
 _ADD_FLAGS = (
-    "If the script has flags for them, put {batch_size} and {accumulation} in its command, as in "
-    "`--batch-size {batch_size} --grad-accum {accumulation}`, and give global_batch_size."
+    "Put {batch_size} and {accumulation} where the script takes them, in its command or in a copy "
+    "of its config file, as in `--batch-size {batch_size} --grad-accum {accumulation}`, and give "
+    "global_batch_size."
+)
+_SIZE_ALONE = (
+    "{batch_size} stands without {accumulation}, so other sizes count only where a step keeps its "
+    "samples. To let that change, give a range such as global_batch_size='[32,256]'."
 )
 
 
@@ -64,15 +69,14 @@ class ScriptPlan(Plan):
         if not self._takes & set(BATCH_KEYS):
             return start
         ranks, held, totals = self._batches.split(None)
-        if "batch_size" in self._takes and not self._takes & {"accumulation", "global_batch_size"}:
-            if not (self._is_freed or len(self._listed) == 1):
+        if self._takes & set(BATCH_KEYS) == {"batch_size"}:
+            least = math.ceil(totals[0] / ranks) if totals else None
+            if not (size := start.get("batch_size") or next(iter(self._listed), least)):
                 raise BadInput(
-                    "{batch_size} without {accumulation} changes the global batch, and so the "
-                    "training. Add {accumulation} to the command, or free the global batch with a "
-                    "range such as global_batch_size='[32,256]'."
+                    "Say which {batch_size} the script trains with today, as in "
+                    "tune.start.batch_size=32."
                 )
-            least = math.ceil(totals[0] / ranks) if totals else 0
-            return {"batch_size": start.get("batch_size") or next(iter(self._listed), least)}
+            return {"batch_size": size}
         count = start.get("accumulation") or held
         size = start.get("batch_size")
         if totals is None:
@@ -150,10 +154,15 @@ class ScriptPlan(Plan):
                 script.examples, batches.totals[0], size * count * batches.ranks
             )
         self._can_accumulate = by_trainer or "accumulation" in self._start_batch
+        # A script that takes no accumulation may work it out from a total of its own.
+        keeps_total = self._can_accumulate or not self._is_freed
+        if keeps_total and not self._can_accumulate:
+            self._check_total(size * count * batches.ranks if script.accumulation else None)
+            self.notes.append(_SIZE_ALONE)
         has_batch_norm = facts and any("BatchNorm" in kind for kind in facts.module_kinds)
-        if not self._can_accumulate or (has_batch_norm and not self._listed):
+        if not keeps_total or (has_batch_norm and not self._listed):
             batches.held = batches.held or count
-            if has_batch_norm and self._can_accumulate and not self._is_freed:
+            if has_batch_norm and not self._is_freed:
                 self.notes.append(Hold(size=size, reason="the model has BatchNorm").describe())
         if self._listed:
             self.notes += batches.allow_only(self._listed)
@@ -162,6 +171,13 @@ class ScriptPlan(Plan):
             if batches.accumulation(size):
                 batches.add(size)
         self._start_size = min(batches.sizes, key=lambda each: abs(math.log(each / size)))
+
+    def _check_total(self, counted: int | None) -> None:
+        if counted not in (None, given := self._batches.exact_total):
+            raise BadInput(
+                f"global_batch_size={given}, but the script's steps have {counted} samples at "
+                f"batch_size={self._start_size}. Leave it out, and give tune.start.batch_size."
+            )
 
     def _hold(self, note: str) -> None:
         batches = self._batches

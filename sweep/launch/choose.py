@@ -8,6 +8,7 @@ from sweep.catalog.files import named_files
 from sweep.catalog.spec import TrialSpec
 from sweep.config.request import Request
 from sweep.job.choose import job_of
+from sweep.job.loop import LoopJob
 from sweep.launch.cluster.slurm import Cluster, ClusterLauncher
 from sweep.launch.cluster.torchrun import TorchrunLauncher, follow, membership
 from sweep.launch.foreground import ForegroundLauncher
@@ -59,5 +60,5 @@ def follow_leader(request: Request, command: str) -> bool:
     request.check_as_rank(member.size, command)
     if member.rank:
         address_file = Path(request.compose(request.first)["out"]).expanduser() / _ADDRESS_FILE
-        follow(member, address_file, ["torch._dynamo"], Progress(quiet=True))
+        follow(member, address_file, [LoopJob.driver, "torch._dynamo"], Progress(quiet=True))
     return member.rank > 0

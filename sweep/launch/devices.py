@@ -17,7 +17,7 @@ class Device:
 
 def usable_devices(spec: TrialSpec, machine: dict[str, Any]) -> list[Device]:
     gpus = [
-        Device(f"cuda:{index}", f"GPU-{gpu['uuid']}", gpu["name"], gpu["bytes"])
+        Device(f"cuda:{index}", f"GPU-{gpu['uuid']}", gpu["name"], gpu.get("bytes"))
         for index, gpu in enumerate(machine["gpus"])
     ]
     if spec.device != "cpu" and (problem := machine.get("gpu_problem")):
@@ -34,8 +34,9 @@ def usable_devices(spec: TrialSpec, machine: dict[str, Any]) -> list[Device]:
         key = f"device={spec.device}"
         indices = list(range(max(1, min(len(gpus), spec.parallel.world_size))))
     if not indices or max(indices) >= len(gpus):
+        seen_by = f"torch {machine['torch']}" if "torch" in machine else "NVIDIA's driver"
         raise BadInput(
-            f"{key}, but torch {machine['torch']} sees {len(gpus)} GPUs here; "
+            f"{key}, but {seen_by} sees {len(gpus)} GPUs here; "
             "check CUDA_VISIBLE_DEVICES, or use device=cpu."
         )
     return [gpus[index] for index in indices]

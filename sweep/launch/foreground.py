@@ -21,6 +21,8 @@ _PASSED_ON = (
 )
 _FROM_KEYS = (signal.SIGINT, signal.SIGQUIT)  # a terminal sends these to the script by itself
 _SIGNAL_STATUS = 128  # shells report a death by signal as this plus its number
+_LOOK_SECONDS = 2.0  # between looks for new figures
+_SO_FAR = {"so_far": True, "status": "interrupted", "message": "It is running, or was killed."}
 
 
 class ForegroundLauncher:
@@ -33,8 +35,8 @@ class ForegroundLauncher:
         for launch in launches:
             started = time.monotonic()
             with scratch_folder() as scratch:
-                fields = _run(launch, str(scratch))
-            yield launch, fields | {"wall_seconds": time.monotonic() - started}
+                for fields in _run(launch, str(scratch)):
+                    yield launch, fields | {"wall_seconds": time.monotonic() - started}
 
     def compile_ahead(self, launches: Sequence[Launch]) -> Iterator[Finished]:
         return iter(())
@@ -46,20 +48,31 @@ class ForegroundLauncher:
         """Nothing is held between runs."""
 
 
-def _run(launch: Launch, scratch: str) -> Fields:
+def _run(launch: Launch, scratch: str) -> Iterator[Fields]:
+    """Each result but the last has `so_far`, and stands only if stepsweep itself is killed."""
     order = dataclasses.replace(launch.order, scratch=scratch)
     words, variables = script_process.prepare(order, launch.spec)
+    reports, saved = Reports(order), None
     process = subprocess.Popen(words, env=variables, close_fds=False)
     with _passing_signals(process) as received:
-        code = process.wait()
-    fields = Reports(order).read()
+        while (code := _wait(process)) is None:
+            if (fields := reports.read()).get("training") != saved:
+                saved = fields["training"]
+                yield script_process.for_record(fields) | _SO_FAR
+    fields = reports.read()
     if "status" not in fields:
         fields |= _ending(code, fields, bool(received))
     status = code if code >= 0 else _SIGNAL_STATUS - code
     fields["training"] = fields.get("training", {"steps": 0, "seconds": {}}) | {
         "exit_status": status
     }
-    return script_process.for_record(fields)
+    yield script_process.for_record(fields)
+
+
+def _wait(process: subprocess.Popen[bytes]) -> int | None:
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(_LOOK_SECONDS)
+    return process.returncode
 
 
 def _ending(code: int, fields: Fields, was_signalled: bool) -> Fields:

@@ -178,7 +178,7 @@ class ForkServer:
         if self._lost:
             self._errors.seek(0)
             output = self._errors.read()[-_QUOTED_ERROR_BYTES:].decode(errors="replace")
-            raise RunError(f"Workers cannot start, because importing torch failed:\n{output}")
+            raise RunError(f"Workers cannot start, because an import failed:\n{output}")
 
     def poll(self, seconds: float) -> None:
         """Wait up to `seconds` for news, and pass it on to the workers' handles."""

@@ -1,6 +1,6 @@
 """The process that workers are forked from.
 
-It imports torch once, so that a worker is ready in a fraction of a second. It must never run a
+For the built-in loop it imports torch once, so that a worker is ready at once. It must never run a
 tensor operation or touch CUDA, since neither thread pools nor a CUDA context survive a fork.
 It also outlives a killed coordinator just long enough to end every worker.
 """
@@ -51,7 +51,7 @@ def _preload(modules: list[str]) -> str | None:
         for name in modules:
             with contextlib.suppress(Exception):  # a worker that needs it reports the failure
                 importlib.import_module(name)
-            if _forks_are_spoilt():
+            if "torch" in sys.modules and _forks_are_spoilt():
                 return name
     finally:
         del sys.modules["torchao"], os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"]

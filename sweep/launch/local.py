@@ -8,7 +8,7 @@ from typing import Any
 
 from sweep.base.errors import BadInput, RunError
 from sweep.base.files import remove_folder
-from sweep.base.host import host_cores, host_memory
+from sweep.base.host import cpu_name, host_cores, host_memory
 from sweep.base.sizes import parse_size
 from sweep.catalog.spec import TrialSpec
 from sweep.job.choose import job_of
@@ -18,6 +18,7 @@ from sweep.launch.launcher import Finished, Launch, Listener
 from sweep.launch.locks import holding_devices
 from sweep.launch.scratch import scratch_folder
 from sweep.launch.supervisor import POLL_SECONDS, Fields, Supervisor, for_ranks, merge_ranks
+from sweep.trial.memory.nvml import visible_gpus
 from sweep.trial.order import WorkOrder
 
 # The time limit for work that is not an attempt, such as scanning a large data file. A day
@@ -29,6 +30,7 @@ _MOST_FAILURES_IN_SHARED = 2  # then the job is taken to be one that cannot be s
 # These decide how many launches may compile at once.
 _MAX_COMPILES = 8  # never more than this, however many cores there are
 _ASSUMED_MEMORY_SHARE = 0.25  # of the device, for a launch that comes without a guess
+_OF_THE_MACHINE = ("cpu", "threads", "torch")  # a resumed run must agree in these
 Running = dict[Supervisor, tuple[Launch, list[Device]]]
 
 
@@ -75,7 +77,11 @@ class LocalLauncher:
         self._ask(order, specs[0].timeout if own_code else _CHECK_SECONDS)
 
     def prepare(self, specs: Sequence[TrialSpec], configs: Sequence[Any]) -> dict[str, Any]:
-        machine = self.probe()
+        if job_of(specs[0]).is_command:  # our own torch says nothing about the script's
+            machine = {"cpu": cpu_name(), "gpus": visible_gpus()}
+            self.machine = self.machine or machine
+        else:
+            machine = self.probe()
         choices = {(spec.device, spec.parallel.world_size): spec for spec in specs}.values()
         devices = {device for spec in choices for device in self.devices_for(spec)}
         asked = time.monotonic()
@@ -87,7 +93,7 @@ class LocalLauncher:
         self.slots = max(1, *at_once)
         self.shares_processes, self._failures_in_shared = self.slots == 1, 0
         cards = sorted({device.card for device in devices})
-        return {"cards": cards, **{key: machine[key] for key in ("cpu", "threads", "torch")}}
+        return {"cards": cards} | {key: machine[key] for key in _OF_THE_MACHINE if key in machine}
 
     def longest_example(self, config: dict[str, Any]) -> int:
         fields = self._ask(WorkOrder(kind="lengths", configs=(config,)), _CHECK_SECONDS)

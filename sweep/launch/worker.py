@@ -6,13 +6,10 @@ import traceback
 from importlib import import_module
 from typing import IO, Any
 
-import sweep.loop.work
-import sweep.script.parent.host  # noqa: F401
 from sweep.base.host import only_gpus
 from sweep.config.spec import parse_spec
 from sweep.job.choose import job_of
 from sweep.trial.channel import Channel
-from sweep.trial.environment import describe_machine
 from sweep.trial.failures import describe
 from sweep.trial.order import WorkOrder
 
@@ -26,6 +23,8 @@ def work(orders: IO[str], events: IO[str]) -> None:
             os.environ["CUDA_VISIBLE_DEVICES"] = only_gpus(order.visible_gpus)
         try:
             if order.kind == "probe":
+                from sweep.trial.environment import describe_machine  # deferred: it imports torch
+
                 return channel.send(machine=describe_machine(), status="ok")
             driver = driver or import_module(job_of(parse_spec(order.configs[0])).driver).Driver()
             fields = driver.work(order, channel)

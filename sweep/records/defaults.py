@@ -2,13 +2,13 @@
 
 import copy
 import functools
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
+import sweep.conf
 from sweep.records.upgrade import upgraded_optimizer
 
-BUILT_IN = Path(str(resources.files("sweep.conf")))
+BUILT_IN = Path(sweep.conf.__path__[0])
 SCRIPT = "script"  # the value of a setting that is left to the user's own script
 
 

@@ -37,7 +37,7 @@ from sweep.records.folder import (
     without_secrets,
 )
 from sweep.records.record import Record, Role
-from sweep.runs.resume import describe_run, keys_added_since, reconcile
+from sweep.runs.resume import cannot_mix, describe_run, keys_added_since, other_software, reconcile
 from sweep.trial.order import WorkOrder
 
 # Trials that agree in these keys share one check before the run, and one compilation.
@@ -86,6 +86,7 @@ class Coordinator:
         self._compiled: dict[str, dict[str, Any]] = {}
         self._refused: set[str] = set()  # by the compile cache
         self._sources: dict[str, str] = {}
+        self._software: dict[str, Any] = {}  # the environment of the figures from before a resume
         self._lessons: dict[str, dict[str, Any]] = {}  # parts of a work order, by the workload
         self._starts = 0
 
@@ -94,7 +95,9 @@ class Coordinator:
         whole = set()
         for record in read_records(self.folder, self.progress.warn):
             self._attempts[record.trial] = max(self._attempts[record.trial], record.attempt)
-            self._sources = (record.facts.source_files if record.facts else {}) | self._sources
+            if record.role != "train" or job_of(record).has_our_loop:  # or it is another leg
+                self._sources = (record.facts.source_files if record.facts else {}) | self._sources
+                self._software = self._software or (record.environment if record.ok else {})
             self._learn_from(record)
             whole.add(attempt_path(self.folder, record.trial, record.attempt, ".json"))
             yield record
@@ -147,7 +150,14 @@ class Coordinator:
                 yield launch
 
         for launch, fields in self.launcher.run(launches()):
+            if fields.pop("so_far", False):  # in case this process is killed
+                save_record(self.folder, self._record(*started[launch], fields))
+                continue
+            self.progress.introduce(fields.get("about"))
+            fields["script_start"] = self._count_start(fields)
             record = self._record(*started.pop(launch), fields)
+            if change := other_software(self._software, record.environment):
+                raise cannot_mix(self.folder, change)
             _mask_log(launch)
             save_record(self.folder, record)
             self._learn_from(record)
@@ -211,8 +221,7 @@ class Coordinator:
     def _record(self, attempt: Attempt, count: int, fields: dict[str, Any]) -> Record:
         trial = attempt.trial
         fields.pop("progress", None)
-        self.progress.introduce(fields.pop("about", None))
-        fields["script_start"] = self._count_start(fields)
+        fields.pop("about", None)
         record = build(
             Record,
             {
@@ -261,18 +270,19 @@ def open_run(
         if job_of(t.spec).has_our_loop
     }
     specs = [trial.spec for trial in (*trials, *alternatives)]
+    adds_a_leg = kind == "train" and job_of(specs[0]).is_command
     with contextlib.ExitStack() as held:
         held.enter_context(holding_folder(folder))
         held.callback(_remove_if_unused, folder)
         manifest = describe_run(kind, trials, searched or {}, keys_added_since(folder, trials))
-        reconcile(folder, manifest, progress.note)
+        reconcile(folder, manifest, progress.note, adds_a_leg=adds_a_leg)
         launcher = choose_launcher(request, specs, folder, progress, kind=kind)
         with contextlib.closing(launcher), contextlib.closing(progress):
             for name in later_imports:
                 importlib.import_module(name)
             manifest["machine"] = launcher.prepare(specs, list(distinct.values()))
             progress.forget("Starting")
-            reconcile(folder, manifest, progress.note)
+            reconcile(folder, manifest, progress.note, adds_a_leg=adds_a_leg)
             command = request.command("" if kind == "grid" else kind)
             manifest["command"] = masked_text(command, secrets_in(trials[0].config))
             manifest["title"] = title

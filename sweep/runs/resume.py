@@ -10,7 +10,7 @@ from typing import Any
 from sweep.base.checking import spell
 from sweep.base.errors import BadInput
 from sweep.base.files import writing
-from sweep.base.fingerprint import fingerprint
+from sweep.base.fingerprint import first_edit
 from sweep.base.secrets import MASK, masked
 from sweep.base.tree import differences, flatten, lookup, without
 from sweep.catalog.files import named_files
@@ -40,6 +40,7 @@ _FREE = (
     "train.histogram_every",
     "train.save_pretrained",
 )
+_SOFTWARE = ("python", "torch", "cuda", "transformers", "peft", "trl", "accelerate", "lightning")
 _OUTPUTS = {
     "grid": ("trials", "results.csv", "report.md", "report.html", "plots", "export"),
     "tune": ("best.yaml", "best.json", "optuna.journal"),
@@ -96,8 +97,13 @@ def keys_added_since(folder: Path, trials: Sequence[Trial]) -> set[str]:
     return added - changed
 
 
-def reconcile(folder: Path, new: dict[str, Any], note: Callable[[str], None]) -> None:
-    """Raise unless `new` may go on in `folder`. A run that only failed is set aside instead."""
+def reconcile(
+    folder: Path, new: dict[str, Any], note: Callable[[str], None], *, adds_a_leg: bool = False
+) -> None:
+    """Raise unless `new` may go on in `folder`. A run that only failed is set aside instead.
+
+    A script's real run `adds_a_leg` to an earlier one, whatever has changed.
+    """
     old = read_manifest(folder)
     if not old:
         ours = (*_OUTPUTS["grid"], *_OUTPUTS[new["kind"]])
@@ -106,6 +112,8 @@ def reconcile(folder: Path, new: dict[str, Any], note: Callable[[str], None]) ->
                 f"out={folder} holds {taken[0]} but no run.json, so it is not a run that can go "
                 "on; choose another `out`."
             )
+        return
+    if adds_a_leg and old.get("kind") == new["kind"] and "script.command" in old["settings"]:
         return
     files, statuses = dict(old.get("files", {})), set()
     for record in read_records(folder, lambda _: None):
@@ -119,10 +127,7 @@ def reconcile(folder: Path, new: dict[str, Any], note: Callable[[str], None]) ->
     if has_figures and (reason := old.get("cannot_go_on")):
         raise BadInput(f"out={folder}: {reason}")
     if change and has_figures:
-        raise BadInput(
-            f"out={folder} holds figures from before a change: {change}. They cannot be mixed "
-            "with new ones; choose another `out`, or undo the change."
-        )
+        raise cannot_mix(folder, change)
     if statuses and not has_figures and (change or (old.get("ended") and failed)):
         aside = next(p for n in itertools.count(1) if not (p := folder / f"failed-{n}").exists())
         with writing(aside):
@@ -130,11 +135,28 @@ def reconcile(folder: Path, new: dict[str, Any], note: Callable[[str], None]) ->
         note(f"The earlier run here measured nothing; its records are now in {aside}.")
 
 
+def cannot_mix(folder: Path, change: str) -> BadInput:
+    return BadInput(
+        f"out={folder} holds figures from before a change: {change}. They cannot be mixed "
+        "with new ones; choose another `out`, or undo the change."
+    )
+
+
+def other_software(before: dict[str, Any], now: dict[str, Any]) -> str | None:
+    """Compare two records' environments. Only the script's own process knows its versions."""
+    changed = (
+        name for name in _SOFTWARE if before.get(name) and now.get(name) not in (None, before[name])
+    )
+    return next((f"{name} was {before[name]} and is {now[name]}" for name in changed), None)
+
+
 def _first_change(old: dict[str, Any], new: dict[str, Any], files: dict[str, str]) -> str | None:
     if old.get("kind") != new["kind"]:
         return f"it was a {old.get('kind')} run, and this is a {new['kind']} run"
     for part in ("settings", "machine"):
         changed = differences(old.get(part, {}), new[part]) if part in new else {}
+        if part == "machine":  # a script's versions are compared by its files and its records
+            changed = {key: pair for key, pair in changed.items() if key in new[part]}
         if changed:
             what = "the machine's " if part == "machine" else ""
             return "; ".join(
@@ -144,5 +166,4 @@ def _first_change(old: dict[str, Any], new: dict[str, Any], files: dict[str, str
     # Before format 3, the digest covered secrets too.
     if old.get("digest") not in (None, new["digest"]) and MASK not in str(new["settings"]):
         return "the overrides came in another order"
-    edited = (path for path, before in files.items() if fingerprint(path) != before)
-    return next((f"{path} has changed" for path in edited), None)
+    return first_edit(files)

@@ -20,7 +20,6 @@ from sweep.catalog.settings import SETTINGS
 from sweep.records.record import Facts, ScriptFacts
 from sweep.script import link
 from sweep.script import trainer as trainers
-from sweep.script.counting import STATE_IT, check_batch, warn_if_unsure
 from sweep.script.finding import Found
 from sweep.script.guard.opening import configs_read
 from sweep.script.loaders.settings import loader_settings
@@ -28,14 +27,15 @@ from sweep.script.loaders.watching import LOADER_KEYS, LOADERS
 from sweep.script.own import OwnSettings
 from sweep.script.patching import around
 from sweep.script.saving import noting_changes
-from sweep.script.totals import Totals, counted_in
-from sweep.script.watcher import Step, Watcher
+from sweep.script.seeing.counting import STATE_IT, check_batch, notice_growth, warn_if_unsure
+from sweep.script.seeing.totals import Totals, counted_in
+from sweep.script.seeing.watcher import Step, Watcher
 from sweep.speed.applying import prepare_process, speed_up, verify
 from sweep.speed.attention import facts_behind, uses_attention
 from sweep.speed.precision import apply_precision, resolve_precision, widen_weights
 from sweep.speed.structure import Forward, facts_of, find_layers, wrap_forward
 from sweep.speed.target import Target
-from sweep.trial.environment import describe_environment
+from sweep.trial.environment import describe_environment, package_files
 from sweep.trial.memory.loader_room import worker_counts
 from sweep.trial.memory.meters import CpuMeter, GpuMeter, Meter
 from sweep.trial.state.user_code import code_files
@@ -125,7 +125,7 @@ class Adopted:
         return dataclasses.replace(
             facts_of(model, find_layers(model), self.found.head),
             has_attention=uses_attention(model, files),
-            source_files={path: fingerprint(path) for path in files},
+            source_files={path: fingerprint(path) for path in (*files, *package_files())},
             script=script,
         )
 
@@ -207,7 +207,8 @@ class Adopted:
             original(*args)
 
         for name in ("_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats"):
-            link.undo.callback(around(torch._C, name, reset))
+            if hasattr(torch._C, name):  # older versions lack the second
+                link.undo.callback(around(torch._C, name, reset))
         return meter
 
     def watching(self, meter: Meter) -> contextlib.AbstractContextManager[None]:
@@ -227,6 +228,7 @@ class Adopted:
         samples, count = totals.samples(fullest), totals.micro_batches(fullest)
         if not (samples and count):
             raise BadInput(f"The samples in the script's batches cannot be counted. {STATE_IT}")
+        notice_growth(self.watcher.rhythm, totals, [fullest])
         size = round(samples / count / totals.ranks)
         counted = [each for step in steps for each in counted_in(step)]
         tokens = [each for each in counted if each.tokens is not None and len(each.shape) == 2]
@@ -239,7 +241,8 @@ class Adopted:
         self.report(
             batch_size=script.batch_size or size,
             accumulation=script.accumulation or count,
-            code_files=code_files([*self.spec.script.named_files(), *configs_read(link.SCRATCH)]),
+            code_files=code_files([*self.spec.script.named_files(), *configs_read(link.SCRATCH)])
+            | {path: fingerprint(path) for path in package_files()},
             # After an earlier trial, a schedule may have moved on.
             learning_rates=() if link.order().number else tuple(s.learning_rate for s in steps),
         )

@@ -11,7 +11,9 @@ from types import ModuleType
 from typing import Any
 
 from sweep.script import link
+from sweep.script.config_files import fill_config_files
 from sweep.script.patching import after_import, around
+from sweep.script.versions import is_too_old, refuse_if_too_old
 
 _SEED = 0  # a script that seeds nothing must still see the same data in every trial
 _TRAINERS = {
@@ -26,6 +28,8 @@ def boot() -> None:
         _part("guard.install").install(link.SCRATCH)
         random.seed(_SEED)
         after_import("numpy.random", lambda module: module.seed(_SEED))
+    fill_config_files()
+    after_import("torch", lambda _: refuse_if_too_old("torch"))
     if link.order().is_probe:
         _part("probe.bars").watch_bars()
         after_import("torch", lambda _: _part("probe.data").make_data_repeatable())
@@ -35,8 +39,13 @@ def boot() -> None:
         after_import(package, functools.partial(_adapt, adapter))
 
 
-def _adapt(adapter: str, package: ModuleType) -> None:
-    _part(adapter).adapt(package)
+def _adapt(adapter: str, module: ModuleType) -> None:
+    """A script may import an old trainer and never use it."""
+    package = module.__name__.partition(".")[0]
+    if is_too_old(package):
+        around(module.Trainer, "__init__", lambda *_, **__: refuse_if_too_old(package))
+    else:
+        _part(adapter).adapt(module)
 
 
 def _part(name: str) -> ModuleType:

@@ -3,14 +3,17 @@
 import functools
 import os
 import pickle
+import re
 import sys
 import time
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
+import sweep
 from sweep.base.undo import Undo
 from sweep.catalog.spec import TrialSpec
 from sweep.trial.channel import Channel
+from sweep.trial.failures import describe
 from sweep.trial.order import WorkOrder
 
 SCRATCH = Path(os.environ.get("STEPSWEEP_SCRATCH", ""))
@@ -23,12 +26,21 @@ undo = Undo()  # takes back what the current order has changed
 class Asked(NamedTuple):
     order: WorkOrder
     spec: TrialSpec
+    filled_files: dict[str, str]  # for each config with placeholders, its filled copy
     gpus_before: dict[str, Any]  # their usage before the script started
+
+
+class _Unpickler(pickle.Unpickler):
+    """Our package has another name here than in the process that wrote the order."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        return super().find_class(re.sub(r"^sweep\b", sweep.__name__, module), name)
 
 
 @functools.cache
 def asked() -> Asked:
-    return Asked(*pickle.loads((SCRATCH / ORDER).read_bytes()))
+    with (SCRATCH / ORDER).open("rb") as file:
+        return Asked(*_Unpickler(file).load())
 
 
 def order() -> WorkOrder:
@@ -66,8 +78,6 @@ def channel() -> Channel:
 
 
 def failure(error: BaseException) -> dict[str, Any]:
-    from sweep.trial.failures import describe  # deferred: a launcher need not import torch
-
     return {"phase": channel().phase, **describe(error, channel().phase)}
 
 

@@ -1,8 +1,11 @@
 """Change other packages inside the script's process. This imports only the standard library."""
 
+import builtins
 import functools
 import importlib.util
+import io
 import os
+import pathlib
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
@@ -115,7 +118,20 @@ class LikeBuiltin(staticmethod):  # type: ignore[type-arg, unused-ignore]
 def around_builtin(module: ModuleType, name: str, wrapper: Callable[..., Any]) -> None:
     original = getattr(module, name)
     around(module, name, wrapper)
-    setattr(module, name, LikeBuiltin(getattr(module, name), module.__name__))
+    setattr(module, name, replacement := LikeBuiltin(getattr(module, name), module.__name__))
     for functions in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
         if original in functions:
-            functions.add(getattr(module, name))
+            functions.add(replacement)
+    _tell_pathlib(original, replacement)
+
+
+def replace_open(function: Callable[..., Any]) -> None:
+    _tell_pathlib(io.open, replacement := LikeBuiltin(function, "io"))
+    builtins.open = io.open = replacement
+
+
+def _tell_pathlib(original: Any, replacement: Any) -> None:
+    """In Python 3.10 it keeps the functions that `os` and `io` had when it was imported."""
+    if accessor := getattr(pathlib, "_NormalAccessor", None):
+        for name in [name for name, value in vars(accessor).items() if value is original]:
+            setattr(accessor, name, replacement)

@@ -23,9 +23,9 @@ from sweep.script.loaders.watching import LOADER_KEYS, LOADERS
 from sweep.script.patching import around
 from sweep.script.probe.data import make_data_repeatable
 from sweep.script.probe.steps import follow_steps
+from sweep.script.seeing.watcher import Step, Watcher
 from sweep.script.steps.real_run import follow_real_run
 from sweep.script.steps.trial import run_trial
-from sweep.script.watcher import Step, Watcher
 from sweep.trial.failures import spares_the_process
 from sweep.trial.memory.meters import release_memory
 
@@ -164,6 +164,8 @@ class Training:
         """Where lengths vary, a plain loop's next trial needs the same batches again."""
         if not self._switchable or self._restarts_its_trainer():
             return bool(self._switchable)
+        if self._watcher.rhythm.has_grown:
+            return False
         script = self._switchable.facts.script
         lengths_vary = script and script.untimed_steps
         can_repeat = LOADERS.training and not _trains_on_a_stream()

@@ -9,6 +9,10 @@ from sweep.base.undo import Undo
 from sweep.catalog.spec import TrialSpec
 
 _EXPANDABLE = "expandable_segments:True"
+_SETTERS = (  # older versions of torch have only the second
+    "_accelerator_setAllocatorSettings",
+    "_cuda_cudaCachingAllocator_set_allocator_settings",
+)
 
 
 def apply(value: str, device: torch.device, undo: Undo) -> None:
@@ -28,7 +32,8 @@ def _configure(is_expandable: bool, *more: str) -> None:
     """This call resets whatever it is not given."""
     own = [each for each in _environment_settings() if not each.startswith("expandable_segments")]
     settings = [*own, f"expandable_segments:{is_expandable}", *more]
-    torch._C._accelerator_setAllocatorSettings(",".join(settings))
+    name = next(each for each in _SETTERS if hasattr(torch._C, each))
+    getattr(torch._C, name)(",".join(settings))
 
 
 def collect_above(share: float, spec: TrialSpec) -> None:

@@ -16,7 +16,7 @@ from sweep.speed.target import Target
 
 _BROUGHT = dict.fromkeys(name for each in SETTINGS.values() for name in each.brings)
 _NAMES = (*_BROUGHT, *(key for key in SETTINGS if SETTINGS[key].stage))
-_MODULES: dict[str, Any] = {name: import_module(f"sweep.speed.{name}") for name in _NAMES}
+_MODULES: dict[str, Any] = {name: import_module(f"{__package__}.{name}") for name in _NAMES}
 
 
 def _chosen(spec: TrialSpec, *stages: str) -> list[str]:

@@ -27,11 +27,13 @@ def apply(setting: Compile, target: Target) -> None:
     _check_toolchain(setting, target.device)
     # Past this limit torch would run eagerly and only log it. Each part may need its own graphs.
     dynamo, functorch, undo = torch._dynamo.config, torch._functorch.config, target.undo
-    undo.set(dynamo, recompile_limit=max(dynamo.recompile_limit, 8 + 2 * len(parts)))
+    limit = "recompile_limit" if hasattr(dynamo, "recompile_limit") else "cache_size_limit"  # 2.6
+    undo.set(dynamo, **{limit: max(getattr(dynamo, limit), 8 + 2 * len(parts))})
     if target.is_foreign or target.facts is None:  # the loop is the user's
         # It may add a hook or unfreeze a layer at any time. torch 2.11 would notice neither.
         undo.set(dynamo, skip_nnmodule_hook_guards=False)
-        undo.set(dynamo, skip_tensor_guards_with_matching_dict_tags=False)
+        if hasattr(dynamo, "skip_tensor_guards_with_matching_dict_tags"):  # 2.6 always guards them
+            undo.set(dynamo, skip_tensor_guards_with_matching_dict_tags=False)
         undo.set(functorch, donated_buffer=False)  # or it could never use `retain_graph`
     options = inductor_options(setting)
     if setting.memory_budget is not None:

@@ -29,8 +29,15 @@ def apply(target: Target) -> None:
             wrap_forward(module, _without_adapter)
         elif f"{type(module).__module__}.{type(module).__name__}" in _PEFT_LAYERS:
             parts = [module.base_layer, *module.lora_A.values(), *module.lora_B.values()]
-            if all(map(_is_plain, parts)) and not module.lora_variant:
+            if all(map(_is_plain, parts)) and not _is_a_variant(module):
                 wrap_forward(module, _with_adapter)
+
+
+def _is_a_variant(layer: Any) -> bool:
+    """Before 0.16, peft had only DoRA."""
+    return (
+        bool(layer.lora_variant) if hasattr(layer, "lora_variant") else any(layer.use_dora.values())
+    )
 
 
 def _is_4_bit(module: Any) -> bool:

@@ -10,20 +10,16 @@ from typing import Any
 import torch
 
 import sweep
+from sweep.base.host import cpu_name
 from sweep.trial.memory.nvml import driver_version
 
-_PACKAGES = ("transformers", "timm", "peft", "torchao", "triton")
+_PACKAGES = (
+    *("transformers", "timm", "peft", "torchao", "triton", "trl", "accelerate", "lightning"),
+    *("pytorch_lightning", "bitsandbytes", "torchvision", "diffusers"),
+)
 _VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "OMP_NUM_THREADS")
 _LEAST_DRIVERS = {12: 525, 13: 580}  # for each major version of CUDA
 _CUDA_12_WHEELS = "https://download.pytorch.org/whl/cu126"  # PyTorch builds these up to 2.14
-
-
-def cpu_name() -> str:
-    info = Path("/proc/cpuinfo")
-    for line in info.read_text().splitlines() if info.exists() else ():
-        if line.startswith("model name"):
-            return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()
 
 
 def describe_machine() -> dict[str, Any]:
@@ -83,3 +79,15 @@ def describe_environment(device: torch.device) -> dict[str, Any]:
     loaded = {name: getattr(sys.modules.get(name), "__version__", None) for name in _PACKAGES}
     variables = {name: os.environ.get(name) for name in _VARIABLES}
     return environment | {name: value for name, value in (loaded | variables).items() if value}
+
+
+def package_files() -> list[str]:
+    """For torch and each loaded library, a file that goes when another version is installed."""
+    files = {
+        name: getattr(sys.modules.get(name), "__file__", None) for name in ("torch", *_PACKAGES)
+    }
+    return [
+        str(found)
+        for name, file in files.items()
+        for found in (Path(file).parent.parent.glob(f"{name}-*.dist-info/METADATA") if file else ())
+    ]

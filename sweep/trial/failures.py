@@ -7,8 +7,6 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from sweep.base.errors import BadInput, RunError, Unsupported
 
 _OUT_OF_MEMORY = re.compile(
@@ -67,7 +65,8 @@ def _causes(error: BaseException) -> list[BaseException]:
 
 def _is_out_of_memory(error: BaseException) -> bool:
     return (
-        isinstance(error, torch.OutOfMemoryError | MemoryError | OverCap)
+        isinstance(error, MemoryError | OverCap)
+        or type(error).__name__ == "OutOfMemoryError"  # a script's parent must not import torch
         or getattr(error, "errno", None) == errno.ENOMEM
         or (isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error))))
     )

@@ -13,11 +13,11 @@ from xml.etree import ElementTree
 import pytest
 from markdown_it import MarkdownIt
 
+from sweep.analysis.answer import best_figures
 from sweep.analysis.findings import insight
 from sweep.analysis.findings.diagnosis import diagnose
 from sweep.analysis.findings.headline import headline_of
 from sweep.analysis.findings.ranking import ranked, ranking_table
-from sweep.analysis.table import best_figures
 from sweep.records.record import StudyNote
 from tests.command_line import rows
 from tests.runs import A100, attempt, command, grid, loaded, repeated, studied, study, write_run

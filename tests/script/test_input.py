@@ -81,7 +81,7 @@ def test_the_ranks_of_a_launcher_count_towards_the_global_batch():
         (["script.samples_per_batch=many", "--", *PLAIN], "script.samples_per_batch=many"),
         (["--", *FLAGS], "{batch_size} needs a value"),
         (["tune", "--", *FLAGS], "give global_batch_size"),
-        (["tune", "global_batch_size=8", "--", *FLAGS[:4]], "with a range"),
+        (["tune", "--", *FLAGS[:4]], "tune.start.batch_size=32"),
     ],
 )
 def test_bad_input_is_named_before_anything_runs(words, cause, capsys):

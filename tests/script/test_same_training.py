@@ -12,6 +12,7 @@ import yaml
 from sweep.analysis.findings.ranking import ranking_table
 from sweep.analysis.load import load_runs
 from sweep.config.request import Request
+from sweep.job.choose import job_of
 from sweep.launch.progress import Progress
 from sweep.runs.coordinator import Coordinator
 from sweep.search.checking.same_maths import Probes
@@ -32,7 +33,8 @@ def why_split_matters(launcher, tmp_path):
             request = Request(settings, script_command=command)
             return request.trial(request.first)
 
-        probes = Probes(Coordinator(tmp_path, launcher, {}, Progress(quiet=True)), example)
+        run = Coordinator(tmp_path, launcher, {}, Progress(quiet=True))
+        probes = Probes(run, **job_of(example).probe_order(example) if example else {})
         return probes.why_split_matters(trial(4), trial(16))
 
     return why_split_matters
@@ -130,7 +132,7 @@ def test_train_checks_a_changed_script_first(tmp_path):
 
     path.write_text(path.read_text() + "# a remark\n")
     output = sweep("train", "run/best.yaml", cwd=tmp_path)
-    assert "train.py has changed since the study" in output
+    assert "Since the study, train.py has changed" in output
     assert learnt(output) == learnt(untouched.stdout)
 
     path.write_text(path.read_text().replace("nn.Dropout(", "nn.BatchNorm1d(24) or nn.Dropout("))

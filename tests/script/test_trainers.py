@@ -1,12 +1,10 @@
 """What transformers' Trainer and Lightning do by the batch size, beside their steps."""
 
-import sys
-
 import pytest
 import yaml
 
 from sweep.script.trainers import transformers_trainer
-from tests.command_line import ROOT, sweep
+from tests.command_line import ROOT, SCRIPT_PYTHON, sweep
 
 
 @pytest.fixture
@@ -19,7 +17,7 @@ def edited(tmp_path):
             assert old in source
             source = source.replace(old, new)
         (tmp_path / "train.py").write_text(source)
-        return [sys.executable, str(tmp_path / "train.py")]
+        return [SCRIPT_PYTHON, str(tmp_path / "train.py")]
 
     return edited
 

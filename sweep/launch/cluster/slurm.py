@@ -14,6 +14,7 @@ from typing import Any
 from sweep.base.errors import BadInput, RunError, Unsupported, optional_import
 from sweep.base.files import write_atomically
 from sweep.catalog.spec import TrialSpec
+from sweep.job.choose import job_of
 from sweep.launch.cluster.slurm_job import STOPPED, run_launch
 from sweep.launch.launcher import Finished, Launch, Listener, modules_to_preload
 from sweep.launch.local import LocalLauncher
@@ -254,6 +255,8 @@ class ClusterLauncher:
         self.slots, self.waited_seconds, self.shares_processes = cluster.parallelism, 0.0, False
 
     def prepare(self, specs: Sequence[TrialSpec], configs: Sequence[Any]) -> dict[str, Any]:
+        if job_of(specs[0]).is_command:
+            return {"cards": ["those of the cluster"]}
         with contextlib.closing(LocalLauncher(modules_to_preload(specs), self._listener)) as here:
             version = here.probe()["torch"]
             here.check(specs, configs)

@@ -8,7 +8,6 @@ whole. The script then does not see its new lines if it reads that file again.
 import _io
 import builtins
 import functools
-import io
 import os
 import time
 import zlib
@@ -18,7 +17,7 @@ from typing import Any
 
 from sweep.script.guard.changes import DEVICES, REAL_VIEW, layers, written_files
 from sweep.script.guard.rules import Rules
-from sweep.script.patching import LikeBuiltin, around_builtin
+from sweep.script.patching import around_builtin, replace_open
 
 Function = Callable[..., Any]
 _READING, _NAMES = ("r", "rb", "rt"), (str, PosixPath)
@@ -71,7 +70,7 @@ def patch_open(
             file = stand_in(file)
         return guarded(file, mode, *args, **kwargs)
 
-    builtins.open = io.open = LikeBuiltin(open, "io")
+    replace_open(open)
 
 
 class PastTheOverlays:

@@ -37,8 +37,19 @@ def leave_order(order: WorkOrder, spec: TrialSpec) -> None:
     path = Path(order.scratch or "", ORDER)
     _events_of(order).mkdir(parents=True)
     gpus_before = pickle.loads(path.read_bytes())[-1] if order.number else nvml.every_gpu()
-    path.with_suffix(".new").write_bytes(pickle.dumps((order, spec, gpus_before)))
+    asked = order, spec, _filled_files(order, spec), gpus_before
+    path.with_suffix(".new").write_bytes(pickle.dumps(asked))
     path.with_suffix(".new").replace(path)
+
+
+def _filled_files(order: WorkOrder, spec: TrialSpec) -> dict[str, str]:
+    assert spec.script is not None
+    copies = {}
+    for number, name in enumerate(spec.script.templates):
+        copy = Path(order.scratch or "", f"config-{number}")
+        copy.write_bytes(spec.script.filled(Path(name).read_bytes(), order.configs[0]))
+        copies[os.path.abspath(name)] = str(copy)
+    return copies
 
 
 def _events_of(order: WorkOrder) -> Path:

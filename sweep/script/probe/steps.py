@@ -15,7 +15,7 @@ from sweep.script.adopted import Adopted, Observing, ScriptEnded
 from sweep.script.loaders.watching import LOADERS
 from sweep.script.patching import around
 from sweep.script.probe.state import State
-from sweep.script.watcher import Step
+from sweep.script.seeing.watcher import Step
 from sweep.speed.precision import resolve_precision
 from sweep.trial.failures import MOST_SKIPS_IN_A_ROW
 from sweep.trial.sketch import local_part, prepare, random_state, saved_buffers, sketches

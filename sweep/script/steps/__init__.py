@@ -1,1 +1,1 @@
-"""See the script's steps, and follow them in a trial or in the real run."""
+"""Follow the script's steps in a trial or in the real run."""

@@ -11,8 +11,10 @@ from sweep.catalog.spec import TrialSpec
 from sweep.records.record import Block, TrainingNote
 from sweep.script import link
 from sweep.script.adopted import Adopted, Observing, ScriptEnded
-from sweep.script.totals import Totals
-from sweep.script.watcher import Step
+from sweep.script.seeing.counting import notice_growth
+from sweep.script.seeing.rhythm import Rhythm
+from sweep.script.seeing.totals import Totals
+from sweep.script.seeing.watcher import Step
 from sweep.speed.attention import allow_other_kernels
 from sweep.trial.memory.footprint import state_sizes
 from sweep.trial.memory.meters import GpuMeter, Meter
@@ -29,7 +31,7 @@ def follow_real_run(adopted: Adopted) -> Observing:
     capped = meter if isinstance(meter, GpuMeter) and adopted.spec.memory_cap else None
     if capped:
         capped.hold()  # as in the trials, or the allocator would keep more than it needs
-    tally, device = _Tally(adopted.totals, meter), adopted.device
+    tally, device = _Tally(adopted.totals, meter, adopted.watcher.rhythm), adopted.device
     try:
         first = [tally.add((yield))]
         _let_settings_give_way(adopted.spec)
@@ -67,12 +69,12 @@ def _let_settings_give_way(spec: TrialSpec) -> None:
 
 
 class _Tally:
-    def __init__(self, totals: Totals, meter: Meter) -> None:
-        self._totals, self._meter = totals, meter
+    def __init__(self, totals: Totals, meter: Meter, rhythm: Rhythm) -> None:
+        self._totals, self._meter, self._rhythm = totals, meter, rhythm
+        self._recent: deque[Step] = deque(maxlen=_FIRST_STEPS)
         self._running: deque[Step] = deque()  # the device may not have ended these yet
         self._timed: Block | None = None
         self._seconds: Counter[str] = Counter()
-        self._latest: Step | None = None
         self._count = 0
         self.sizes: dict[str, int] = {}
 
@@ -82,7 +84,7 @@ class _Tally:
 
     def _count_ended(self) -> None:
         while self._running and (end := self._running[0].end) and end.has_passed():
-            step = self._latest = self._running.popleft()
+            self._recent.append(step := self._running.popleft())
             self._count += 1
             if self._count <= _FIRST_STEPS or step.compiled:
                 kind = "first steps and compiling"
@@ -95,6 +97,8 @@ class _Tally:
 
     def send(self) -> None:
         self._count_ended()
+        if self._rhythm.micro_batches and self._recent:
+            notice_growth(self._rhythm, self._totals, self._recent)
         memory = self._meter.read()
         if link.spec().memory_cap and (memory.peak_bytes or 0) > memory.cap_bytes:
             link.channel().warn(
@@ -106,7 +110,7 @@ class _Tally:
             phase="training",
             blocks=[self._timed] if self._timed else [],
             memory=dataclasses.replace(memory, **self.sizes),  # type: ignore[arg-type]
-            last_loss=self._latest.loss if self._latest else None,
+            last_loss=self._recent[-1].loss if self._recent else None,
             training=TrainingNote(steps=self._count, seconds=dict(self._seconds)),
             steps_seen=self._count,
         )

@@ -9,8 +9,8 @@ from sweep.script import link
 from sweep.script.adopted import Adopted
 from sweep.script.loaders.longest import NONE_LONGER
 from sweep.script.loaders.watching import LOADERS
-from sweep.script.totals import counted_in
-from sweep.script.watcher import Step
+from sweep.script.seeing.totals import counted_in
+from sweep.script.seeing.watcher import Step
 from sweep.trial.protocol import TimingPlan
 from sweep.trial.timing import is_warm_up
 
@@ -26,6 +26,8 @@ def plan_timing(adopted: Adopted, first: Sequence[Step], steps_done: int) -> Tim
         and not first[-1].compiled
     ):
         measure = dataclasses.replace(measure, warmup_steps=0)
+    if (cycle := adopted.watcher.rhythm.cycle or 1) > 1:
+        return TimingPlan(measure, cycle)
     if lengths_vary(adopted, first):
         return _on_the_same_data(adopted, measure, first[-1], steps_done)
     loader = LOADERS.training and LOADERS.training.settings

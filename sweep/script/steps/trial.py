@@ -10,8 +10,9 @@ from sweep.script import link
 from sweep.script.adopted import Adopted, Observing, ScriptEnded
 from sweep.script.loaders.longest import NONE_LONGER, longest_index
 from sweep.script.loaders.watching import LOADERS
+from sweep.script.seeing.counting import notice_growth
+from sweep.script.seeing.watcher import Step
 from sweep.script.steps.timing_plan import lengths_vary, plan_timing
-from sweep.script.watcher import Step
 from sweep.speed.structure import find_layers
 from sweep.trial.failures import MOST_SKIPS_IN_A_ROW, Diverged
 from sweep.trial.memory.footprint import state_sizes
@@ -27,6 +28,8 @@ from sweep.trial.timing import Timed, joined
 
 _FIRST_STEPS = 3  # they show the batch, even if one of them is an epoch's last
 _MOST_STEPS_TO_LONGEST = 64  # loader workers have at most this many batches ready before it
+# A second rollout is awaited for this long, or for this many times as long as the first took.
+_CYCLE_SECONDS, _CYCLE_TIMES = 3.0, 10
 _MEMORY_SECONDS = 0.5  # how often the ranks that do not time anything report their memory
 
 
@@ -110,8 +113,25 @@ class _ScriptTrial(Trial):
             yield from self._report_memory()
         while self._count < _FIRST_STEPS:
             yield from self.block(1)
+        yield from self._await_rollout()
         self._untimed, self._lengths_vary = self._count, lengths_vary(self._adopted, self._first)
         return plan_timing(self._adopted, self._first, self._count)
+
+    def _await_rollout(self) -> Steps[None]:
+        """Whole cycles of rollouts and updates are timed, so their length must be known."""
+        rhythm = self._watcher.rhythm
+        deadline = time.monotonic() + max(_CYCLE_SECONDS, _CYCLE_TIMES * self._first[0].seconds)
+        while rhythm.has_rollouts and rhythm.cycle is None:
+            if time.monotonic() > deadline:
+                rhythm.has_rollouts = False
+                return self.channel.warn(
+                    "rollout",
+                    "The script generated or acted before its first update, and not again within "
+                    f"{self._count:,} steps. That cannot be measured, so this figure is of its "
+                    "updates alone.",
+                )
+            yield from self._step()
+        return None
 
     def _evaluate(self) -> None:
         trainer, model = self._adopted.trainer, self._adopted.found.model
@@ -163,6 +183,7 @@ class _ScriptTrial(Trial):
             self._spare += [self._adopted.totals.block([step]) for step in clean]
             if steps:
                 self._check_loss(steps[-1])
+        notice_growth(self._watcher.rhythm, self._adopted.totals, steps)
         is_disturbed = any(step.compiled for step in steps)
         if is_disturbed or not self.is_timing:  # timing starts again after a disturbance
             self._untimed = self._count

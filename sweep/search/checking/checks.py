@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from sweep.base.errors import BadInput
 from sweep.config.overrides import Setting
 from sweep.config.request import Trial
+from sweep.job.choose import job_of
 from sweep.job.space import Point
 from sweep.records.record import Record
 from sweep.records.verdict import Entry
@@ -20,7 +21,8 @@ _SPLIT_MATTERS = {"batch_norm", "split_changes_loss"}  # warnings
 class Checks:
     def __init__(self, ledger: Ledger, start: Record) -> None:
         self._ledger, self._plan = ledger, ledger.plan
-        self._start, self._probes = start, Probes(ledger.run, start)
+        self._start, self._parts = start, job_of(start).probe_order(start)
+        self._probes = Probes(ledger.run, **self._parts)
         self._found: dict[Point, tuple[Comparison, str | None] | None] = {}
 
     def check_split(self) -> None:
@@ -86,7 +88,7 @@ class Checks:
         plan, point = self._plan, self._plan.point_of(winner)
         can_run = self._ledger.shares_processes and plan.job.can_begin_again(self._start.facts)
         if can_run and point not in self._found:
-            self._found[point], probes = None, Probes(self._ledger.run, self._start, "any")
+            self._found[point], probes = None, Probes(self._ledger.run, "any", **self._parts)
             with contextlib.suppress(Unchecked):
                 found, reason = self._compare(winner, probes)
                 if found.is_same and (found.maths.get("split") is None or probes.repeats_itself()):

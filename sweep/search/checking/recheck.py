@@ -6,15 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from sweep.base.errors import BadInput
-from sweep.base.fingerprint import fingerprint
+from sweep.base.fingerprint import first_edit
 from sweep.catalog.script import BATCH_KEYS, Checked
 from sweep.config.overrides import Setting
 from sweep.config.request import Request, Trial
-from sweep.job.choose import job_of
 from sweep.job.script_plan import undoing
 from sweep.launch.choose import choose_launcher
 from sweep.launch.progress import Progress
-from sweep.records.record import Record
 from sweep.runs.coordinator import Coordinator
 from sweep.search.checking.same_maths import Probes, Unchecked
 
@@ -22,7 +20,7 @@ _TUNE_AGAIN = "Run `sweep tune` on the script as it is now."
 
 
 def check_answer(
-    request: Request, checked: Checked, example: Record | None, folder: Path, progress: Progress
+    request: Request, checked: Checked, folder: Path, progress: Progress
 ) -> dict[str, Any]:
     """Raise if it does not hold. Gives the parts of the real run's order that guard it there."""
     has_own_total = request.axes.keys() & {"accumulation", "global_batch_size"}
@@ -35,10 +33,9 @@ def check_answer(
     launcher = choose_launcher(request, [trial.spec], folder, progress, kind="tune")
     with contextlib.closing(launcher), contextlib.closing(progress):
         launcher.prepare([trial.spec], [])
-        probes = Probes(Coordinator(folder, launcher, {}, progress), example, **parts)
-        own = job_of(trial.spec).own_settings(example.facts if example else None)
+        probes = Probes(Coordinator(folder, launcher, {}, progress), **checked.probe | parts)
         try:
-            problem = _problem(request, checked, probes, undoing(trial, own))
+            problem = _problem(request, checked, probes, undoing(trial, checked.own))
         except Unchecked as error:
             problem = f"they could not be checked: {str(error).rstrip('.')}"
     if problem:
@@ -52,8 +49,7 @@ def _change(request: Request, checked: Checked) -> str | None:
         return "The study did not note the script's version"
     if not request.is_stored_command():
         return "The command is not the study's"
-    edited = (path for path, version in checked.files.items() if fingerprint(path) != version)
-    return next((f"{path} has changed since the study" for path in edited), None)
+    return (edit := first_edit(checked.files)) and f"Since the study, {edit}"
 
 
 def _uncapped(request: Request, settings: Sequence[Setting] = ()) -> Trial:

@@ -6,9 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sweep.config.request import Trial
-from sweep.job.choose import job_of
 from sweep.launch.launcher import Process
-from sweep.records.record import Record
 from sweep.runs.coordinator import Coordinator
 from sweep.search.checking.same_steps import has_random_steps, why_steps_differ
 
@@ -41,23 +39,13 @@ class Comparison(NamedTuple):
 
 
 class Probes:
-    """Each trial is run once, however often it is compared.
+    """Each trial is run once, however often it is compared. `parts` go into each order."""
 
-    A script's probes are planned from `example`, one of its records. `parts` go into each order.
-    """
-
-    def __init__(
-        self,
-        run: Coordinator,
-        example: Record | None = None,
-        process: Process = "own",
-        **parts: Any,
-    ) -> None:
+    def __init__(self, run: Coordinator, process: Process = "own", **parts: Any) -> None:
         self._process = process
-        planned = job_of(example).probe_order(example) if example else {}
         self._run = run
         self._first: Trial | None = None
-        self._parts: dict[str, Any] = {"probe_steps": _RANDOM_STEPS} | planned | parts
+        self._parts: dict[str, Any] = {"probe_steps": _RANDOM_STEPS} | parts
         self._answers: dict[tuple[object, ...], Fields] = {}
         examples, samples = self._parts.get("ragged_epoch", (0, 1))
         self._is_epoch_long = examples >= _LONG_EPOCH_STEPS * samples

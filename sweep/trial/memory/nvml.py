@@ -74,12 +74,40 @@ def driver_version() -> str | None:
         return None
 
 
-def every_gpu() -> dict[str, Usage]:
-    """The usage of each GPU, by its UUID."""
+def _cards() -> list[dict[str, Any]]:
+    """In the order of their bus ids."""
     try:
         pynvml = _library()
-        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-        uuids = [pynvml.nvmlDeviceGetUUID(handle).removeprefix("GPU-") for handle in handles]
+        return [
+            {
+                "name": pynvml.nvmlDeviceGetName(handle),
+                "uuid": pynvml.nvmlDeviceGetUUID(handle).removeprefix("GPU-"),
+            }
+            for handle in map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+        ]
     except Exception:  # no package, no library, no driver or no permission
-        return {}
-    return {uuid: Nvml(uuid).usage() for uuid in uuids}
+        return []
+
+
+def every_gpu() -> dict[str, Usage]:
+    """The usage of each GPU, by its UUID."""
+    return {card["uuid"]: Nvml(card["uuid"]).usage() for card in _cards()}
+
+
+def visible_gpus() -> list[dict[str, Any]]:
+    """The name and UUID of each GPU in CUDA_VISIBLE_DEVICES. As in CUDA, a bad entry ends it."""
+    cards, entries = _cards(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    if entries is None:
+        return cards
+    visible = []
+    for entry in map(str.strip, entries.split(",")):
+        if entry.isdigit():
+            named = cards[int(entry) :]
+        elif entry.startswith("MIG-"):
+            named = [card | {"uuid": entry} for card in cards]
+        else:
+            named = [card for card in cards if entry and f"GPU-{card['uuid']}".startswith(entry)]
+        if not named:
+            break
+        visible.append(named[0])
+    return visible

@@ -8,6 +8,7 @@ from types import ModuleType
 
 import torch
 
+import sweep
 from sweep.base.fingerprint import fingerprint
 from sweep.records.defaults import BUILT_IN
 
@@ -34,7 +35,7 @@ def code_files(named: Iterable[str]) -> dict[str, str]:
     modules = (
         module
         for name, module in list(sys.modules.items())
-        if isinstance(module, ModuleType) and name.partition(".")[0] != "sweep"
+        if isinstance(module, ModuleType) and name.partition(".")[0] != sweep.__name__
     )
     loaded = (object.__getattribute__(each, "__dict__").get("__file__") for each in modules)
     paths = {Path(each).resolve() for each in (*named, *loaded) if is_users_file(each)}

@@ -1,5 +1,6 @@
 """See the script's steps: its calls of the model, its backward passes and its optimizers."""
 
+import math
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
@@ -14,9 +15,10 @@ from torch.optim.optimizer import (
 )
 
 from sweep.script import saving
-from sweep.script.loaders.counts import Counted, count
+from sweep.script.loaders.counts import Counted, count, first_tensor
 from sweep.script.loaders.watching import LOADERS
 from sweep.script.patching import around
+from sweep.script.seeing.rhythm import Inference, Rhythm
 from sweep.speed.structure import Forward, wrap_forward
 from sweep.trial.stopwatch import compiled_graphs
 from sweep.trial.timeline import Moment, Timeline
@@ -34,8 +36,9 @@ class Step:
     start: Moment
     end: Moment | None = None
     batches: list[list[Counted]] = field(default_factory=list)  # from each training data set
-    inputs: list[Counted] = field(default_factory=list)  # the first call before each backward pass
+    inputs: list[Counted] = field(default_factory=list)  # of the model, for each backward pass
     calls: int = 0  # of the model, in training
+    inference: Inference = field(default_factory=Inference)
     backward_passes: int = 0
     losses: list[Tensor] = field(default_factory=list)
     activities: set[str] = field(default_factory=set)  # "evaluation", "saving", "skipped update"
@@ -67,6 +70,7 @@ class Watcher:
     Attributes:
         timeline: If set, it is told of each phase.
         listener: If set, it is told before and after each backward pass and each update.
+        rhythm: How its steps differ from each other.
         scaler: The loss scaler that the script last used.
         optimizer: The first optimizer to step. Others belong to its step, as in a GAN.
     """
@@ -93,7 +97,8 @@ class Watcher:
         self._depth: Counter[str] = Counter()  # of calls that may nest; the outermost counts
         self._lead: Callable[[], Any] = lambda: None
         self._others: Counter[int] = Counter()
-        self._awaits_input, self._unscaled = True, list[Tensor]()
+        self._first_called: int | None = None  # the id of a module, since the last backward pass
+        self._unscaled, self.rhythm = list[Tensor](), Rhythm()
         self.timeline: Timeline | None = None
         self.listener: Listener | None = None
         if self.scaler:
@@ -163,12 +168,19 @@ class Watcher:
         if not torch.is_grad_enabled():
             if not module.training:
                 LOADERS.evaluation_ran()
+            seen, first = self._step.inference, first_tensor(inputs)
+            seen.calls += 1
+            seen.largest = max(seen.largest, math.inf if first is None else first.numel())
             return
         self._step.calls += 1
-        if self._awaits_input:
-            self._awaits_input = False
+        if self._first_called is None:
+            self._first_called = id(module)
             self._step.inputs.append(count(inputs, None, holds_tokens=holds_tokens))
             self._mark("forward")
+        elif self._first_called == id(module) and self._step.inputs:
+            # An agent may act on a single state before it learns from a batch of them.
+            calls = self._step.inputs[-1], count(inputs, None, holds_tokens=holds_tokens)
+            self._step.inputs[-1] = max(calls, key=lambda each: each.samples or 0)
 
     def _mark(self, phase: str) -> None:
         if self.timeline is not None:
@@ -187,7 +199,7 @@ class Watcher:
         self._on_backward(tensors)
         if isinstance(tensors, Tensor) and tensors.numel() == 1:
             self._step.losses += self._unscaled or [tensors.detach()]
-        self._unscaled, self._awaits_input = [], True
+        self._unscaled, self._first_called = [], None
         self._step.backward_passes += 1
         LOADERS.backward_ran()
         if self.listener:
@@ -244,7 +256,9 @@ class Watcher:
         step = self._step
         step.end = Moment(self._device)
         step.batches, drew_from_others = LOADERS.take(step.backward_passes)
-        if drew_from_others:
+        if self.rhythm.step_ended(step.inference.is_rollout(step.inputs) and not drew_from_others):
+            step.activities.discard("evaluation")
+        elif drew_from_others:
             step.activities.add("evaluation")
         rate = optimizer.param_groups[0].get("lr")
         step.learning_rate = rate if isinstance(rate, float) else 0.0  # a tensor would wait

@@ -1,9 +1,13 @@
 """Check the batch that a script was counted to have against the one that was asked for."""
 
+from collections.abc import Sequence
+
 from sweep.base.errors import Unsupported
 from sweep.script import link
 from sweep.script.finding import Found
-from sweep.script.watcher import Step
+from sweep.script.seeing.rhythm import Rhythm
+from sweep.script.seeing.totals import Totals
+from sweep.script.seeing.watcher import Step
 
 STATE_IT = "State it with script.samples_per_batch, as a number or as {batch_size}."
 
@@ -48,3 +52,13 @@ def check_batch(size: int, count: int, total: int) -> None:
             f"{found}, which cannot be changed from outside. If it has a flag for it, put "
             f"{{{name}}} in the command, as in `--{name.replace('_', '-')} {{{name}}}`."
         )
+
+
+def notice_growth(rhythm: Rhythm, totals: Totals, steps: Sequence[Step]) -> None:
+    """Larger steps are faster for each sample, which would flatter a trial that follows others."""
+    if not rhythm.grows_to(count := min(map(totals.micro_batches, steps))):
+        return
+    message = f"The script's steps have grown from {rhythm.micro_batches} to {count} micro-batches"
+    if link.order().number:
+        raise RuntimeError(f"{message}, so this trial needs a start of its own.")
+    link.channel().warn("growing_steps", f"{message}. A trial's figure is of its first steps.")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from sweep.records.record import Block
 from sweep.script.loaders.counts import Counted
-from sweep.script.watcher import Step
+from sweep.script.seeing.watcher import Step
 
 
 @dataclass(frozen=True, kw_only=True)

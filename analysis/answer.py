@@ -1,0 +1,94 @@
+"""A study's answer, as best.yaml and best.json hold it."""
+
+import dataclasses
+import statistics
+from typing import Any
+
+import yaml
+
+from sweep.base.fingerprint import digest
+from sweep.base.stats import Estimate
+from sweep.catalog.script import Checked
+from sweep.job.choose import job_of
+from sweep.records.format import FORMAT_VERSION
+
+from .load import Run
+from .table import full_row, row_of, searched_keys
+
+_PROMISED = ("samples_per_second", "tokens_per_second", "peak_memory_gib", "device_name")
+
+
+def best_figures(run: Run) -> dict[str, Any] | None:
+    """Return the winner's row, with its figures taken over all its confirmations."""
+    if run.kind != "tune" or (best := run.best) is None:
+        return None
+    rows = [row_of(record) for record in best.attempts]
+    figures = full_row(best.record, searched_keys(run))
+    for name in ("samples_per_second", "tokens_per_second", "pass_tokens_per_second", "mfu"):
+        if all(row[name] is not None for row in rows):
+            figures[name] = statistics.fmean(row[name] for row in rows)
+    for name in ("peak_memory_gib", "allocated_gib", "reserved_gib"):
+        figures[name] = max(filter(None, (row[name] for row in rows)), default=None)
+    figures["seconds_per_step"] = best.seconds_per_step
+    figures["watts"] = best.mean("watts")
+    gain = gain_over_start(run)
+    return {
+        "format_version": FORMAT_VERSION,
+        **figures,
+        "confirmations": len(rows),
+        "unit": best.record.unit,
+        "rate_low": best.rate.low,
+        "rate_high": best.rate.high,
+        "gain": gain and gain.value,
+        "command": best.record.command,
+        "config": best_config(run),
+    }
+
+
+def best_config(run: Run) -> dict[str, Any]:
+    assert run.best is not None
+    return run.best.record.config | {"out": None, "time_budget": None, "repeats": None}
+
+
+def settings_file(run: Run) -> str:
+    """The text of best.yaml: what changes, what is promised, and then all else."""
+    assert run.best is not None
+    config, promise = best_config(run), promise_of(run)
+    if promise:
+        promise["version"] = digest(config)
+    start = run.baseline.record.config if run.baseline else config
+    varied = {key.partition(".")[0] for key in run.best.record.varied}
+    keys = [key for key in config if key in varied and config[key] != start.get(key)]
+    changed = {key: config.pop(key) for key in keys}
+    if checked := checked_in(run):
+        config["script"] = config.pop("script") | {"checked": dataclasses.asdict(checked)}
+    parts = {
+        "What the study changes": changed,
+        "What it measured with these settings": {"promise": promise} if promise else {},
+        "The rest is as it was" if changed else "The settings": config,
+    }
+    return "\n".join(
+        f"# {title}\n{yaml.safe_dump(part, sort_keys=False)}"
+        for title, part in parts.items()
+        if part
+    )
+
+
+def promise_of(run: Run) -> dict[str, Any]:
+    figures = best_figures(run)
+    return {name: figures[name] for name in _PROMISED} if figures else {}
+
+
+def checked_in(run: Run) -> Checked | None:
+    best, start = run.best and run.best.record, run.baseline and run.baseline.record
+    if not (run.kind == "tune" and best and start):
+        return None
+    has_own_sizes = run.manifest.get("settings", {}).get("searched sizes", "[]") != "[]"
+    return job_of(best).checked(best, start, has_own_sizes)
+
+
+def gain_over_start(run: Run) -> Estimate | None:
+    best, start = run.best, run.baseline
+    if best is None or start is None or not start.ok:
+        return None
+    return Estimate(1.0) if run.start_won else best.over(start)

@@ -1,0 +1,26 @@
+"""Have the script read its config files with their placeholders filled in.
+
+The file keeps its path, since a script may look for other files beside it, or write there.
+"""
+
+import builtins
+import os
+from typing import Any
+
+from sweep.script import link
+from sweep.script.patching import replace_open
+
+
+def fill_config_files() -> None:
+    if not (copies := link.asked().filled_files):
+        return
+    original, names = builtins.open, tuple(map(os.path.basename, copies))
+
+    def open(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        is_read = isinstance(file, str | os.PathLike) and not set(mode) & set("wax+")
+        if is_read and os.fsdecode(file).endswith(names):
+            real = os.path.realpath(file)
+            file = next((copies[each] for each in copies if os.path.realpath(each) == real), file)
+        return original(file, mode, *args, **kwargs)
+
+    replace_open(open)

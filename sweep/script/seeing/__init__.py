@@ -1,0 +1,1 @@
+"""See the script's steps, and count what is in them."""
