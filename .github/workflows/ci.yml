@@ -14,5 +14,6 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v2
       # Root, because the tests start a Slurm of their own.
       - run: sudo -E env "PATH=$PATH" bash .ci/run

@@ -1,19 +1,17 @@
 """Every speed setting, declared once. The search, `apply`, reports and exports loop over these.
 
-A study's records list their settings in this order, so a new one goes after the last that is
-searched unasked.
+A study's records list their settings in the order of `EVERY_SETTING`.
 """
 
-import math
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from sweep.base.checking import Count, Flag, Natural, Share
+from sweep.base.checking import Flag, Share
 from sweep.catalog.declaration import Effect, Export, Situation, SpeedSetting
 from sweep.catalog.exports import checkpointing_export, compile_export
 from sweep.catalog.groups import Compile, Parallel, Precision
+from sweep.catalog.part_settings import PART_SETTINGS
 
-_UNCHECKED: dict[str, Any] = {"stage": None, "is_checked": False}
 _LEAN_CALLS = ("kv_cache", "lora")
 
 
@@ -249,92 +247,13 @@ CUDA_GRAPH = SpeedSetting(
 )
 
 
-def _of_the_loader(mean: float, spread: float) -> Effect:
-    return Effect((0.002, 0.002), (0, 0.01), (0, 0.001), loader=(mean, spread))
-
-
-def _worker_traits(count: int, others: Mapping[str, Any]) -> dict[str, float]:
-    """Workers divide the loader's time, until they run out of cores."""
-    doublings = math.log2(count) if count else 0
-    many = max(0, doublings - 2) ** 2
-    return {"workers": count > 0, "worker doublings": doublings, "many workers": many}
-
-
-# These are parts of a group. The search learns of the loader only once a step has waited for it.
-_PART = _UNCHECKED | {"changes_graph": False}
-LOADER_WORKERS = SpeedSetting(
-    key="data.workers",
-    title="Loader workers",
-    values=Natural,
-    candidates=lambda situation: (
-        () if situation.facts.workers_held_by else situation.facts.worker_counts
-    ),
-    needs="an indexed data set",
-    traits=_worker_traits,
-    priors={
-        # Batches must travel between processes, and workers take cores from the model.
-        "workers": _of_the_loader(0.1, 0.5)._replace(
-            device=(0.02, 0.1), host=(0.03, 0.1), cpu=(0.15, 0.35)
-        ),
-        "worker doublings": _of_the_loader(-0.62, 0.08),
-        "many workers": _of_the_loader(0.03, 0.05),
-    },
-    **_PART,
-)
-PINNED_MEMORY = SpeedSetting(
-    key="data.pin_memory",
-    title="Batches in pinned memory",
-    values=Flag,
-    candidates=lambda situation: (
-        [True, False] if situation.on_gpu and situation.facts.worker_counts else []
-    ),
-    traits=lambda value, others: {"unpinned": not value},
-    priors={"unpinned": _of_the_loader(0.05, 0.08)._replace(device=(0.04, 0.03))},
-    **_PART,
-)
-PREFETCH = SpeedSetting(
-    key="data.prefetch",
-    title="Batches that each worker prepares ahead",
-    values=Count,
-    candidates=lambda situation: [4] if situation.facts.worker_counts else [],
-    traits=lambda count, others: {
-        "prefetch": math.log2(count / 2) if others.get("data.workers", 1) else 0
-    },
-    priors={"prefetch": _of_the_loader(0, 0.02)},
-    **_PART,
-)
-LOADER_SETTINGS = (LOADER_WORKERS, PINNED_MEMORY, PREFETCH)
-RESHARD = SpeedSetting(
-    key="parallel.reshard",
-    title="Weights freed between forward and backward",
-    values=Flag,
-    candidates=lambda situation: [False] if situation.sharded else [],
-    priors={"parallel.reshard=false": Effect((-0.05, 0.07), (-0.05, 0.05), (0.3, 0.4))},
-    drivers="loop",
-    **_PART,
-)
-REDUCE_EACH = SpeedSetting(
-    key="parallel.reduce_each",
-    title="Gradients reduced in each micro-batch",
-    values=Flag,
-    candidates=lambda situation: [False] if situation.sharded else [],
-    priors={"parallel.reduce_each=false": Effect((-0.05, 0.07), (-0.05, 0.05), (0.5, 0.5))},
-    drivers="loop",
-    **_PART,
-)
-FUSED_OPTIMIZER = SpeedSetting(
-    key="optimizer.fused",
-    title="Fused optimizer kernel",
-    values=Flag,
-    candidates=lambda situation: [True],
-    priors={"optimizer.fused=true": Effect((-0.03, 0.05), (-0.05, 0.1), (-0.03, 0.1))},
-    leanest=True,
-    drivers="script",
-    **_PART,
-)
-
 # These three are searched only among values that the user lists.
-_STATE: dict[str, Any] = _UNCHECKED | {"changes_state": True, "may_fit": lambda value: True}
+_STATE: dict[str, Any] = {
+    "stage": None,
+    "is_checked": False,
+    "changes_state": True,
+    "may_fit": lambda value: True,
+}
 PRECISION = SpeedSetting(
     key="precision",
     title="Precision",
@@ -353,6 +272,8 @@ OPTIMIZER = SpeedSetting(
 )
 PARALLEL = SpeedSetting(key="parallel", title="Parallelism", values=Parallel, **_STATE)
 
-EVERY_SETTING = {s.key: s for s in list(globals().values()) if isinstance(s, SpeedSetting)}
+_OF_THE_MODEL = (COMPILE, FUSED_LOSS, ATTENTION, ACTIVATION_CHECKPOINTING, ALLOCATOR, CHANNELS_LAST)
+_ALL = (*_OF_THE_MODEL, CUDNN_BENCHMARK, CUDA_GRAPH, *PART_SETTINGS, PRECISION, OPTIMIZER, PARALLEL)
+EVERY_SETTING = {each.key: each for each in _ALL}
 SETTINGS = {key: each for key, each in EVERY_SETTING.items() if each.drivers != "script"}
 SCRIPT_SETTINGS = {key: each for key, each in EVERY_SETTING.items() if each.drivers != "loop"}

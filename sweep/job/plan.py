@@ -9,8 +9,9 @@ from sweep.base.checking import Count, build, check, spell
 from sweep.base.errors import BadInput, nearest
 from sweep.base.tree import flatten
 from sweep.catalog.declaration import Effect, Situation, SpeedSetting
+from sweep.catalog.part_settings import PREFETCH
 from sweep.catalog.script import BATCH_KEYS
-from sweep.catalog.settings import PREFETCH, SETTINGS
+from sweep.catalog.settings import SETTINGS
 from sweep.catalog.spec import Tune
 from sweep.config.overrides import Setting, parse_override
 from sweep.config.request import Request, Trial

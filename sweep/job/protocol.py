@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from sweep.catalog.declaration import Situation, SpeedSetting
+from sweep.catalog.part_settings import LOADER_WORKERS
 from sweep.catalog.script import Checked
-from sweep.catalog.settings import LOADER_WORKERS
 from sweep.catalog.spec import TrialSpec
 from sweep.records.record import Facts, Record
 

@@ -29,6 +29,12 @@ def cluster_for(request: Request, specs: Sequence[TrialSpec], folder: Path) -> C
             "hydra/launcher must be basic, submitit_slurm or submitit_local. Trials already run "
             "in processes of their own; devices=all runs one on each GPU."
         )
+    tasks = (node.get("nodes") or 1) * (node.get("tasks_per_node") or 1)
+    if job_of(specs[0]).is_command and tasks > 1:
+        raise BadInput(
+            "A script's job has one task on one node. Leave out hydra.launcher.nodes and "
+            "tasks_per_node, and let the command start its ranks, as torchrun does."
+        )
     return Cluster(node, folder, named_files(specs))
 
 

@@ -27,7 +27,13 @@ from sweep.script.loaders.watching import LOADER_KEYS, LOADERS
 from sweep.script.own import OwnSettings
 from sweep.script.patching import around
 from sweep.script.saving import noting_changes
-from sweep.script.seeing.counting import STATE_IT, check_batch, notice_growth, warn_if_unsure
+from sweep.script.seeing.counting import (
+    STATE_IT,
+    check_batch,
+    notice_growth,
+    warn_if_unsure,
+    why_loader_is_held,
+)
 from sweep.script.seeing.totals import Totals, counted_in
 from sweep.script.seeing.watcher import Step, Watcher
 from sweep.speed.applying import prepare_process, speed_up, verify
@@ -71,6 +77,7 @@ class Adopted:
         self.totals = Totals(
             ranks=ranks,
             stated_samples=self._stated_samples(),
+            reads_tokens=any(isinstance(each, nn.Embedding) for each in found.model.modules()),
             is_causal="CausalLM" in classes or "LMHeadModel" in classes,
         )
         self.channel.send(rank=self.rank, environment=describe_environment(self.device))
@@ -235,7 +242,7 @@ class Adopted:
         self.facts = dataclasses.replace(
             self.facts,
             samples_per_step=samples,
-            seq_len=max((each.shape[1] for each in tokens), default=None),
+            seq_len=max((each.shape[1] for each in tokens if totals.reads_tokens), default=None),
             varied_shapes=len({each.shape[1:] for each in counted}) > 1,
         )
         self.report(
@@ -250,6 +257,8 @@ class Adopted:
             warn_if_unsure(self.found, fullest, size, len(self.optimizers))
         if not (self.trainer and self.trainer.batch_size):  # or its adapter has set them
             check_batch(size, count, samples)
+        elif reason := why_loader_is_held(self.trainer, size):
+            self.report(batch_held_by=reason)
         try:
             self._check_loader()
         except Unsupported as error:

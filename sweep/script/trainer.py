@@ -23,6 +23,8 @@ class Trainer:
     batch_size: int | None = None
     accumulation: int | None = None
     batch_held_by: str | None = None  # why we cannot change its batch
+    is_resized: bool = False  # we have changed it
+    has_own_loader: bool = False  # so only its batches can show that it follows its arguments
     own_global_batch: int | None = None
     # Why it would learn otherwise at another batch size. Its schedules exist only once it trains.
     split_matters: Callable[[], str | None] = lambda: None

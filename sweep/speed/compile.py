@@ -1,5 +1,6 @@
 """torch.compile over a whole model or its repeated layers."""
 
+import functools
 import importlib.util
 import os
 import shutil
@@ -29,10 +30,12 @@ def apply(setting: Compile, target: Target) -> None:
     dynamo, functorch, undo = torch._dynamo.config, torch._functorch.config, target.undo
     limit = "recompile_limit" if hasattr(dynamo, "recompile_limit") else "cache_size_limit"  # 2.6
     undo.set(dynamo, **{limit: max(getattr(dynamo, limit), 8 + 2 * len(parts))})
-    if target.is_foreign or target.facts is None:  # the loop is the user's
+    is_users_loop = target.is_foreign or target.facts is None
+    can_guard_weights = hasattr(dynamo, "skip_tensor_guards_with_matching_dict_tags")  # not in 2.6
+    if is_users_loop:
         # It may add a hook or unfreeze a layer at any time. torch 2.11 would notice neither.
         undo.set(dynamo, skip_nnmodule_hook_guards=False)
-        if hasattr(dynamo, "skip_tensor_guards_with_matching_dict_tags"):  # 2.6 always guards them
+        if can_guard_weights:
             undo.set(dynamo, skip_tensor_guards_with_matching_dict_tags=False)
         undo.set(functorch, donated_buffer=False)  # or it could never use `retain_graph`
     options = inductor_options(setting)
@@ -50,6 +53,20 @@ def apply(setting: Compile, target: Target) -> None:
         wrap_forward(part, compiled)
         if part in inner:  # torch 2.11 would break the outer graph at a compiled method
             wrap_forward(part, _caller_of)
+        elif is_users_loop and not can_guard_weights:
+            wrap_forward(part, functools.partial(_noticing_frozen_weights, [*part.parameters()]))
+
+
+def _noticing_frozen_weights(weights: Sequence[nn.Parameter], forward: Forward) -> Forward:
+    trained = [each.requires_grad for each in weights]
+
+    def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if trained != (now := [each.requires_grad for each in weights]):
+            trained[:] = now
+            torch._dynamo.reset_code_caches()
+        return forward(module, *args, **kwargs)
+
+    return call
 
 
 def _caller_of(forward: Forward) -> Forward:

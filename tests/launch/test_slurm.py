@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shlex
 import shutil
 import signal
 import subprocess
@@ -12,7 +13,18 @@ from pathlib import Path
 
 import pytest
 
-from tests.command_line import QUICK, is_alive, records, rows, start, sweep, wait_for, workload
+from tests.command_line import (
+    BRIEF,
+    QUICK,
+    is_alive,
+    records,
+    rows,
+    script,
+    start,
+    sweep,
+    wait_for,
+    workload,
+)
 
 pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
 
@@ -209,3 +221,28 @@ def test_a_shell_in_an_allocation_is_no_rank_but_its_own_tasks_are(slurm, tmp_pa
         ["0"],
         ["2", "2"],
     ]
+
+
+TUNE_A_SCRIPT = ("tune", *BRIEF, "compile=false", "tune.max_trials=2", "tune.repeats=1")
+
+
+def test_a_script_is_tuned_and_trained_through_the_launcher(slurm, tmp_path):
+    launcher, command = slurm.words[len(QUICK) :], script("language", "--steps", 300)
+    sweep(*TUNE_A_SCRIPT, *launcher, "out=run", "--", *command, cwd=tmp_path)
+    output = sweep("train", "run/best.yaml", *launcher, "out=real", cwd=tmp_path)
+    assert "Trained: 300 steps" in output
+    assert "against the promised" in output
+    assert [len(submitted(tmp_path / name)) for name in ("run", "real")] == [1, 1]
+    assert "trained" in "".join(each.read_text() for each in tmp_path.glob("real/cluster/*/*.out"))
+    several = ("hydra.launcher.tasks_per_node=2", "--", *command)
+    assert "one task on one node" in sweep(*launcher, *several, cwd=tmp_path, status=2)
+
+
+def test_a_script_is_tuned_and_trained_inside_sbatch(slurm, tmp_path):
+    ours = [sys.executable, "-m", "sweep"]
+    tune = [*ours, *TUNE_A_SCRIPT, "out=run", "--", *script("language", "--steps", 300)]
+    lines = f"{shlex.join(tune)} && {shlex.join([*ours, 'train', 'run/best.yaml', 'out=real'])}"
+    options = (f"--job-name={slurm.name}", "--output=log", f"--wrap={lines}")
+    subprocess.run(["sbatch", *options], cwd=tmp_path, check=True)
+    wait_for(lambda: not slurm.jobs(), seconds=400)
+    assert "against the promised" in (tmp_path / "log").read_text()

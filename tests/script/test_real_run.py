@@ -1,12 +1,17 @@
 """Our settings never end a run that the untouched script would finish."""
 
+import json
+import os
 import re
+import shutil
+import signal
 import subprocess
 import sys
 
 import pytest
+import yaml
 
-from tests.command_line import script, sweep
+from tests.command_line import BRIEF, records, script, start, sweep, wait_for
 
 
 def results(output):
@@ -35,3 +40,37 @@ def test_a_failed_run_names_its_settings_and_the_way_without_them(tmp_path):
     assert "These settings were in place: channels_last=true." in output
     assert "channels_last=script" in output
     assert f"{sys.executable} train.py 4" in output
+
+
+def test_best_yaml_alone_is_enough_and_begins_with_the_changes(tmp_path):
+    words = script("language", "--steps", 300)
+    settings = ("tune.repeats=1", "compile=false", "activation_checkpointing=true,false")
+    sweep("tune", *BRIEF, *settings, "tune.max_trials=2", f"out={tmp_path}/run", "--", *words)
+    text = (tmp_path / "run/best.yaml").read_text()
+    promised = json.loads((tmp_path / "run/best.json").read_text())["tokens_per_second"]
+    assert yaml.safe_load(text)["promise"]["tokens_per_second"] == promised
+    assert "activation_checkpointing" in yaml.safe_load(text.partition("\n\n")[0])
+    shutil.rmtree(tmp_path / "run")
+    (moved := tmp_path / "answer.yaml").write_text(text)
+    output = sweep("train", moved, f"out={tmp_path}/real")
+    assert f"against the promised {promised:,.0f}" in output
+    assert "The promise was made" not in output
+
+    moved.write_text(text.replace("memory_cap: null", "memory_cap: 1GiB"))
+    output = sweep("train", moved, f"out={tmp_path}/other")
+    assert "The promise was made with other settings in" in output
+
+
+def test_a_script_goes_on_in_legs_with_other_flags(tmp_path):
+    out, first = f"out={tmp_path}", script("language", "--steps", 10**9)
+    with start("train", out, "--", *first, start_new_session=True) as killed:
+        wait_for(lambda: any(each["blocks"] for each in records(tmp_path)))
+        os.killpg(killed.pid, signal.SIGKILL)
+    (leg,) = records(tmp_path)
+    output = sweep("train", out, "--", *script("language", "--steps", 20, "--bs", 2))
+    assert [each["status"] for each in records(tmp_path)] == ["interrupted", "ok"]
+    assert f"{leg['training']['steps'] + 20:,} steps of the script, in 2 legs" in output
+    assert not list(tmp_path.glob("failed-*"))
+    report = (tmp_path / "report.md").read_text().replace("\\", "")
+    assert "--steps 1000000000" in report
+    assert "--steps 20" in report

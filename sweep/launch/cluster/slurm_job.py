@@ -11,6 +11,7 @@ from sweep.base.errors import BadInput, RunError
 from sweep.base.files import write_atomically
 from sweep.job.choose import job_of
 from sweep.launch.cluster.torchrun import TorchrunLauncher, follow, membership
+from sweep.launch.foreground import ForegroundLauncher
 from sweep.launch.launcher import Launch, modules_to_preload
 from sweep.launch.local import LocalLauncher
 from sweep.launch.progress import Progress
@@ -59,6 +60,10 @@ def run_launch(result: Path, launch: Launch) -> None:
     with reporting(result) as fields:
         if member and member.rank:
             follow(member, address_file, preload, progress)
+            return
+        if launch.order.kind == "train" and job_of(launch.spec).is_command:
+            *_, (_, outcome) = ForegroundLauncher().run([launch])  # it hears Slurm's signals
+            fields |= outcome
             return
         if member:
             launcher: LocalLauncher = TorchrunLauncher(preload, progress, member, address_file)

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
+_IDS = "input_ids"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Counted:
@@ -37,28 +39,42 @@ def count(
     if first is None:
         return Counted(samples=samples, is_longest=is_longest)
     named = _holder_of_ids(data)
-    tokens: int | Tensor | None = None
-    if named or (holds_tokens and first.ndim == 2 and not first.is_floating_point()):
-        ids, mask = (named["input_ids"], named.get("attention_mask")) if named else (first, None)
-        tokens, first = ids.numel(), ids
-        if isinstance(mask, Tensor) and mask.shape == ids.shape:
-            tokens = int(mask.count_nonzero()) if mask.is_cpu else mask.count_nonzero()
+    texts = _texts_in(named) if named else []
+    if not texts and holds_tokens and first.ndim == 2 and not first.is_floating_point():
+        texts = [(first, None)]
+    first = texts[0][0] if texts else first
     labels, targets = named.get("labels") if named else None, None
     if isinstance(labels, Tensor) and labels.is_cpu and labels.ndim == 2:
         targets = int((labels[:, 1:] >= 0).count_nonzero())
     return Counted(
         targets=targets,
         samples=first.shape[0] if samples is None else samples,
-        tokens=tokens,
-        padded_tokens=None if tokens is None else first.numel(),
+        tokens=sum(_real_tokens(*text) for text in texts) if texts else None,
+        padded_tokens=sum(ids.numel() for ids, _ in texts) if texts else None,
         shape=tuple(first.shape),
         is_longest=is_longest,
     )
 
 
+def _texts_in(batch: Mapping[Any, Any]) -> list[tuple[Tensor, Any]]:
+    """The ids and the mask of each. A pair has names such as `chosen_input_ids`."""
+    names = [_IDS] if _IDS in batch else [key for key in batch if str(key).endswith(f"_{_IDS}")]
+    return [
+        (batch[name], batch.get(name.replace(_IDS, "attention_mask")))
+        for name in names
+        if isinstance(batch[name], Tensor)
+    ]
+
+
+def _real_tokens(ids: Tensor, mask: Any) -> int | Tensor:
+    if not (isinstance(mask, Tensor) and mask.shape == ids.shape):
+        return ids.numel()
+    return int(mask.count_nonzero()) if mask.is_cpu else mask.count_nonzero()
+
+
 def _holder_of_ids(data: Any) -> Mapping[str, Any] | None:
     if isinstance(data, Mapping):
-        return data if isinstance(data.get("input_ids"), Tensor) else None
+        return data if _texts_in(data) else None
     if isinstance(data, list | tuple):
         return next(filter(None, map(_holder_of_ids, data)), None)
     return None

@@ -10,7 +10,6 @@ import sys
 import time
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 import psutil
 
@@ -57,9 +56,7 @@ class Driver:
             shutil.move(scratch / TRACE, order.trace_path)
         if fields["status"] in ("error", "timeout") and not fields.get("traceback"):
             fields["traceback"] = output.last_lines()
-            if order.kind != "train" and (
-                advice := self._guard.advice(output.text(), fields["message"])
-            ):
+            if advice := self._guard.advice(output.text(), fields["message"]):
                 fields["message"] = fields["message"].rstrip(".") + "." + advice
         return for_record(fields) | ({"phase": ""} if fields["status"] == "ok" else {})
 
@@ -69,15 +66,9 @@ class Driver:
         unbuffered = variables | {"PYTHONUNBUFFERED": "1"}
         self._guard = Guard(Path(order.scratch), spec.script.allow, unbuffered)
         channel.enter(_BEFORE_STEPS)
-        pipes: Any = {
-            "stdin": subprocess.DEVNULL,
-            "stdout": subprocess.PIPE,
-            "stderr": subprocess.STDOUT,
-        }
-        if order.kind == "train":  # on a cluster
-            self._process = subprocess.Popen(words, env=variables, **pipes)
-        else:
-            self._process = self._guard.start(words, **pipes)
+        self._process = self._guard.start(
+            words, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        )
         self._ending.callback(self._guard.finish)
         self._ending.callback(_end_descendants)
         self._output = _Output(self._process, secrets_in(order.configs[0]))
@@ -149,7 +140,7 @@ def _follow(
         if not fields.get("phase") and (deaf := _python_without_us()):
             message = f"`{deaf}` ignores or replaces PYTHONPATH, so stepsweep cannot get into it."
             return {"status": "error", "message": message, "bad_input": True}
-        if order.kind != "train" and time.monotonic() > deadline:
+        if time.monotonic() > deadline:
             phase = fields.get("phase", _BEFORE_STEPS)
             message = f"Not done after {spec.timeout:g} s, in {phase}; raise `timeout`."
             return fields | {"status": "timeout", "message": message}

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from sweep.base.errors import Unsupported
 from sweep.script import link
 from sweep.script.finding import Found
+from sweep.script.loaders.watching import LOADERS
 from sweep.script.seeing.rhythm import Rhythm
 from sweep.script.seeing.totals import Totals
 from sweep.script.seeing.watcher import Step
+from sweep.script.trainer import Trainer
 
 STATE_IT = "State it with script.samples_per_batch, as a number or as {batch_size}."
 
@@ -52,6 +54,19 @@ def check_batch(size: int, count: int, total: int) -> None:
             f"{found}, which cannot be changed from outside. If it has a flag for it, put "
             f"{{{name}}} in the command, as in `--{name.replace('_', '-')} {{{name}}}`."
         )
+
+
+def why_loader_is_held(trainer: Trainer, size: int) -> str | None:
+    """A trainer's own loader must make plain batches of the size that its arguments say."""
+    stream = LOADERS.training
+    if not trainer.has_own_loader or (
+        stream and stream.has_plain_batches and size == trainer.batch_size
+    ):
+        return None
+    reason = "its trainer makes its batches in a way of its own"
+    if trainer.is_resized:
+        raise Unsupported(f"The batch cannot be changed from outside: {reason}.")
+    return reason
 
 
 def notice_growth(rhythm: Rhythm, totals: Totals, steps: Sequence[Step]) -> None:

@@ -14,6 +14,7 @@ class Totals:
 
     ranks: int
     stated_samples: int | None  # script.samples_per_batch
+    reads_tokens: bool = True  # an image model's batches may hold captions for another model
     is_causal: bool = False  # it is one of transformers' models that shift their `labels`
 
     def micro_batches(self, step: Step) -> int:
@@ -33,6 +34,8 @@ class Totals:
 
     def _total(self, step: Step, name: str) -> int | None:
         """The loaders' count if they have one, and else the count at the model's input."""
+        if name != "samples" and not self.reads_tokens:
+            return None
         drawn = [each for batches in step.batches for each in batches]
         for counted, ranks in (
             (drawn, self.ranks // self._drawn_for(step)),

@@ -52,10 +52,7 @@ def _changed_by_training(trainer: Any) -> list[Any]:
     return [*own, *groups, *trainer.model.modules()]
 
 
-def _batch_holder(trainer: Any, arguments: Any, base: type) -> str | None:
-    kind: Any = type(trainer)
-    if kind.get_train_dataloader is not base.get_train_dataloader:  # type: ignore[attr-defined]
-        return f"{kind.__name__} makes its batches in a way of its own"
+def _batch_holder(arguments: Any) -> str | None:
     if arguments.deepspeed:
         return "DeepSpeed's config has batch sizes of its own"
     if arguments.n_gpu > 1:
@@ -75,9 +72,9 @@ def _split_matters(trainer: Any) -> str | None:
     return trainers.drops_other_examples(trainer.train_dataset, drops_last, samples)
 
 
-def _resized(trainer: Any, base: type, undo: Undo) -> trainers.Trainer:
+def _resized(trainer: Any, base: Any, undo: Undo) -> trainers.Trainer:
     """Only while it trains, so that all which the script works out beforehand stays as it is."""
-    arguments, holder = trainer.args, _batch_holder(trainer, trainer.args, base)
+    arguments, holder = trainer.args, _batch_holder(trainer.args)
     own = arguments.per_device_train_batch_size, arguments.gradient_accumulation_steps
     own_global_batch, ranks = (
         _global_batch(arguments),
@@ -96,6 +93,8 @@ def _resized(trainer: Any, base: type, undo: Undo) -> trainers.Trainer:
         batch_size=size,
         accumulation=count,
         batch_held_by=holder,
+        is_resized=(size, count) != own,
+        has_own_loader=type(trainer).get_train_dataloader is not base.get_train_dataloader,
         own_global_batch=own_global_batch,
         split_matters=functools.partial(_split_matters, trainer),
         computes_in=_HALF_TYPES.get(trainer.accelerator.mixed_precision),

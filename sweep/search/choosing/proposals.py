@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from sweep.base.checking import spell
-from sweep.catalog.settings import LOADER_SETTINGS
+from sweep.catalog.part_settings import LOADER_SETTINGS
 from sweep.job.space import History, Point, Space, Variant, leader_of, next_above
 from sweep.records.record import DATA_BOUND
 from sweep.records.verdict import TIE
