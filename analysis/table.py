@@ -80,6 +80,9 @@ def world_size_of(record: Record) -> int:
 
 
 def padding_share(record: Record) -> float | None:
+    """Of what the model reads. That is not counted where a setting takes padding out."""
+    if "padding" in spec_of(record).turned_on:
+        return None
     real, padded = record.total("tokens"), record.total("padded_tokens")
     return 1 - real / padded if real and padded and real <= padded else None
 

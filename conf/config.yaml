@@ -26,6 +26,7 @@ attention: auto           # auto, cudnn, flash, efficient or math
 allocator: default        # default or expandable
 channels_last: false      # keep data with its channels innermost, for convolutions
 cudnn_benchmark: false    # let cuDNN time its convolution kernels, and keep the fastest
+padding: script           # script leaves batches as they come; sorted or none takes the padding out
 cuda_graph: false         # record the step once, with its update, and replay it
 
 repeats: null             # fresh processes for each configuration; null: 1, or tune.repeats

@@ -78,16 +78,21 @@ EAGER = (
     "batch_size=1",
     "data.pad_multiple=32",
     "data.batching=pack",
+    "padding=none",
+    "padding=sorted",
 )
 COMPILED = ("compile=blocks activation_checkpointing=0.5",)
 ON_A_GPU = ("attention=cudnn", "attention=efficient", "cuda_graph=true")
 
 
-def _write_config(name, folder):
+def config_of(name):
     own = transformers.CONFIG_MAPPING[name]().to_dict()
     sizes = {key: size for size, keys in _SIZES.items() for key in keys.split() if key in own}
-    given = {k: v for k, v in (sizes | ARCHITECTURES[name]).items() if v is not None}
-    (folder / "config.json").write_text(json.dumps({"model_type": name, **given}))
+    return {k: v for k, v in (sizes | ARCHITECTURES[name]).items() if v is not None}
+
+
+def _write_config(name, folder):
+    (folder / "config.json").write_text(json.dumps({"model_type": name, **config_of(name)}))
     return ["model=hf", f"model.name={folder}", "seq_len=80"]
 
 
@@ -118,6 +123,7 @@ def _steps(overrides, device):
 
     runner.first_step(assembly.feed.steps())
     runner.block(assembly.feed.steps(), 1, mark)
+    assembly.target.undo.close()
     return found | {"loss": [runner.values["loss"]]}
 
 

@@ -10,6 +10,7 @@ from sweep.records.record import Facts
 
 Normal = tuple[float, float]  # a mean and a standard deviation
 Trainer = Literal["transformers", "lightning"]
+_LEAST_PADDING = 0.05  # of a batch; taking out less would cost as much as it saves
 
 
 class Effect(NamedTuple):
@@ -48,6 +49,14 @@ class Situation:
     def has_large_head(self) -> bool:
         """As language models have."""
         return self.facts.has_head and not self.facts.small_head
+
+    @property
+    def is_padded(self) -> bool:
+        return self.facts.padding_share > _LEAST_PADDING
+
+    @property
+    def can_unpad(self) -> bool:
+        return self.is_padded and self.facts.has_backbone and not self.sharded
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -37,6 +37,7 @@ class Checked:
     has_indexed_data: bool = False  # its loader settings are then not for an IterableDataset
     # The batch settings that the answer must train as. None: the user has freed the batch size.
     start_batch: dict[str, int | str] | None = None
+    token_limit: int | None = None  # as in `ScriptFacts`
     own: tuple[str, ...] = ()  # the settings that the script turns on itself
     probe: dict[str, Any] = field(default_factory=dict)  # the parts of a new check's `WorkOrder`
 

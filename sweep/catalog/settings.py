@@ -3,6 +3,7 @@
 A study's records list their settings in the order of `EVERY_SETTING`.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -12,6 +13,7 @@ from sweep.catalog.exports import checkpointing_export, compile_export
 from sweep.catalog.groups import Compile, Parallel, Precision
 from sweep.catalog.part_settings import PART_SETTINGS
 
+_MOST_PADDING = 0.9  # of a batch; a larger share says little more about the gain
 _LEAN_CALLS = ("kv_cache", "lora")
 
 
@@ -247,6 +249,27 @@ CUDA_GRAPH = SpeedSetting(
 )
 
 
+def _padding_priors(situation: Situation) -> dict[str, Effect]:
+    """The time and the activations that go to padding are saved, or most of them."""
+    real = math.log(1 - min(situation.facts.padding_share, _MOST_PADDING))
+    return {
+        "padding=none": Effect((0.9 * real, 0.15), (0.1, 0.15), (0.7 * real, 0.4)),
+        "padding=sorted": Effect((0.4 * real, 0.1), (0.6, 0.3), (0.4 * real, 0.3)),
+    }
+
+
+PADDING = SpeedSetting(
+    key="padding",
+    title="Padding taken out",
+    values=Literal["script", "sorted", "none"],
+    stage="last",
+    brings=_LEAN_CALLS,
+    candidates=lambda situation: ["none", "sorted"] if situation.can_unpad else [],
+    priors={"padding=none": Effect(), "padding=sorted": Effect()},
+    priors_for=_padding_priors,
+    advised="none",
+)
+
 # These three are searched only among values that the user lists.
 _STATE: dict[str, Any] = {
     "stage": None,
@@ -272,8 +295,10 @@ OPTIMIZER = SpeedSetting(
 )
 PARALLEL = SpeedSetting(key="parallel", title="Parallelism", values=Parallel, **_STATE)
 
-_OF_THE_MODEL = (COMPILE, FUSED_LOSS, ATTENTION, ACTIVATION_CHECKPOINTING, ALLOCATOR, CHANNELS_LAST)
-_ALL = (*_OF_THE_MODEL, CUDNN_BENCHMARK, CUDA_GRAPH, *PART_SETTINGS, PRECISION, OPTIMIZER, PARALLEL)
+_ALL = (
+    *(COMPILE, FUSED_LOSS, ATTENTION, ACTIVATION_CHECKPOINTING, ALLOCATOR, CHANNELS_LAST),
+    *(CUDNN_BENCHMARK, CUDA_GRAPH, *PART_SETTINGS, PADDING, PRECISION, OPTIMIZER, PARALLEL),
+)
 EVERY_SETTING = {each.key: each for each in _ALL}
 SETTINGS = {key: each for key, each in EVERY_SETTING.items() if each.drivers != "script"}
 SCRIPT_SETTINGS = {key: each for key, each in EVERY_SETTING.items() if each.drivers != "loop"}

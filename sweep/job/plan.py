@@ -222,8 +222,8 @@ class Plan(abc.ABC):
             explains=self.tune.explain,
             priors=priors_in(situation),
             light_samples=not situation.has_large_head,
-            # In no recorded grid did a language model's samples get slower on a GPU.
-            is_smooth=on_gpu and situation.has_large_head,
+            # In no recorded grid did a language model's samples get slower on a GPU, unless padded.
+            is_smooth=on_gpu and situation.has_large_head and not situation.is_padded,
             listed=tuple(key for key in choices if key in self._lists),
             placeholders=frozenset(self._request.placeholders),
             allows=self.allows,

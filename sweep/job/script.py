@@ -60,7 +60,7 @@ class ScriptJob(Job):
         return script_facts(record.facts).world_size if has_run else self.spec.parallel.world_size
 
     def padding_remedy(self) -> str:
-        return "grouping examples by length, or packing them"
+        return "padding=none, grouping examples by length, or packing them"
 
     def can_begin_again(self, facts: Facts | None) -> bool:
         return script_facts(facts).trainer is not None
@@ -99,6 +99,7 @@ class ScriptJob(Job):
             model=script.model_signature,
             own_global_batch=script.own_global_batch,
             has_indexed_data=bool(best.facts.worker_counts),
+            token_limit=script.token_limit,
             own=tuple(script.own),
             probe=self.probe_order(best),
             start_batch=None if is_freed else {key: start.config[key] for key in BATCH_KEYS},

@@ -15,6 +15,7 @@ from sweep.loop.models.built import Built
 from sweep.records.defaults import default_of
 from sweep.speed.allocator import environment_asks_for_expandable
 from sweep.speed.attention import facts_behind, uses_attention
+from sweep.speed.padding.backbones import find_backbones
 from sweep.speed.precision import Numerics
 from sweep.speed.structure import facts_of, find_head, find_layers, parts_beside
 from sweep.speed.target import Target
@@ -48,6 +49,8 @@ def target_of(
         epoch_tokens=None if tokens is None else int(tokens.sum()),
         truncated_examples=examples.truncated if examples else 0,
         varied_shapes=feed.varied,
+        padding_share=_padding_share(built, feed),
+        has_backbone=bool(find_backbones(model)),
         has_attention=uses_attention(model, built.files),
         worker_counts=room_for_workers(built, spec, feed, local_ranks),
         has_param_groups=workload.param_groups is not None,
@@ -63,6 +66,18 @@ def target_of(
         static=feed.static,
         facts=facts,
     )
+
+
+def _padding_share(built: Built, feed: Feed) -> float:
+    """Of the first step's batches."""
+    examples = built.examples
+    if not (examples and isinstance(feed, StreamFeed) and feed.varied):
+        return 0.0
+    if (lengths := examples.lengths) is None or (real := examples.real_tokens()) is None:
+        return 0.0
+    batches = [each for each in feed.planner.step(0)[0] if len(each)]
+    slots = sum(len(each) * int(lengths[each].max()) for each in batches)
+    return max(0.0, 1 - sum(int(real[each].sum()) for each in batches) / slots) if slots else 0.0
 
 
 class WatchedLoss:

@@ -2,13 +2,14 @@
 
 import copy
 import functools
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
-import sweep.conf
+import sweep
 from sweep.records.upgrade import upgraded_optimizer
 
-BUILT_IN = Path(sweep.conf.__path__[0])
+BUILT_IN = Path(str(resources.files(f"{sweep.__name__}.conf")))
 SCRIPT = "script"  # the value of a setting that is left to the user's own script
 
 

@@ -89,6 +89,7 @@ class ScriptFacts:
     unseen: tuple[str, ...] = ()  # what may need more memory than the trial saw
     examples: int | None = None  # in the data set that it trains on
     longest_index: int | None = None  # of the data's longest example; -1 if none is longer
+    token_limit: int | None = None  # under `padding`, the most tokens whose activations are kept
     untimed_steps: int | None = None  # before timing began; only where lengths vary
 
 
@@ -106,6 +107,8 @@ class Facts:
     epoch_tokens: int | None = None
     truncated_examples: int = 0
     varied_shapes: bool = False
+    padding_share: float = 0.0  # of the first batches' tokens
+    has_backbone: bool = False  # a Hugging Face model that takes an attention mask
     has_layers: bool = False
     layers_differ: bool = False  # too few of them are alike to share compiled graphs
     is_encoder_decoder: bool = False

@@ -34,13 +34,14 @@ from sweep.script.seeing.counting import (
     warn_if_unsure,
     why_loader_is_held,
 )
-from sweep.script.seeing.totals import Totals, counted_in
+from sweep.script.seeing.totals import Totals, counted_in, padding_share
 from sweep.script.seeing.watcher import Step, Watcher
 from sweep.speed.applying import prepare_process, speed_up, verify
 from sweep.speed.attention import facts_behind, uses_attention
+from sweep.speed.padding.backbones import find_backbones
 from sweep.speed.precision import apply_precision, resolve_precision, widen_weights
 from sweep.speed.structure import Forward, facts_of, find_layers, wrap_forward
-from sweep.speed.target import Target
+from sweep.speed.target import Target, TokenLimit
 from sweep.trial.environment import describe_environment, package_files
 from sweep.trial.memory.loader_room import worker_counts
 from sweep.trial.memory.meters import CpuMeter, GpuMeter, Meter
@@ -97,6 +98,7 @@ class Adopted:
             entries=found.entries,
             facts=self.facts,
             is_foreign=True,
+            token_limit=TokenLimit(link.order().token_limit),
             undo=link.undo if link.order().may_go_on else Undo(),
         )
         if self.trainer or not link.order().number:  # or the loader is still an earlier trial's
@@ -131,6 +133,7 @@ class Adopted:
             )
         return dataclasses.replace(
             facts_of(model, find_layers(model), self.found.head),
+            has_backbone=bool(find_backbones(model)),
             has_attention=uses_attention(model, files),
             source_files={path: fingerprint(path) for path in (*files, *package_files())},
             script=script,
@@ -204,6 +207,12 @@ class Adopted:
                 "or its layers, and TORCHDYNAMO_DISABLE must not be set."
             )
 
+    def limit_tokens(self) -> None:
+        """Call this once the peak has been seen."""
+        limit = self._target.token_limit
+        limit.most = limit.seen or None
+        self.report(token_limit=limit.most)
+
     def make_meter(self) -> Meter:
         if self.device.type != "cuda":
             return CpuMeter(self.spec, self.channel)
@@ -235,6 +244,7 @@ class Adopted:
         samples, count = totals.samples(fullest), totals.micro_batches(fullest)
         if not (samples and count):
             raise BadInput(f"The samples in the script's batches cannot be counted. {STATE_IT}")
+        verify(self._target)  # some things show only in a backward pass
         notice_growth(self.watcher.rhythm, totals, [fullest])
         size = round(samples / count / totals.ranks)
         counted = [each for step in steps for each in counted_in(step)]
@@ -243,6 +253,7 @@ class Adopted:
             self.facts,
             samples_per_step=samples,
             seq_len=max((each.shape[1] for each in tokens if totals.reads_tokens), default=None),
+            padding_share=padding_share(counted),
             varied_shapes=len({each.shape[1:] for each in counted}) > 1,
         )
         self.report(

@@ -51,14 +51,14 @@ class OwnSettings:
         self.values = {key: "true" for key, value in is_on.items() if value}
         if found.device.type == "cuda" and environment_asks_for_expandable():
             self.values["allocator"] = "expandable"
-        self.fixed = {"compile", "fused_loss"} if is_on["compile"] else set()
+        self.fixed = {"compile", "fused_loss", "padding"} if is_on["compile"] else set()
         if not all(map(can_fuse, optimizers)):
             self.fixed.add("optimizer.fused")
         self._is_replicated = any(
             len(getattr(m, "device_ids", None) or ()) > 1 for m in found.roots
         )
         if self._is_replicated:
-            self.fixed |= {"compile", "fused_loss", "activation_checkpointing"}
+            self.fixed |= {"compile", "fused_loss", "activation_checkpointing", "padding"}
         self._probes = Undo()
         self._head_ran = self._checkpointed = False
 

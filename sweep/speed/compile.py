@@ -13,6 +13,7 @@ from torch import nn
 
 from sweep.base.errors import BadInput, Unsupported, nearest
 from sweep.catalog.groups import Compile
+from sweep.speed.padding.backbones import find_backbones
 from sweep.speed.structure import Forward, parts_beside, wrap_forward
 from sweep.speed.target import Target
 
@@ -24,6 +25,8 @@ def apply(setting: Compile, target: Target) -> None:
         parts = [*layers, *_python_norms(model, set(layers))]
     else:
         entries = target.entries or [model]
+        if "padding" in target.spec.turned_on:  # it is taken out eagerly, around these
+            entries = find_backbones(model)
         parts = list(dict.fromkeys(part for each in entries for part in _traceable(each, target)))
     _check_toolchain(setting, target.device)
     # Past this limit torch would run eagerly and only log it. Each part may need its own graphs.

@@ -170,7 +170,11 @@ def _cross_entropy(
         return NotImplemented
     head = logits.head
     head.module._fused_calls += 1
+    hidden = logits.hidden
+    if getattr(head.module, "_skips_ignored", False):  # this waits for the device
+        rows = (target != ignore_index).nonzero()[:, 0]
+        hidden, target = (hidden[rows], target[rows]) if len(rows) else (hidden, target)
     total = linear_cross_entropy(
-        logits.hidden, head.weight, head.bias, target, ignore_index, logits.compute
+        hidden, head.weight, head.bias, target, ignore_index, logits.compute
     )
     return total / (target != ignore_index).sum() if reduction == "mean" else total

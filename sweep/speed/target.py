@@ -12,6 +12,18 @@ from sweep.catalog.spec import TrialSpec
 from sweep.records.record import Facts
 
 
+@dataclass
+class TokenLimit:
+    """Without padding, memory follows a batch's real tokens, and no trial sees the fullest batch.
+
+    So a call keeps the activations of at most as many tokens as the trial saw. It recomputes the
+    others in its backward pass.
+    """
+
+    most: int | None = None
+    seen: int = 0  # in one call
+
+
 @dataclass(kw_only=True)
 class Target:
     model: nn.Module
@@ -24,6 +36,7 @@ class Target:
     facts: Facts | None = None  # known in a trial, where a setting without effect is refused
     eager_part: nn.Module | None = None  # a setting has made this unfit for the compiler
     is_foreign: bool = False  # the code that trains the model does not know of our changes
+    token_limit: TokenLimit = field(default_factory=TokenLimit)
     undo: Undo = field(default_factory=Undo)
 
     def needed_layers(self, setting: str) -> Sequence[nn.Module]:

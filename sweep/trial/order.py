@@ -29,6 +29,7 @@ class WorkOrder:
     # For a script under a study's answer: what that study saw, as in `ScriptFacts`.
     own_global_batch: int | None = None
     model_signature: str | None = None
+    token_limit: int | None = None
     trace_path: str | None = None
     folder: str | None = None  # the run folder, for `train`
     scratch: str | None = None  # a folder that the launcher removes after the attempt

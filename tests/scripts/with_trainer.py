@@ -9,6 +9,7 @@ parser = argparse.ArgumentParser()
 parser.add_argument("--steps", type=int, default=10_000)
 parser.add_argument("--longest", type=int, default=24)
 parser.add_argument("--checkpointing", action="store_true")
+parser.add_argument("--uneven", action="store_true")
 parser.add_argument("--out", default="out")
 options = parser.parse_args()
 
@@ -17,6 +18,8 @@ config = transformers.LlamaConfig(
     num_hidden_layers=2, hidden_size=32, intermediate_size=64, num_attention_heads=2, vocab_size=500
 )
 lengths = [8 + number % 16 for number in range(3999)] + [options.longest]
+if options.uneven:
+    lengths = [300 if number % 8 == 0 else length for number, length in enumerate(lengths)]
 examples = [{"input_ids": torch.randint(1, 500, (length,))} for length in lengths]
 
 

@@ -29,6 +29,7 @@ ANYWHERE = [
     *("compile=blocks", "compile=false", "fused_loss=true", "attention=math"),
     *("activation_checkpointing=0.5", "activation_checkpointing=false"),
     *("channels_last=true", "channels_last=false", "optimizer.fused=true"),
+    *("padding=none", "padding=sorted"),
 ]
 
 
@@ -42,7 +43,7 @@ class Model(nn.Module):
 
     def forward(self, ids, images):
         with torch.autocast(ids.device.type, torch.bfloat16, enabled=ids.is_cuda):
-            return self.text(ids, labels=ids).loss + self.image(images).square().mean()
+            return self.text(ids, ids >= 0, labels=ids).loss + self.image(images).square().mean()
 
 
 def flags(device):
@@ -51,6 +52,7 @@ def flags(device):
     found = {
         "configs": [each.get_config_copy() for each in (*configs, torch.compiler.config)],
         "kernels": [getattr(cuda, name)() for name in dir(cuda) if name.endswith("sdp_enabled")],
+        "attention": dict(transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS),
         "benchmark": torch.backends.cudnn.benchmark,
         "views": (torch.Tensor.view, torch.Tensor.view_as),
         "stance": torch._dynamo.eval_frame._stance.stance,

@@ -96,6 +96,8 @@ def _padded(
             "slots": lambda batch: batch["input_ids"].numel() + batch["labels"].numel(),
             "widest": functools.partial(_widest_on_both_sides, longest=longest),
         }
+    if unpads := "padding" in spec.turned_on:
+        two_sided["widest"] = functools.partial(_all_as_long, first=two_sided.get("widest", list))
     multiple = 1 if static or collate else spec.data.pad_multiple
     limit = min(documents.seq_len, spec.token_budget or UNBOUNDED)
     if collate is None:
@@ -107,7 +109,7 @@ def _padded(
             multiple=multiple,
             limit=limit,
             pad_id=vocabulary.pad_id if pad_id_is_valid else 0,
-            with_mask=is_users_model or sees_padding,
+            with_mask=is_users_model or sees_padding or unpads,
         )
     return Examples(
         dataset=documents,
@@ -132,6 +134,12 @@ def _widest_on_both_sides(examples: list[Example], longest: dict[str, int]) -> l
         for name, ids in first.items()
     }
     return [widened, *examples[1:]]
+
+
+def _all_as_long(examples: list[Example], first: Callable[[Any], list[Example]]) -> list[Example]:
+    """Without padding, a batch needs most memory if each example is as long as its longest."""
+    examples = first(examples)
+    return [max(examples, key=lambda each: len(each["input_ids"]))] * len(examples)
 
 
 def _packed(

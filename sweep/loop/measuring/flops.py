@@ -112,6 +112,8 @@ def _counted(assembly: Assembly, samples: int, tokens: int) -> float | None:
     """
     if assembly.spec.speed["activation_checkpointing"] or assembly.ranks.size > 1:
         return None  # the count would include recomputation, or leave ranks out of step
+    if "padding" in assembly.spec.turned_on:
+        return None  # how much of the padding is computed is not known
     workload = assembly.built.workload
     ((batch, _, _),) = itertools.islice(assembly.feed.typical(), 1)
     counter, seen = FlopCounterMode(display=False, custom_mapping=_FORMULAS), _Products()

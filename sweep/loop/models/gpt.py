@@ -15,8 +15,8 @@ from sweep.loop.data.text import text_data
 from sweep.loop.models import in_parts
 from sweep.loop.models.built import Built, decoder_flops_per_token
 from sweep.loop.models.generate import sampler
-from sweep.loop.models.packed_attention import packed_attention
 from sweep.loop.models.workload import Workload
+from sweep.speed.kernels.packed_attention import packed_attention
 from sweep.speed.precision import resolve_precision
 
 # Both are GPT-2's own figures.

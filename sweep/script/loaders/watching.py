@@ -1,6 +1,7 @@
 """Watch the script's DataLoaders. Samples are best counted here, before anything packs them."""
 
 import contextlib
+import math
 import time
 from collections import deque
 from collections.abc import Callable
@@ -107,7 +108,10 @@ class Loaders:
         is_longest = is_wanted and stream.has_plain_batches
         if is_longest:
             self._longest_left -= 1
-            indices = [self._longest[1], *indices[1:]]
+            # Where padding is taken out, the batch's sum of lengths counts. That varies by the
+            # root of its size, and so many copies make it about as full as one in a hundred.
+            copies = math.ceil(math.sqrt(len(indices)) / 2)
+            indices = [*[self._longest[1]] * copies, *indices[copies:]]
         has_size = stream.is_batched and hasattr(indices, "__len__")
         stream.asked.append(_Asked(indices, len(indices) if has_size else None, is_longest))
         return indices

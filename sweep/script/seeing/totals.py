@@ -69,5 +69,11 @@ def counted_in(step: Step) -> list[Counted]:
     return drawn if drawn and all(each.shape for each in drawn) else step.inputs
 
 
+def padding_share(batches: Sequence[Counted]) -> float:
+    usual = [each for each in batches if each.padded_tokens and not each.is_longest]
+    slots = sum(each.padded_tokens or 0 for each in usual)
+    return 1 - sum(int(each.tokens or 0) for each in usual) / slots if slots else 0.0
+
+
 def _sum(values: list[int | None]) -> int | None:
     return None if None in values else sum(filter(None, values))

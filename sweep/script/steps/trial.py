@@ -108,6 +108,7 @@ class _ScriptTrial(Trial):
             timeline.mark("end")
             self.channel.send(step_memory=timeline.step_memory(meter.curve))
         self.sizes |= self.state_sizes()
+        self._adopted.limit_tokens()
         meter.enforce("training")
         while self._adopted.rank:
             yield from self._report_memory()

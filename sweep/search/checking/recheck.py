@@ -26,6 +26,8 @@ def check_answer(
     has_own_total = request.axes.keys() & {"accumulation", "global_batch_size"}
     parts: dict[str, Any] = {} if has_own_total else {"own_global_batch": checked.own_global_batch}
     parts["keeps_streams"] = checked.has_indexed_data
+    if not request.axes.keys() & {*BATCH_KEYS, "padding"}:
+        parts["token_limit"] = checked.token_limit
     if (change := _change(request, checked)) is None:
         return parts | {"model_signature": checked.model}
     progress.note(f"{change}, so the settings are checked against the untouched script first.")

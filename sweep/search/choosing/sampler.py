@@ -53,13 +53,13 @@ def upcoming(
     grid = _PointSampler(
         space, lambda seen: (p for p in _every_point(space) if p not in seen and space.allows(p))
     )
-    samplers = {  # each takes over once the one before it is stuck
+    by_name: dict[str, list[BaseSampler]] = {  # each takes over once the one before it is stuck
         "model": [_PointSampler(space, lambda seen: propose(space, seen, compiled))],
         "tpe": [TPESampler(seed=seed, n_startup_trials=_RANDOM_STARTS), RandomSampler(seed), grid],
         "random": [RandomSampler(seed), grid],
         "grid": [grid],
-    }[name]
-    points = (point for sampler in samplers for point in _asked(sampler, space, history))
+    }
+    points = (point for sampler in by_name[name] for point in _asked(sampler, space, history))
     untried = (point for point in points if point not in history and space.allows(point))
     return list(itertools.islice(untried, None if name == "model" else 1))
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from sweep.base.errors import Unsupported, optional_import
 from sweep.loop.data.collate import collate_packed
-from sweep.loop.models.packed_attention import packed_attention
+from sweep.speed.kernels.packed_attention import packed_attention
 
 _NAME = "stepsweep_packed"  # under which our attention is registered with transformers
 # How far a document's logits may move, as a share of the largest logit. Another neighbour leaves

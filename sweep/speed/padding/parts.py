@@ -1,0 +1,87 @@
+"""Deal a padded batch's rows into the parts that the model is called with. All is on the CPU."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Row(NamedTuple):
+    number: int
+    start: int  # the column of its first real token
+    end: int
+
+    @property
+    def length(self) -> int:
+        return self.end - self.start
+
+
+@dataclass(frozen=True)
+class Part:
+    """Places count through the padded batch, row after row."""
+
+    places: Tensor  # of its tokens, in its own shape
+    kept: int  # so many of its first tokens have their outputs put back
+    offsets: list[int] | None = None  # if it is packed: where each example and the filler begin
+
+    @property
+    def longest(self) -> int:
+        return max(end - start for start, end in itertools.pairwise(self.offsets or ()))
+
+
+def rows_of(mask: Tensor) -> list[Row] | None:
+    """None unless each row is one run of ones. Other numbers mark the examples of a packed row."""
+    is_real, columns = mask == 1, torch.arange(mask.shape[1])
+    starts, lengths = is_real.int().argmax(1), is_real.sum(1)
+    runs = (columns >= starts.unsqueeze(1)) & (columns < (starts + lengths).unsqueeze(1))
+    if not (lengths.all() and torch.equal(runs, mask != 0)):
+        return None
+    pairs = zip(starts.tolist(), (starts + lengths).tolist(), strict=True)
+    return [Row(number, *pair) for number, pair in enumerate(pairs)]
+
+
+def packed(rows: Sequence[Row], width: int, most_tokens: float, multiple: int) -> Iterator[Part]:
+    """The padding just before a row goes into the filler, as it may predict the first token."""
+    begun, tokens = 0, 0
+    for number, row in enumerate(rows):
+        if tokens + row.length > most_tokens and tokens:
+            yield _end_to_end(rows[begun:number], width, multiple)
+            begun, tokens = number, 0
+        tokens += row.length
+    yield _end_to_end(rows[begun:], width, multiple)
+
+
+def _end_to_end(rows: Sequence[Row], width: int, multiple: int) -> Part:
+    real = [torch.arange(row.start, row.end) + row.number * width for row in rows]
+    before = [row.number * width + row.start - 1 for row in rows if row.start]
+    offsets = [0, *itertools.accumulate(row.length for row in rows)]
+    kept = offsets[-1] + len(before)
+    rest = [int(real[0][0])] * (-kept % multiple)
+    places = torch.cat([*real, torch.tensor(before + rest, dtype=torch.long)])
+    return Part(places.unsqueeze(0), kept, [*offsets, len(places)])
+
+
+def by_length(
+    rows: Sequence[Row], width: int, most_tokens: float, call_tokens: int, cuts_left: bool
+) -> Iterator[Part]:
+    """A new part begins where that saves more tokens than another call costs."""
+    spans = [row._replace(start=max(0, row.start - 1) * cuts_left) for row in rows]
+    spans.sort(key=lambda row: -row.length)
+    group, start, end = [spans[0]], spans[0].start, spans[0].end
+    for number, row in enumerate(spans[1:], start=1):
+        wider = max(end, row.end) - min(start, row.start)
+        saved = (wider - row.length) * (len(spans) - number)
+        if saved > call_tokens or wider * (len(group) + 1) > most_tokens:
+            yield _side_by_side(group, width, start, end)
+            group, start, end = [], row.start, row.end
+        group.append(row)
+        start, end = min(start, row.start), max(end, row.end)
+    yield _side_by_side(group, width, start, end)
+
+
+def _side_by_side(rows: Sequence[Row], width: int, start: int, end: int) -> Part:
+    places = torch.tensor([[row.number * width] for row in rows]) + torch.arange(start, end)
+    return Part(places, places.numel())

@@ -1,0 +1,106 @@
+"""One backbone whose training calls run without their padding."""
+
+import inspect
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sweep.speed.padding.backbones import why_left_alone, window_of
+from sweep.speed.padding.calling import Inputs, call_in_parts
+from sweep.speed.padding.parts import Part, Row, rows_of
+from sweep.speed.padding.trying import Exact, exact_method
+from sweep.speed.structure import Forward
+from sweep.speed.target import TokenLimit
+
+
+class Unpadded:
+    """Any call for which that is not known to be exact runs as it is.
+
+    Attributes:
+        has_run: Whether a call has run without its padding.
+        obstacle: Why the latest call that ran as it is did so.
+    """
+
+    def __init__(self, way: str, backbone: Any, limit: TokenLimit) -> None:
+        self._way, self._limit, self._window = way, limit, window_of(backbone.config)
+        self._names = list(inspect.signature(type(backbone).forward).parameters)[1:]
+        self._methods: dict[bool, Exact | str] = {}  # by whether they pack
+        self._reads_padding: Tensor | bool = False
+        self.has_run, self.obstacle = False, ""
+
+    def loss_reads_padding(self) -> bool:
+        """Whether a gradient has arrived for an output that was left out."""
+        return bool(self._reads_padding)
+
+    def wrap(self, forward: Forward) -> Forward:
+        @torch.compiler.disable
+        def call(backbone: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            # A script may generate without `no_grad`, but then has a cache.
+            if torch.is_grad_enabled():
+                inputs = dict(zip(self._names, args, strict=False)) | kwargs
+                if not isinstance(outputs := self._unpadded(backbone, forward, inputs), str):
+                    self.has_run = True
+                    return outputs
+                self.obstacle = outputs
+            return forward(backbone, *args, **kwargs)
+
+        return call
+
+    def _unpadded(self, backbone: Any, forward: Forward, inputs: Inputs) -> Any:
+        """Its outputs, or why it must run as it is."""
+        if reason := why_left_alone(backbone, inputs):
+            return reason
+        mask = inputs["attention_mask"]
+        if (rows := rows_of(mask.cpu())) is None:
+            return "its attention_mask has gaps, or marks examples that are packed already"
+        if self.loss_reads_padding():
+            message = f"The loss has begun to read padding, so padding={self._way} is now off."
+            warnings.warn(f"stepsweep: {message}", stacklevel=1)
+            return message
+        if isinstance(exact := self._method(backbone, forward, rows), str):
+            return exact
+        if "use_cache" in self._names:
+            inputs = inputs | {"use_cache": False}
+        most = self._limit.most or math.inf
+        dealt = sorted(exact.method.parts(rows, mask, most), key=_tokens)
+        self._limit.seen = max(self._limit.seen, sum(map(_tokens, dealt)))
+        recomputed = next(n for n in range(len(dealt)) if _fits(dealt[n:], most))
+        outputs = call_in_parts(backbone, forward, inputs, exact.method, dealt, recomputed)
+        self._watch_gradients(outputs, mask, exact.keeps_token_before)
+        return outputs
+
+    def _method(self, backbone: Any, forward: Forward, rows: Sequence[Row]) -> Exact | str:
+        """A packed row has no sliding window, so rows that are longer than one are sorted."""
+        is_within = max(row.length for row in rows) <= (self._window or math.inf)
+        if self._way == "none" and not (is_within or self.has_run):
+            return f"its attention has a window of {self._window} tokens; use padding=sorted"
+        packs = self._way == "none" and is_within
+        if packs not in self._methods:
+            self._methods[packs] = exact_method(backbone, forward, packs)
+        return self._methods[packs]
+
+    def _watch_gradients(self, outputs: Any, mask: Tensor, keeps_token_before: bool) -> None:
+        is_kept = mask.bool()
+        if keeps_token_before:
+            is_kept = is_kept | nn.functional.pad(is_kept[:, 1:], (0, 1))
+
+        def look(gradient: Tensor) -> None:
+            # After an overflow in fp16 these are NaN, which is not above 0.
+            is_read = gradient.abs().amax(-1) > 0
+            self._reads_padding = (is_read & ~is_kept).any() | self._reads_padding
+
+        for states in (outputs["last_hidden_state"], *outputs.get("hidden_states", ())):
+            if states.requires_grad:
+                states.register_hook(look)
+
+
+def _tokens(part: Part) -> int:
+    return part.offsets[-2] if part.offsets else part.kept
+
+
+def _fits(parts: Sequence[Part], most_tokens: float) -> bool:
+    return len(parts) == 1 or sum(map(_tokens, parts)) <= most_tokens
