@@ -11,11 +11,12 @@ from sweep.base.stats import Estimate
 from sweep.catalog.script import Checked
 from sweep.job.choose import job_of
 from sweep.records.format import FORMAT_VERSION
+from sweep.records.record import PROMISED
 
 from .load import Run
 from .table import full_row, row_of, searched_keys
 
-_PROMISED = ("samples_per_second", "tokens_per_second", "peak_memory_gib", "device_name")
+_WORDS = {"true": "on", "false": "off"}
 
 
 def best_figures(run: Run) -> dict[str, Any] | None:
@@ -68,15 +69,26 @@ def settings_file(run: Run) -> str:
         "The rest is as it was" if changed else "The settings": config,
     }
     return "\n".join(
-        f"# {title}\n{yaml.safe_dump(part, sort_keys=False)}"
+        f"# {title}\n{yaml.safe_dump(part, sort_keys=False, allow_unicode=True)}"
         for title, part in parts.items()
         if part
     )
 
 
 def promise_of(run: Run) -> dict[str, Any]:
-    figures = best_figures(run)
-    return {name: figures[name] for name in _PROMISED} if figures else {}
+    if not (figures := best_figures(run)):
+        return {}
+    return {"changes": what_changes(run)} | {name: figures[name] for name in PROMISED}
+
+
+def what_changes(run: Run) -> str:
+    """From what to what. Empty if the winner is what the user had."""
+    if not (run.kind == "tune" and run.best and run.baseline):
+        return ""
+    best, start = run.best.record, run.baseline.record
+    changes = job_of(best).changes_from(start, best).items()
+    pairs = ((key, *(_WORDS.get(each, each) for each in pair)) for key, pair in changes)
+    return ", ".join(f"{key} {old}".rstrip() + f" → {new}" for key, old, new in pairs if old != new)
 
 
 def checked_in(run: Run) -> Checked | None:

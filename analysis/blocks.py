@@ -56,6 +56,7 @@ Part = str | Table | Plot | Code | Bullets | Section
 class Headline:
     title: str
     settings: str = ""
+    what_changes: str = ""  # from what to what
     # Each figure has a name, a value and a remark.
     figures: list[tuple[str, str, str]] = field(default_factory=list)
     sentences: list[str] = field(default_factory=list)

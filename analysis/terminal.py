@@ -111,6 +111,8 @@ def _print_answer(headline: Headline, next_command: str) -> None:
         say(f"  {change}")
     print()
     say(headline.heading, "bold")
+    if headline.what_changes:
+        say(f"  Changes: {headline.what_changes}")
     for line in filter(None, [*(headline.figure_lines or headline.sentences), headline.limit]):
         say(f"  {line}")
     if next_command:
@@ -118,7 +120,8 @@ def _print_answer(headline: Headline, next_command: str) -> None:
 
 
 def _train_command(run: Run) -> str:
-    words = [*own_command(), "train", str(run.folder / "best.yaml")]
+    name = "best.yaml" if run.kind == "tune" else "export/settings.yaml"
+    words = [*own_command(), "train", str(run.folder / name)]
     command = lookup(run.records[0].config, "script.command", [])
     if any(MASK in word for word in command):  # the user must fill those in
         words += ["--", *command]
@@ -136,7 +139,7 @@ def _show_run(run: Run, report: Path) -> None:
             say(f"The report has {len(run.entries) - _MOST_ROWS:,} more rows.")
         _print_profile(run)
         headline = headline_of(run)
-        if run.kind == "tune":
+        if run.kind == "tune" or (run.best and len(run.entries) > 1):
             next_command = _train_command(run) if run.best else headline.command
     say(f"Report: {report}")
     _print_answer(headline, next_command)

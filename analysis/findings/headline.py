@@ -6,12 +6,12 @@ from sweep.config.spec import spec_of
 from sweep.job.choose import job_of
 from sweep.records.verdict import SMALL_BATCH_TOLERANCE, Entry
 
-from ..answer import gain_over_start
+from ..answer import gain_over_start, what_changes
 from ..blocks import Headline, counted, interval, settings_of
 from ..load import Run
 from .contributions import contributions
 from .diagnosis import main_limit
-from .insight import epoch_figure, memory_figure
+from .insight import length_figure, memory_figure
 from .no_winner import NOTHING_SEARCHED, headline_without_best, hold_sentences
 from .ranking import fastest_study, is_tie
 
@@ -32,9 +32,12 @@ def headline_of(run: Run) -> Headline:
         sentences = _study_sentences(run, best)
     else:
         title, sentences = _title(run), _against_slowest(run, best.card)
+    changes = what_changes(run)
+    is_as_it_was = title == "Recommended" and run.start_won and not changes
     return Headline(
         title=title,
-        settings=settings_of(best),
+        settings=_unchanged(best) if is_as_it_was else settings_of(best),
+        what_changes=changes,
         figures=_figures(run, best),
         sentences=[
             *_rivals(run, best),
@@ -55,6 +58,10 @@ def headline_of(run: Run) -> Headline:
         about_command=_TRAIN_OR_MEASURE if run.kind == "tune" else "",
         command=best.record.command,
     )
+
+
+def _unchanged(best: Entry) -> str:
+    return f"{settings_of(best)}, as it is" if best.record.varied else "change nothing"
 
 
 def _maths_sentences(best: Entry) -> list[str]:
@@ -120,7 +127,7 @@ def _figures(run: Run, best: Entry) -> list[tuple[str, str, str]]:
         bounds = f"95%: {interval(gain, '{:.2f}')}; " if gain.low else ""
         start = f"{bounds}from {number(run.baseline.rate.value)} {record.unit}/s"
         figures.append(("Gain over the start", f"{gain.value:.2f}x", start))
-    return figures + epoch_figure(run, best)
+    return figures + length_figure(run, best)
 
 
 def _little_timed(run: Run, best: Entry) -> list[str]:

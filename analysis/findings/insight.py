@@ -12,6 +12,7 @@ from sweep.catalog.settings import SETTINGS
 from sweep.catalog.spec import Report
 from sweep.config.spec import spec_of
 from sweep.job.choose import job_of
+from sweep.records.defaults import default_of
 from sweep.records.record import Kernel, Record
 from sweep.records.verdict import Entry
 
@@ -62,14 +63,30 @@ def memory_figure(entry: Entry) -> list[tuple[str, str, str]]:
     return [("Peak memory", format_size(entry.peak_bytes), cap + kind)]
 
 
-def epoch_figure(run: Run, best: Entry) -> list[tuple[str, str, str]]:
+def _own_run(best: Entry) -> tuple[int, float] | None:
+    """Its steps, and its size in the unit of its rate."""
+    record = best.record
+    steps = job_of(record).planned_steps(record.facts)
+    return (steps, steps * (record.per_step(record.unit) or 0)) if steps else None
+
+
+def _duration(seconds: float) -> str:
+    return str(timedelta(seconds=math.ceil(seconds)))
+
+
+def length_figure(run: Run, best: Entry) -> list[tuple[str, str, str]]:
+    if (own := _own_run(best)) and best.rate.value:
+        remark = f"projected for its {own[0]:,} steps alone"
+        if run.baseline and run.baseline.ok and not run.start_won:
+            remark += f"; {_duration(own[1] / run.baseline.rate.value)} before"
+        return [("The whole run", _duration(own[1] / best.rate.value), remark)]
     if not ((size := _epoch_size(best)) and best.rate.value):
         return []
     seconds, remark = size / best.rate.value, f"projected for {size:,} {best.record.unit}"
     if price := _wanted(run, best).price_per_hour:
         cost = seconds / _SECONDS_PER_HOUR * price * world_size_of(best.record)
         remark += f", at a cost of {cost:,.2f}"
-    return [("One epoch", str(timedelta(seconds=math.ceil(seconds))), remark)]
+    return [("One epoch", _duration(seconds), remark)]
 
 
 def projection(run: Run, best: Entry) -> list[Part]:
@@ -92,7 +109,10 @@ def projection(run: Run, best: Entry) -> list[Part]:
         note += f" Cost is {price:g} an hour for each device, on {devices}."
     rows = []
     named = {_short(target): target for target in targets}
-    if size := _epoch_size(best):
+    if own := _own_run(best):
+        is_asked = list(targets) != default_of("report")["target_tokens"]
+        named = {f"The whole run, {own[1]:,.0f}": round(own[1])} | (named if is_asked else {})
+    elif size := _epoch_size(best):
         named = {f"One epoch, {size:,}": size} | named
     for name, target in named.items():
         hours = target / best.rate.value / _SECONDS_PER_HOUR

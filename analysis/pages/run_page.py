@@ -36,8 +36,8 @@ _MEMORY_METHOD = (
     "context. On a CPU it is the peak of live tensors."
 )
 _METHOD = [
-    "Each attempt runs in a fresh process. After the first step and a warm-up, it times blocks "
-    "of whole optimizer steps, and waits for the device only at a block's edges.",
+    "After the first step and a warm-up, each attempt times blocks of whole optimizer steps, and "
+    "waits for the device only at a block's edges. Only screening trials may share a process.",
     "Throughput is real, unpadded tokens (or samples) over seconds. Spread is the standard "
     "deviation of one process's blocks. Intervals are 95% Student intervals over processes.",
     f"{_MEMORY_METHOD} Phases come from a pass of their own.",
@@ -55,7 +55,7 @@ _STUDY_METHOD = (
 
 def subtitle(run: Run) -> str:
     record = run.records[0]
-    models = dict.fromkeys(spec_of(each).model.preset for each in run.records)
+    models = dict.fromkeys(job_of(each).title for each in run.records)
     cards = " and ".join(run.cards) or record.environment.get("device", "")
     count = counted(len(run.records), "attempt")
     date = record.ended.partition("T")[0]

@@ -10,7 +10,7 @@ from sweep.base.sizes import GIB, format_size
 from sweep.base.text import number
 from sweep.config.spec import spec_of
 from sweep.job.choose import job_of
-from sweep.records.record import Record
+from sweep.records.record import Block, Record
 
 from ..blocks import Cell, Code, Headline, Page, Part, Plot, Section, Table, figure, size_cell
 from ..load import Run
@@ -19,6 +19,7 @@ from ..plots.canvas import COLOURS, DARK_GREY, finish, memory_unit, new_axes
 _MOST_POINTS = 2000  # More points than this make a plot's file larger but show nothing new.
 _MARKED_POINTS = 30  # A curve with fewer points marks each, since a single one draws no line.
 _COMPILING_STEPS = 3  # The first steps may compile, and their times would dwarf the others.
+_KEPT = 0.95  # of the promised rate; runs differ from each other by less than the rest
 Line = dict[str, Any]
 
 
@@ -42,6 +43,9 @@ def training_headline(run: Run) -> Headline:
         remark = "in training steps"
         if promised := promise.get(f"{unit}_per_second"):
             remark = f"{rate / promised - 1:+z.1%} against the promised {number(promised)}"
+            if rate < promised * _KEPT:
+                cause = _likely_cause(record, blocks, promise)
+                sentences.append(f"It missed its promise by {1 - rate / promised:.0%}. {cause}")
         figures.append(("Throughput", f"{number(rate)} {unit}/s", remark))
     if peaks := [(each.peak_bytes, each.memory) for each in run.records if each.peak_bytes]:
         peak, memory = max(peaks, key=lambda pair: pair[0])
@@ -71,6 +75,25 @@ def training_headline(run: Run) -> Headline:
         figures=figures,
         sentences=sentences,
         warnings=[*run.warnings, *record.warnings.values()],
+    )
+
+
+def _likely_cause(record: Record, blocks: list[Block], promise: dict[str, Any]) -> str:
+    if promise.get("changed") or promise["device_name"] != record.environment.get("device"):
+        return "That was made for another setting or device."
+    if "growing_steps" in record.warnings:
+        return "The study saw only its first, smaller steps."
+    if promise["tokens_per_second"] and all(block.tokens for block in blocks):
+        length = sum(block.tokens or 0 for block in blocks) / sum(block.samples for block in blocks)
+        timed = promise["tokens_per_second"] / promise["samples_per_second"]
+        if not _KEPT < length / timed < 1 / _KEPT:
+            return (
+                f"The likely cause is its data: a sample has {number(length)} tokens here, and had "
+                f"{number(timed)} in the steps that the study timed."
+            )
+    return (
+        "The likely causes are another program on this machine, slow storage, or work that is "
+        "done too seldom for the study's few steps to show it. Raise measure.seconds to see that."
     )
 
 

@@ -108,7 +108,7 @@ class Plotter:
             pairs = [pair for pair in pairs if pair[0] in entry.record.varied] or pairs
         card = f" on {entry.card}" if len(self._run.cards) > 1 else ""
         if pairs and all(value == SCRIPT for _, value in pairs):
-            return f"the script's own settings{card}"
+            return f"{job_of(entry.record).name} as it is{card}"
         return " ".join(f"{key}={value}" for key, value in pairs) + card
 
     def _rate(self, entry: Entry) -> float:

@@ -1,6 +1,8 @@
 """Start or resume a real training run."""
 
+import contextlib
 import dataclasses
+import json
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,7 @@ from sweep.job.choose import job_of
 from sweep.launch.progress import Progress
 from sweep.records.defaults import filled
 from sweep.records.folder import record_paths
-from sweep.records.record import Record
+from sweep.records.record import PROMISED, Record
 from sweep.runs.coordinator import Attempt, folder_for, open_run
 from sweep.runs.resume import measured_settings
 from sweep.search.checking.recheck import check_answer
@@ -34,9 +36,10 @@ def run_training(request: Request, progress: Progress) -> Path:
     for key in ("repeats", "profile", "time_budget", "timeout"):
         if key in request.axes:
             progress.warn(f"{key} is for trials, and has no effect on `train`.")
-    promise, checked = _answer(request)
-    if promise:
+    if promise := _promise(request):
         promise["changed"] = _departures(request, trial, promise.pop("version", None))
+    if promise.get("changes") and not promise["changed"]:
+        progress.note(f"Changes: {promise['changes']}")
     weights, doubt = trial.spec.model.about_weights()
 
     def with_promise(record: Record) -> Record:
@@ -46,6 +49,7 @@ def run_training(request: Request, progress: Progress) -> Path:
 
     folder = folder_for(trial.spec.out, "train")
     with open_run(request, "train", [trial], folder, progress) as run:
+        checked = _checked(request)
         guards = check_answer(request, checked, folder, progress) if checked else {}
         earlier = list(run.earlier_records())
         done = max((record.training.steps for record in earlier if record.training), default=0)
@@ -73,16 +77,26 @@ def run_training(request: Request, progress: Progress) -> Path:
     return folder
 
 
-def _answer(request: Request) -> tuple[dict[str, Any], Checked | None]:
-    """What a study has promised and checked. Before format 3, only its records said so."""
+def _promise(request: Request) -> dict[str, Any]:
+    """Before format 3, it stood only in the best.json beside a config."""
+    path = Path(request.config_file or "none").with_suffix(".json")
+    if request.composer.promise or not (request.config_file and path.is_file()):
+        return dict(request.composer.promise)
+    with contextlib.suppress(ValueError, KeyError, TypeError):  # some other file of that name
+        best = json.loads(path.read_text(encoding="utf-8"))
+        return {name: best[name] for name in PROMISED}
+    return {}
+
+
+def _checked(request: Request) -> Checked | None:
+    """Before format 3, only a study's records said what it had checked."""
     path = Path(request.config_file or "")
     if request.composer.promise or path.name != "best.yaml" or not record_paths(path.parent):
-        return dict(request.composer.promise), request.checked
-    from sweep.analysis.answer import checked_in, promise_of  # deferred: pandas is slow to import
+        return request.checked
+    from sweep.analysis.answer import checked_in  # deferred: pandas is slow to import
     from sweep.analysis.load import load_runs
 
-    (study,) = load_runs([path.parent])
-    return promise_of(study), checked_in(study)
+    return checked_in(load_runs([path.parent])[0])
 
 
 def _departures(request: Request, trial: Trial, version: str | None) -> list[str]:

@@ -2,6 +2,8 @@
 
 import dataclasses
 
+from sweep.base.checking import spell
+from sweep.base.tree import lookup
 from sweep.catalog.settings import SETTINGS
 from sweep.job.protocol import Job
 from sweep.records.record import Record
@@ -17,6 +19,13 @@ class LoopJob(Job):
     def label(self) -> str:
         key = "batch_size" if self.spec.batch_size else "token_budget"
         return f"model={self.name} {key}={getattr(self.spec, key)}"
+
+    def changes_from(self, start: Record, best: Record) -> dict[str, tuple[str, str]]:
+        def label(record: Record, key: str) -> str:
+            value = lookup(record.config, key)
+            return str(value.get("preset")) if isinstance(value, dict) else spell(value)
+
+        return {key: (label(start, key), label(best, key)) for key in best.varied | start.varied}
 
     def workload(self) -> str:
         return repr(dataclasses.asdict(self.spec.model) | {"args": None})

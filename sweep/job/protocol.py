@@ -27,6 +27,15 @@ class Job(abc.ABC):
     @abc.abstractmethod
     def name(self) -> str: ...
 
+    @property
+    def title(self) -> str:
+        """What a report is about."""
+        return self.name
+
+    @abc.abstractmethod
+    def changes_from(self, start: Record, best: Record) -> dict[str, tuple[str, str]]:
+        """Each setting that a study may have changed, as the user had it and as its winner has."""
+
     @abc.abstractmethod
     def label(self) -> str:
         """Its settings in a table, where none were varied."""
@@ -55,6 +64,10 @@ class Job(abc.ABC):
     def can_begin_again(self, facts: Facts | None) -> bool:
         """Whether two probes in one process get the same weights and the same data."""
         return True
+
+    def planned_steps(self, facts: Facts | None) -> int | None:
+        """The length of its real run, if it has one of its own that can be read."""
+        return None
 
     def own_settings(self, facts: Facts | None) -> dict[str, str]:
         """The settings that it turns on by itself."""

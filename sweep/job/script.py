@@ -1,7 +1,9 @@
 """The user's own script as a job."""
 
 import dataclasses
+import os
 import shlex
+import textwrap
 from collections.abc import Collection
 from typing import Any
 
@@ -16,6 +18,8 @@ from sweep.records.record import Facts, Record, ScriptFacts
 # A probe follows the script for about this long. A trainer's steps are all alike, but a loop of the
 # user's own may do something only in every few of them.
 _PROBE_SECONDS, _TRAINER_STEPS, _LOOP_STEPS, _MOST_STEPS = 2.0, 3, 8, 24
+_TITLE_WIDTH = 60
+_UNASKED = {"optimizer.fused": "false"}  # what a script has that does not turn it on
 
 
 def script_facts(facts: Facts | None) -> ScriptFacts:
@@ -33,10 +37,41 @@ class ScriptJob(Job):
 
     @property
     def name(self) -> str:
-        return "the script"
+        return self._own_words()[0]
+
+    @property
+    def title(self) -> str:
+        return textwrap.shorten(" ".join(self._own_words()), _TITLE_WIDTH, placeholder=" ...")
+
+    def _own_words(self) -> list[str]:
+        """The script's name and its flags, without the Python or the launcher before them."""
+        words = list(self._script.command)
+        for place, word in enumerate(words):
+            if word.endswith((".py", ".sh")):
+                return [os.path.basename(word), *words[place + 1 :]]
+        if "-m" in words[:-1]:
+            return words[words.index("-m") + 1 :]
+        return ["the script"] if "-c" in words else [os.path.basename(words[0]), *words[1:]]
 
     def label(self) -> str:
-        return _spelt(self._given() | self._script.values) or "the script as it is"
+        return _spelt(self._given() | self._script.values) or self.title
+
+    def changes_from(self, start: Record, best: Record) -> dict[str, tuple[str, str]]:
+        old, new = script_facts(start.facts), script_facts(best.facts)
+        changes = {
+            key: (str(getattr(old, key) or start.config[key]), str(getattr(new, key)))
+            for key in BATCH_KEYS[:2]
+        }
+        for key, setting in SCRIPT_SETTINGS.items():
+            if not self.spec.leaves(key):
+                unasked = setting.default_label if setting.stage else _UNASKED.get(key, SCRIPT)
+                before = old.own.get(key, "" if unasked == SCRIPT else unasked)
+                changes[key] = before, label_of(self.spec.speed[key])
+        values = start.config["script"]["values"]
+        return changes | {key: (values[key], now) for key, now in self._script.values.items()}
+
+    def planned_steps(self, facts: Facts | None) -> int | None:
+        return script_facts(facts).planned_steps
 
     def _given(self) -> dict[str, Any]:
         spec = self.spec

@@ -79,7 +79,8 @@ def _ending(code: int, fields: Fields, was_signalled: bool) -> Fields:
     if code:
         status = "interrupted" if was_signalled else "error"
         return {"status": status, "message": f"The script {script_process.how_it_ended(code)}."}
-    message = "" if fields.get("blocks") else script_process.without_steps(fields)
+    is_whole = fields.get("blocks") and "all_steps_seen" in fields
+    message = "" if is_whole else script_process.without_steps(fields)
     return {"status": "ok", "phase": "", "message": message}
 
 

@@ -38,7 +38,7 @@ class Progress:
         self._live: Live | None = None
         self._phases: dict[str, str] = {}
         self._drawn = self._said = time.monotonic()
-        self._errors: dict[str, int] = {}  # each message, and the line that first showed it
+        self._errors: dict[str, int] = {}  # each message, and the trial that first had it
         self._introduced: set[str] = set()
         self._done = self._measured = 0
         self._total: int | None = None
@@ -98,19 +98,19 @@ class Progress:
                 outcome = f"error in {record.phase}:\n{record.traceback.rstrip()}"
                 if record.message not in outcome:
                     outcome += f"\n{record.message}"
-            self._errors.setdefault(record.message, self._done)
+            self._errors.setdefault(record.message, record.trial)
         elif record.status == "timeout" and record.traceback:  # the end of a script's output
             outcome += f"\n{record.traceback.rstrip()}"
-        count = f"{self._done}/{self._total}" if self._total else self._done
         left = "" if self._console.is_terminal or "\n" in outcome else self._time_left()
-        self.note(f"[{count}] {label}: {outcome}{left}")
+        self.note(f"[{record.trial}] {label}: {outcome}{left}")
 
     def _time_left(self) -> str:
         now = time.monotonic()
         if self._total and self._measured and self._total > self._done:
             seconds = (now - self._since) / self._measured * (self._total - self._done)
             if self.deadline is None or now + seconds < self.deadline:
-                return f" (about {timedelta(seconds=round(seconds))} left)"
+                left = timedelta(seconds=round(seconds))
+                return f" ({self._total - self._done} to go, about {left} left)"
         if self.deadline is not None:
             return f" (at most {timedelta(seconds=round(max(0, self.deadline - now)))} left)"
         return ""

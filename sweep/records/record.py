@@ -10,6 +10,7 @@ from sweep.base.checking import Count, Natural, Positive
 HOST_BOUND = 0.9  # above this `host_share`, the device was waiting for the host
 DATA_BOUND = 0.05  # above this share of a step, the loader is a limit
 _LEAK = 0.01  # less growth than this within one trial may be the allocator settling
+PROMISED = ("samples_per_second", "tokens_per_second", "peak_memory_gib", "device_name")
 Status = Literal["ok", "oom", "diverged", "unsupported", "timeout", "interrupted", "error"]
 Role = Literal["grid", "baseline", "screen", "confirm", "train"]
 
@@ -89,6 +90,7 @@ class ScriptFacts:
     unseen: tuple[str, ...] = ()  # what may need more memory than the trial saw
     examples: int | None = None  # in the data set that it trains on
     longest_index: int | None = None  # of the data's longest example; -1 if none is longer
+    planned_steps: int | None = None  # of its whole run, as its trainer has them
     token_limit: int | None = None  # under `padding`, the most tokens whose activations are kept
     untimed_steps: int | None = None  # before timing began; only where lengths vary
 

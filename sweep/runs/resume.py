@@ -41,6 +41,7 @@ _FREE = (
     "train.save_pretrained",
 )
 _SOFTWARE = ("python", "torch", "cuda", "transformers", "peft", "trl", "accelerate", "lightning")
+_QUOTED = 80  # characters of a value in a message
 _OUTPUTS = {
     "grid": ("trials", "results.csv", "report.md", "report.html", "plots", "export"),
     "tune": ("best.yaml", "best.json", "optuna.journal"),
@@ -160,10 +161,21 @@ def _first_change(old: dict[str, Any], new: dict[str, Any], files: dict[str, str
         if changed:
             what = "the machine's " if part == "machine" else ""
             return "; ".join(
-                f"{what}{key} was {spell(before)[:80]} and is {spell(after)[:80]}"
+                "{}{} was {} and is {}".format(what, key, *_where_they_differ(before, after))
                 for key, (before, after) in itertools.islice(changed.items(), 3)
             )
     # Before format 3, the digest covered secrets too.
     if old.get("digest") not in (None, new["digest"]) and MASK not in str(new["settings"]):
         return "the overrides came in another order"
     return first_edit(files)
+
+
+def _where_they_differ(before: Any, after: Any) -> list[str]:
+    """Of two long values, such as commands, the part from just before their first difference."""
+    texts = [spell(before), spell(after)]
+    if max(map(len, texts)) <= _QUOTED:
+        return texts
+    pairs = enumerate(itertools.zip_longest(*texts))
+    start = max(0, next((place for place, (a, b) in pairs if a != b), 0) - _QUOTED // 3)
+    end = start + _QUOTED
+    return ["..." * bool(start) + each[start:end] + "..." * (len(each) > end) for each in texts]

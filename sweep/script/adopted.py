@@ -261,6 +261,7 @@ class Adopted:
             accumulation=script.accumulation or count,
             code_files=code_files([*self.spec.script.named_files(), *configs_read(link.SCRATCH)])
             | {path: fingerprint(path) for path in package_files()},
+            planned_steps=self.trainer and self.trainer.length(),
             # After an earlier trial, a schedule may have moved on.
             learning_rates=() if link.order().number else tuple(s.learning_rate for s in steps),
         )

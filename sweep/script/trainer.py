@@ -1,6 +1,7 @@
 """The trainer that runs the script's loop, and what the adapters in `trainers/` share."""
 
 import itertools
+import math
 from collections.abc import Callable, Sized
 from dataclasses import dataclass
 from typing import Any
@@ -28,8 +29,12 @@ class Trainer:
     own_global_batch: int | None = None
     # Why it would learn otherwise at another batch size. Its schedules exist only once it trains.
     split_matters: Callable[[], str | None] = lambda: None
+    planned_steps: Callable[[], float] = lambda: 0  # known once it trains; 0 or infinite: never
     computes_in: torch.dtype | None = None  # under its mixed precision
     evaluate: Callable[[], None] | None = None  # runs one batch; None if it never evaluates
+
+    def length(self) -> int | None:
+        return int(steps) if 0 < (steps := self.planned_steps()) < math.inf else None
 
 
 running: list[Trainer] = []  # the latest is last

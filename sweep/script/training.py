@@ -145,6 +145,8 @@ class Training:
         """A trial's status is left to the exit status, since the script may have failed."""
         self._switchable = None
         has_result = self._observing and self._resume(self._observing.throw, ScriptEnded())
+        if self._steps and not link.order().is_probe:
+            link.channel().send(all_steps_seen=self._steps)
         if has_result and link.order().is_probe:
             link.channel().send(status="ok")
 

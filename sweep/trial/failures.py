@@ -26,6 +26,13 @@ _NO_ATTENTION_KERNEL = re.compile(
     re.DOTALL | re.MULTILINE,
 )
 _OTHER_ATTENTION = "This attention kernel cannot take these inputs; use attention=auto."
+_BATCH_OF_ONE = "Expected more than 1 value per channel when training"
+_NO_BATCH_NORM = {
+    "status": "error",
+    "message": "BatchNorm cannot train on a batch of one sample. Use a batch_size of 2 or more, "
+    "and drop an epoch's last batch if it has only one.",
+    "traceback": "",
+}
 # The second is compiled code's own check of its tensors.
 _COMPILER_ERROR = re.compile(
     r"\btorch\._(?:dynamo|inductor)\.exc\.\w+: .*|AssertionError: expected size \d+==\d+, stride.*"
@@ -91,6 +98,8 @@ def describe(error: BaseException, phase: str) -> dict[str, Any]:
     for cause in causes:
         if isinstance(cause, Unsupported) or type(cause).__name__ in _NO_TOOLCHAIN:
             return {"status": "unsupported", "message": _first_line(cause)}
+        if _BATCH_OF_ONE in str(cause):
+            return dict(_NO_BATCH_NORM)
         if _NO_ATTENTION_KERNEL.search(str(cause)):
             return {"status": "unsupported", "message": _OTHER_ATTENTION}
     message = f"{type(error).__name__}: {_first_line(error)}".removesuffix(": ")
@@ -112,6 +121,8 @@ def describe_output(output: str, phase: str) -> dict[str, Any] | None:
             reason = line.split(" GPU ")[0].partition("Error: ")[2] or line
             message = f"Out of memory in {phase}: {reason[:_MESSAGE_CHARACTERS]}"
             return {"status": "oom", "message": message}
+    if _BATCH_OF_ONE in output:
+        return dict(_NO_BATCH_NORM)
     if _NO_ATTENTION_KERNEL.search(output):
         return {"status": "unsupported", "message": _OTHER_ATTENTION}
     if errors := _COMPILER_ERROR.findall(output):

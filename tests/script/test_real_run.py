@@ -69,7 +69,7 @@ def test_a_script_goes_on_in_legs_with_other_flags(tmp_path):
     (leg,) = records(tmp_path)
     output = sweep("train", out, "--", *script("language", "--steps", 20, "--bs", 2))
     assert [each["status"] for each in records(tmp_path)] == ["interrupted", "ok"]
-    assert f"{leg['training']['steps'] + 20:,} steps of the script, in 2 legs" in output
+    assert f"{leg['training']['steps'] + 20:,} steps of language.py, in 2 legs" in output
     assert not list(tmp_path.glob("failed-*"))
     report = (tmp_path / "report.md").read_text().replace("\\", "")
     assert "--steps 1000000000" in report

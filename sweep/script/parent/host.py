@@ -54,7 +54,7 @@ class Driver:
         output.flush()
         if order.trace_path and (scratch / TRACE).exists():
             shutil.move(scratch / TRACE, order.trace_path)
-        if fields["status"] in ("error", "timeout") and not fields.get("traceback"):
+        if fields["status"] in ("error", "timeout") and "traceback" not in fields:
             fields["traceback"] = output.last_lines()
             if advice := self._guard.advice(output.text(), fields["message"]):
                 fields["message"] = fields["message"].rstrip(".") + "." + advice

@@ -108,9 +108,13 @@ def without_steps(fields: Fields) -> str:
         return (
             "The script ended without stepping a torch optimizer, so there is nothing to measure."
         )
-    steps = fields.get("steps_seen", 0)
-    if not steps:
+    if not (steps := fields.get("all_steps_seen") or fields.get("steps_seen")):
         return "The script made an optimizer, but ended without calling its step()."
+    if "all_steps_seen" not in fields:
+        return (
+            f"The script exited without Python's clean-up, as os._exit does, after at least "
+            f"{steps:,} steps. The figures of its later steps are lost."
+        )
     return (
         f"The script ended after {steps} optimizer step{'s' * (steps > 1)}, which is too few to "
         "time, because the first ones are slower. Let it train for longer; a trial ends it early."
@@ -119,4 +123,4 @@ def without_steps(fields: Fields) -> str:
 
 def for_record(fields: Fields) -> Fields:
     """Without the fields that only the script's parent reads."""
-    return {key: value for key, value in fields.items() if key != "steps_seen"}
+    return {key: value for key, value in fields.items() if not key.endswith("steps_seen")}

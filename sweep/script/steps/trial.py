@@ -50,6 +50,7 @@ class _ScriptTrial(Trial):
         link.undo.callback(meter.release)
         self._adopted, self._watcher = adopted, adopted.watcher
         self._first: list[Step] = []
+        self._unchecked: list[Step] = []  # since the latest look at the loss
         self._count = self._untimed = 0
         self._spare: list[Block] = []  # each clean step so far, in case the script ends early
         self._unseen = {"evaluation": None, "the longest batch": None}
@@ -62,6 +63,7 @@ class _ScriptTrial(Trial):
     def _step(self) -> Steps[Step]:
         step = yield
         self._count += 1
+        self._unchecked.append(step)
         if self._count <= _FIRST_STEPS:
             self._first.append(step)
             self.channel.send(steps_seen=self._count)
@@ -193,7 +195,10 @@ class _ScriptTrial(Trial):
     def _check_loss(self, step: Step) -> None:
         self.channel.send(last_loss=(loss := step.loss), steps_seen=self._count)
         if loss is not None and not math.isfinite(loss):
-            raise Diverged(f"The script's loss is {loss} at step {self._count}.")
+            is_finite = [math.isfinite(each.loss or 0) for each in reversed(self._unchecked)]
+            since = self._count + 1 - [*is_finite, True].index(True)
+            raise Diverged(f"The script's loss has been {loss} since step {since}.")
+        self._unchecked.clear()
 
     def empty_loader(self) -> None:
         LOADERS.empty()

@@ -118,6 +118,7 @@ def _resized(loader: Any, trainer: Any) -> Any:
             split_matters=functools.partial(
                 _split_matters, trainer, loader, (size or 1) * accumulation * trainer.world_size
             ),
+            planned_steps=lambda: trainer.estimated_stepping_batches,
             computes_in=_HALF_TYPES.get(trainer.precision.partition("-")[0]),
             evaluate=functools.partial(_evaluate, trainer) if evaluates else None,
         )

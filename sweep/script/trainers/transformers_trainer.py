@@ -97,6 +97,7 @@ def _resized(trainer: Any, base: Any, undo: Undo) -> trainers.Trainer:
         has_own_loader=type(trainer).get_train_dataloader is not base.get_train_dataloader,
         own_global_batch=own_global_batch,
         split_matters=functools.partial(_split_matters, trainer),
+        planned_steps=lambda: trainer.state.max_steps,
         computes_in=_HALF_TYPES.get(trainer.accelerator.mixed_precision),
         evaluate=None if trainer.eval_dataset is None else functools.partial(_evaluate, trainer),
     )

@@ -1,6 +1,7 @@
 """Measure memory and hold it to the cap: the process's on a GPU, the tensors' on a CPU."""
 
 import contextlib
+import ctypes
 import dataclasses
 import gc
 import itertools
@@ -16,6 +17,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from sweep.base.host import host_memory
 from sweep.base.sizes import describe_need, format_size, parse_size
+from sweep.base.undo import Undo
 from sweep.catalog.spec import TrialSpec
 from sweep.records.record import Memory
 from sweep.speed.allocator import collect_above
@@ -24,6 +26,7 @@ from sweep.trial.failures import OverCap
 from sweep.trial.memory.nvml import Nvml, Usage
 
 _NEARLY_ALL = 0.999
+_LOG_LEVEL, _ONLY_ERRORS = "FLAGS_caffe2_log_level", 2  # of torch's native code
 
 
 def tensor_bytes(tensors: Iterable[Any]) -> int:
@@ -264,7 +267,8 @@ class CpuMeter(Meter):
 
         ends = [weakref.finalize(each, note_end, tensor_bytes([each])) for each in leaving]
         try:
-            with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+            options: Any = {"activities": [ProfilerActivity.CPU], "profile_memory": True}
+            with _without_native_warnings(), profile(**options) as profiler:
                 yield
         finally:
             for end in ends:
@@ -281,6 +285,17 @@ class CpuMeter(Meter):
     def read(self) -> Memory:
         peak = self._held + self._transient
         return dataclasses.replace(self.limits, peak_bytes=peak, allocated_bytes=peak)
+
+
+@contextlib.contextmanager
+def _without_native_warnings() -> Iterator[None]:
+    """The profiler would warn, in the script's own output, of each tensor that is older than it."""
+    library = ctypes.CDLL(torch._C.__file__)  # the search for a name goes on in what it links to
+    with Undo() as undo:
+        if hasattr(library, _LOG_LEVEL):  # a build that logs through glog lacks it
+            level = ctypes.c_int.in_dll(library, _LOG_LEVEL)
+            undo.set(level, value=max(level.value, _ONLY_ERRORS))
+        yield
 
 
 def _has_plain_storage(tensor: Tensor | None) -> bool:
