@@ -59,9 +59,9 @@ def row_attention(
         places = starts.unsqueeze(1) + torch.arange(longest, device=query.device)
         mask = None if is_causal else (places < ends.unsqueeze(1))[:, None, None]
         read = places.clamp(max=query.shape[2] - 1)
-        padded = (x[0][:, read].transpose(0, 1) for x in (query, key, value))
+        query, key, value = (x[0][:, read].transpose(0, 1) for x in (query, key, value))
         mixed = F.scaled_dot_product_attention(
-            *padded, attn_mask=mask, dropout_p=dropout, is_causal=is_causal, scale=scale
+            query, key, value, mask, dropout, is_causal, scale=scale
         )
         document = (token.unsqueeze(1) >= ends[:-1]).sum(1)
         column = (token - starts[document]).clamp(max=longest - 1)
