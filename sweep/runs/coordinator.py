@@ -16,7 +16,7 @@ from typing import Any
 import yaml
 
 from sweep.base.checking import build
-from sweep.base.errors import BadInput
+from sweep.base.errors import BadInput, RunError
 from sweep.base.files import write_atomically, writing
 from sweep.base.secrets import masked, masked_text, secrets_in
 from sweep.base.tree import without
@@ -151,7 +151,8 @@ class Coordinator:
 
         for launch, fields in self.launcher.run(launches()):
             if fields.pop("so_far", False):  # in case this process is killed
-                save_record(self.folder, self._record(*started[launch], fields))
+                with contextlib.suppress(RunError):  # a full disk must not cut the script loose
+                    save_record(self.folder, self._record(*started[launch], fields))
                 continue
             self.progress.introduce(fields.get("about"))
             fields["script_start"] = self._count_start(fields)

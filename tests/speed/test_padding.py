@@ -135,7 +135,7 @@ def tokens_read(model):
 
 @pytest.mark.parametrize("way", ["none", "sorted"])
 def test_only_training_loses_its_padding(unpad, way):
-    model, batch = model_of("llama"), batch_of()
+    model, batch = model_of("llama").train(), batch_of()
     unpad(model, f"padding={way}")
     step(model, batch)
     counts = tokens_read(model)
@@ -144,7 +144,8 @@ def test_only_training_loses_its_padding(unpad, way):
     counts.clear()
     with torch.no_grad():
         model(**batch)
-    assert counts == [6 * 70]
+    assert model.eval()(**batch).past_key_values is not None
+    assert counts == [6 * 70] * 2
 
 
 def test_a_row_beyond_the_window_is_sorted_in_mid_run(unpad):

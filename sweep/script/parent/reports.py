@@ -46,9 +46,10 @@ def _filled_files(order: WorkOrder, spec: TrialSpec) -> dict[str, str]:
     assert spec.script is not None
     copies = {}
     for number, name in enumerate(spec.script.templates):
-        copy = Path(order.scratch or "", f"config-{number}")
-        copy.write_bytes(spec.script.filled(Path(name).read_bytes(), order.configs[0]))
-        copies[os.path.abspath(name)] = str(copy)
+        template, copy = Path(name).read_bytes(), Path(order.scratch or "", f"config-{number}")
+        if (filled := spec.script.filled(template, order.configs[0])) != template:
+            copy.write_bytes(filled)
+            copies[os.path.abspath(name)] = str(copy)
     return copies
 
 

@@ -29,6 +29,8 @@ class Unpadded:
         self._way, self._limit, self._window = way, limit, window_of(backbone.config)
         self._names = list(inspect.signature(type(backbone).forward).parameters)[1:]
         self._methods: dict[bool, Exact | str] = {}  # by whether they pack
+        # A script that trains in train mode may evaluate or generate without `no_grad`.
+        self._trains_in_eval_mode = not backbone.training
         self._reads_padding: Tensor | bool = False
         self.has_run, self.obstacle = False, ""
 
@@ -39,8 +41,7 @@ class Unpadded:
     def wrap(self, forward: Forward) -> Forward:
         @torch.compiler.disable
         def call(backbone: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            # A script may generate without `no_grad`, but then has a cache.
-            if torch.is_grad_enabled():
+            if torch.is_grad_enabled() and (backbone.training or self._trains_in_eval_mode):
                 inputs = dict(zip(self._names, args, strict=False)) | kwargs
                 if not isinstance(outputs := self._unpadded(backbone, forward, inputs), str):
                     self.has_run = True
