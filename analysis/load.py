@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from sweep.base.errors import BadInput
-from sweep.records.folder import read_manifest, read_records, record_paths, runs_inside
+from sweep.config.stored import read_records
+from sweep.records.folder import read_manifest, record_paths, runs_inside
 from sweep.records.record import Record
 from sweep.records.verdict import Entry, choose_winner, entries_of
 

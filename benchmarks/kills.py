@@ -20,7 +20,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.harness import print_row
-from sweep.records.folder import read_records
+from sweep.config.stored import read_records
 
 _QUICK = "device=cpu measure.warmup_steps=1 measure.seconds=0.1 measure.block_seconds=0.02"
 _SMALL = f"{_QUICK} precision=fp32 model.width=32 model.layers=1 seq_len=32"

@@ -16,9 +16,9 @@ from sweep.base.tree import differences, without
 from sweep.catalog.script import Checked
 from sweep.config.request import Request, Trial
 from sweep.config.sources import read_yaml
+from sweep.config.stored import filled
 from sweep.job.choose import job_of
 from sweep.launch.progress import Progress
-from sweep.records.defaults import filled
 from sweep.records.folder import record_paths
 from sweep.records.record import PROMISED, Record
 from sweep.runs.coordinator import Attempt, folder_for, open_run
@@ -91,7 +91,8 @@ def _promise(request: Request) -> dict[str, Any]:
 def _checked(request: Request) -> Checked | None:
     """Before format 3, only a study's records said what it had checked."""
     path = Path(request.config_file or "")
-    if request.composer.promise or path.name != "best.yaml" or not record_paths(path.parent):
+    is_whole = request.composer.promise and request.checked
+    if is_whole or path.name != "best.yaml" or not record_paths(path.parent):
         return request.checked
     from sweep.analysis.answer import checked_in  # deferred: pandas is slow to import
     from sweep.analysis.load import load_runs

@@ -1,4 +1,4 @@
-"""Today's defaults. A stored config is filled up with them, so a new key blocks no old run."""
+"""Today's defaults, as `conf/` has them."""
 
 import copy
 import functools
@@ -48,9 +48,13 @@ def option_of(group: str, name: str) -> dict[str, Any]:
     return values | own
 
 
+def top_level_defaults() -> dict[str, Any]:
+    return {key: value for key, value in _read("config").items() if key != "defaults"}
+
+
 def built_in_config() -> dict[str, Any]:
     """What Hydra composes when nothing is overridden."""
-    config = {key: value for key, value in _read("config").items() if key != "defaults"}
+    config = top_level_defaults()
     for group, name in _default_options().items():
         config[group] = {"preset": name, **option_of(group, name)}
     return copy.deepcopy(config)
@@ -67,17 +71,3 @@ def filled_group(group: str, stored: dict[str, Any]) -> dict[str, Any]:
     if defaults.get("kind") != stored.get("kind"):
         return stored
     return stored | {key: copy.deepcopy(defaults[key]) for key in defaults if key not in stored}
-
-
-def filled(stored: dict[str, Any]) -> dict[str, Any]:
-    """`stored` with today's default for each key that it lacks."""
-    config = dict(stored)
-    for key, default in _read("config").items():
-        if isinstance(default, dict) and isinstance(config.get(key), dict):
-            config[key] = copy.deepcopy(default) | config[key]
-        elif key != "defaults" and "script" not in config:  # our defaults never reach a script
-            config.setdefault(key, copy.deepcopy(default))
-    for group in _default_options():
-        if isinstance(config.get(group), dict) and "preset" in config[group]:
-            config[group] = filled_group(group, config[group])
-    return config

@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import json
-from collections.abc import Callable, Iterator
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -11,12 +10,10 @@ from typing import Any
 from sweep.base.errors import BadInput
 from sweep.base.files import write_atomically, writing
 from sweep.base.secrets import masked, masked_text, secrets_in
-from sweep.records.defaults import filled
 from sweep.records.format import (
     FORMAT_VERSION,
     NewerFormat,
     dump_record,
-    parse_record,
     to_json,
     without_version,
 )
@@ -80,21 +77,6 @@ def record_paths(folder: Path) -> list[Path]:
 def runs_inside(folder: Path) -> list[Path]:
     """The studies that `tune -m` put in `folder`, as far as they have records."""
     return sorted(path.parent for path in folder.glob("*/trials") if record_paths(path.parent))
-
-
-def read_records(folder: Path, warn: Callable[[str], None]) -> Iterator[Record]:
-    """Every whole record. Each damaged one is named to `warn`."""
-    for path in record_paths(folder):
-        try:
-            record = parse_record(path.read_text(encoding="utf-8"), str(path))
-            yield without_secrets(dataclasses.replace(record, config=filled(record.config)))
-        except NewerFormat:
-            raise
-        except (ValueError, OSError, RecursionError) as error:
-            warn(
-                f"{path} is damaged and left out ({error}). "
-                "The run's command with the same `out` measures that trial again."
-            )
 
 
 def save_manifest(folder: Path, manifest: dict[str, Any]) -> None:

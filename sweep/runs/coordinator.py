@@ -22,6 +22,7 @@ from sweep.base.secrets import masked, masked_text, secrets_in
 from sweep.base.tree import without
 from sweep.catalog.settings import SETTINGS
 from sweep.config.request import Request, Trial
+from sweep.config.stored import read_records
 from sweep.job.choose import job_of
 from sweep.launch.choose import choose_launcher
 from sweep.launch.launcher import Launch, Launcher, Process
@@ -30,7 +31,6 @@ from sweep.launch.progress import Progress
 from sweep.records.folder import (
     attempt_path,
     new_folder,
-    read_records,
     record_paths,
     save_manifest,
     save_record,

@@ -15,8 +15,9 @@ from sweep.base.secrets import MASK, masked
 from sweep.base.tree import differences, flatten, lookup, without
 from sweep.catalog.files import named_files
 from sweep.config.request import Trial
-from sweep.records.defaults import filled
-from sweep.records.folder import read_manifest, read_records
+from sweep.config.stored import filled, read_records
+from sweep.job.choose import job_of
+from sweep.records.folder import read_manifest
 
 # These change how long a run goes on or what it says, but none of its figures.
 _FREE = (
@@ -114,10 +115,12 @@ def reconcile(
                 "on; choose another `out`."
             )
         return
-    if adds_a_leg and old.get("kind") == new["kind"] and "script.command" in old["settings"]:
+    records = list(read_records(folder, lambda _: None))
+    are_legs = (each.role == "train" and job_of(each).is_command for each in records)
+    if adds_a_leg and records and all(are_legs):
         return
     files, statuses = dict(old.get("files", {})), set()
-    for record in read_records(folder, lambda _: None):
+    for record in records:
         statuses.add(record.status)
         files = (record.facts.source_files if record.facts else {}) | files  # the first counts
     change = _first_change(old, new, files)

@@ -31,8 +31,9 @@ def shown(tmp_path, capsys, monkeypatch):
 
 
 def test_the_output_ends_with_the_answer(shown):
-    *_, settings, rate, memory, gain, limit, command = shown(study()).splitlines()
+    *_, settings, changes, rate, memory, gain, limit, command = shown(study()).splitlines()
     assert settings == "Recommended: batch_size=32 compile=blocks fused_loss=true"
+    assert changes == "  Changes: batch_size 8 → 32, compile off → blocks, fused_loss off → on"
     assert ("450,000 tokens/s" in rate, "14.00 GiB" in memory, "2.25x" in gain) == (True,) * 3
     assert "The main limit is" in limit
     assert command == "Next: python -m sweep train run/best.yaml"

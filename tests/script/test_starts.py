@@ -189,6 +189,7 @@ trainer = Coupled("""
         "data.workers=0",
         "fused_loss=false",
         "activation_checkpointing=false",
+        "padding=script",
     )
     words = with_edits("with_trainer", tmp_path, *edits, ("eval_dataset=examples[:40],", ""))
     assert "held at 2" in command("tune", *BRIEF, *limits, f"out={tmp_path}/run", "--", *words)
@@ -225,6 +226,7 @@ def test_a_trainer_that_shuffles_otherwise_each_time_is_checked_in_new_starts(co
         ("batch[1])", "batch[1], reduction='sum') + (__import__('time').sleep(0.01) or 0)"),
     )
     limits = ("compile=false", "data.workers=0", "optimizer.fused=false", "tune.repeats=1")
+    limits += ("padding=script",)
     output = command("tune", *BRIEF, *limits, f"out={tmp_path}/run", "--", *words)
     assert "held at 4, because another would change the training: its gradients" in output
 

@@ -163,7 +163,7 @@ def test_an_unsure_count_says_so_and_can_be_stated(measure_script):
 
 
 def test_a_short_script_is_measured_on_the_steps_that_it_has(measure_script):
-    record = measure_script(script("language", "--steps", 6), "measure.seconds=60")
+    record = measure_script(script("language", "--steps", 6), "measure.block_seconds=60")
     assert per_step(record) == (8, 2, 8 * 16)
     assert (record.steps, "short_script" in record.warnings) == (3, True)
 

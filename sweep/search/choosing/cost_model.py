@@ -225,11 +225,11 @@ class CostModel:
         return float(model._peaks(_means)[model.points.row(point), 0])
 
     def gain(self, old: Point, new: Point) -> tuple[float, float]:
-        """A 95% interval for the ratio of their throughputs, if both were to fit."""
+        """A 99% interval for the ratio of their throughputs, if both were to fit."""
         model, generator = self._covering(old, new), np.random.default_rng(0)
         rates = model._log_rates(lambda belief: belief.draw(_GAIN_DRAWS, generator))
         gains = rates[model.points.row(new)] - rates[model.points.row(old)]
-        low, high = np.exp(np.quantile(gains, [0.025, 0.975]))
+        low, high = np.exp(np.quantile(gains, [0.005, 0.995]))
         return float(low), float(high)
 
     def draw(self, count: int) -> np.ndarray:
