@@ -1,6 +1,7 @@
 """Tell whether a file that a figure depends on has changed."""
 
 import hashlib
+import io
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,7 +15,8 @@ def fingerprint(path: Path | str) -> str:
         status = Path(path).stat()
         if status.st_size > _HASHED_BYTES:
             return f"{status.st_size}-{status.st_mtime_ns}"
-        return hashlib.sha256(Path(path).read_bytes()).hexdigest()[:16]
+        with io.FileIO(path) as file:  # in a script, `open` fills a config's placeholders
+            return hashlib.sha256(file.readall()).hexdigest()[:16]
     except OSError:
         return "missing"
 

@@ -15,6 +15,7 @@ _PLACEHOLDER = re.compile(r"\{([\w.-]+)\}")
 # In a config file, a placeholder is a whole value. `run-{batch_size}` is the script's own business.
 _WHOLE_VALUE = re.compile(
     rb"""(?<=[:=])([ \t]*)(["']?)\{([\w.-]+)\}\2(?=[ \t]*(?:[,;#}\]\r\n]|\Z))"""
+    rb"""|"(?:[^"\\\n]|\\.)*"|'[^'\n]*'"""  # any other quoted text is passed over
 )
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".jsonnet", ".toml", ".ini", ".cfg", ".conf", ".gin")
 _BARE_VALUE = re.compile(r"-?\d[\d.eE+-]*|true|false|null")
@@ -79,7 +80,7 @@ class Script:
 
         def fill(match: re.Match[bytes]) -> bytes:
             space, quote, name = match.groups()
-            if (value := values.get(name.decode())) is None:
+            if not name or (value := values.get(name.decode())) is None:
                 return match[0]
             quote = b"" if _BARE_VALUE.fullmatch(value) else quote
             return space + quote + value.encode() + quote
@@ -107,7 +108,7 @@ def templates_in(command: Sequence[str]) -> dict[str, tuple[str, ...]]:
         is_config = path.lower().endswith(_CONFIG_SUFFIXES) and os.path.isfile(path)
         if is_config and os.access(path, os.R_OK) and os.path.getsize(path) <= _MOST_CONFIG_BYTES:
             matches = _WHOLE_VALUE.finditer(Path(path).read_bytes())
-            found[path] = tuple(sorted({match[3].decode() for match in matches}))
+            found[path] = tuple(sorted({match[3].decode() for match in matches if match[3]}))
     return {path: names for path, names in found.items() if names}
 
 

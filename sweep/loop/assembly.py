@@ -154,7 +154,7 @@ def assemble(order: WorkOrder, channel: Channel, undo: Undo | None = None) -> As
     if order.kind == "train" and spec.train.epochs:
         spec = _with_epochs(spec, built, feed)
     target = target_of(built, spec, feed, device, order.local_ranks)
-    target.undo = undo
+    target.undo, target.is_real_run = undo, order.kind == "train"
     channel.send(facts=target.facts, environment=describe_environment(device))
     warn_about(built, spec, feed, channel)
     if spec.speed["cuda_graph"]:

@@ -98,6 +98,7 @@ class Adopted:
             entries=found.entries,
             facts=self.facts,
             is_foreign=True,
+            is_real_run=link.order().kind == "train",
             token_limit=TokenLimit(link.order().token_limit),
             undo=link.undo if link.order().may_go_on else Undo(),
         )

@@ -1,6 +1,7 @@
 """Have the script read its config files with their placeholders filled in.
 
-The file keeps its path, since a script may look for other files beside it, or write there.
+The file keeps its path, since a script may look for other files beside it, or write there. What
+the script writes to the file itself goes to the filled copy, so that the placeholders stay.
 """
 
 import builtins
@@ -17,8 +18,7 @@ def fill_config_files() -> None:
     original, names = builtins.open, tuple(map(os.path.basename, copies))
 
     def open(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        is_read = isinstance(file, str | os.PathLike) and not set(mode) & set("wax+")
-        if is_read and os.fsdecode(file).endswith(names):
+        if isinstance(file, str | os.PathLike) and os.fsdecode(file).endswith(names):
             real = os.path.realpath(file)
             file = next((copies[each] for each in copies if os.path.realpath(each) == real), file)
         return original(file, mode, *args, **kwargs)

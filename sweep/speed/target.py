@@ -36,6 +36,7 @@ class Target:
     facts: Facts | None = None  # known in a trial, where a setting without effect is refused
     eager_part: nn.Module | None = None  # a setting has made this unfit for the compiler
     is_foreign: bool = False  # the code that trains the model does not know of our changes
+    is_real_run: bool = False  # a batch that a setting cannot take must not end it
     token_limit: TokenLimit = field(default_factory=TokenLimit)
     undo: Undo = field(default_factory=Undo)
 

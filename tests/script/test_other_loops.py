@@ -98,13 +98,15 @@ def test_placeholders_stand_in_a_config_file(command, tmp_path):
     (path := tmp_path / "copy.json").write_text(text)
     code = """config = json.loads(pathlib.Path(sys.argv[1].partition("=")[2]).read_text())
 assert config["name"] == "run-{" + "batch_size}"
+pathlib.Path(sys.argv[1].partition("=")[2]).write_text(json.dumps(config))
 for _ in range(2000): update(config["size"], config["count"])"""
     words = loop(code, f"--config={path}")
     sizes = ("batch_size=2,4", "global_batch_size=4")
     command("tune", *SHORT, *sizes, f"out={tmp_path}/run", "--", *words)
     counted = [(each["config"], each["facts"]["script"]) for each in records(tmp_path / "run")]
     assert {(ours["batch_size"], its["batch_size"]) for ours, its in counted} == {(2, 2), (4, 4)}
-    assert "Trained: 2,000" in command("train", tmp_path / "run/best.yaml", f"out={tmp_path}/real")
+    output = command("train", tmp_path / "run/best.yaml", f"out={tmp_path}/real")
+    assert "Trained: 2,000" in output and "has changed" not in output
     best = json.loads((tmp_path / "run/best.json").read_text())
     assert records(tmp_path / "real")[0]["facts"]["script"]["batch_size"] == best["batch_size"]
     assert path.read_text() == text
@@ -114,6 +116,7 @@ for _ in range(2000): update(config["size"], config["count"])"""
     ("text", "filled"),
     [
         ("a: {batch_size}  # note\r\nb: '{batch_size}'", "a: 4  # note\r\nb: 4"),
+        ('a: "x=1,y={batch_size},z"\nb: {batch_size}', 'a: "x=1,y={batch_size},z"\nb: 4'),
         ('a = {batch_size}\nb = "{kind}"\nc = "{other}"', 'a = 4\nb = "big"\nc = "{other}"'),
         (
             "a: {batch_size}\nb: ${batch_size}\nc: {batch_size}x",

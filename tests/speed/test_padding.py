@@ -50,7 +50,7 @@ def batch_of(lengths=LENGTHS, side="right", device="cpu"):
 def unpad():
     with Undo() as undo:
 
-        def unpad(model, *settings, most=None):
+        def unpad(model, *settings, most=None, **fields):
             request = Request(settings, script_command=script("language"))
             target = Target(
                 model=model,
@@ -62,6 +62,7 @@ def unpad():
                 is_foreign=True,
                 token_limit=TokenLimit(most),
                 undo=undo,
+                **fields,
             )
             speed_up(target)
             return target
@@ -196,6 +197,7 @@ def test_a_loss_that_reads_padding_is_refused_and_ends_the_setting(unpad):
         (lambda model, batch: batch["attention_mask"][0, 30:].fill_(2), "packed already"),
         (lambda model, batch: model.model.embed_tokens.register_forward_hook(print), "hooks"),
         (lambda model, batch: batch.update(use_cache=True), "a cache"),
+        (lambda model, batch: model.model.requires_grad_(False), "frozen"),
     ],
 )
 def test_what_cannot_be_shown_exact_is_left_alone(unpad, change, reason):
@@ -204,6 +206,44 @@ def test_what_cannot_be_shown_exact_is_left_alone(unpad, change, reason):
     model(**batch)
     with pytest.raises(Unsupported, match=reason):
         verify(target)
+
+
+@pytest.mark.parametrize("name", models.ENCODER_DECODERS)
+def test_a_target_as_wide_as_its_source_is_not_taken_for_it(unpad, name):
+    plain, batch, target = model_of(name), batch_of(), batch_of(LENGTHS[::-1])
+    batch |= {"labels": target["labels"], "decoder_attention_mask": target["attention_mask"]}
+    unpad(model := copy.deepcopy(plain), "padding=sorted")
+    assert_alike(step(model, batch)[1:], step(plain, batch)[1:])
+
+
+@pytest.mark.parametrize("read", [torch.relu, lambda states: states / states.norm(2, -1, True)])
+def test_padding_that_is_read_through_a_relu_or_a_norm_is_noticed(unpad, read):
+    target, batch = unpad(model := model_of("llama"), "padding=none"), batch_of()
+    states = model.model(batch["input_ids"], batch["attention_mask"]).last_hidden_state
+    (loss := read(states).mean()).backward()
+    assert loss.isfinite() and is_refused(target)
+
+
+@pytest.mark.parametrize("lengths", [LENGTHS, (9, 0, 3)])
+@pytest.mark.filterwarnings("ignore:.*keeps its padding")
+def test_a_real_run_goes_on_past_a_first_batch_that_a_trial_would_refuse(unpad, lengths):
+    plain, batch = model_of("mistral", sliding_window=16), batch_of(lengths)
+    for is_real_run in (False, True):
+        target = unpad(model := copy.deepcopy(plain), "padding=none", is_real_run=is_real_run)
+        assert_alike(step(model, batch), step(plain, batch))
+        assert is_refused(target) != is_real_run
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_recomputed_part_has_the_same_dropout(unpad, device):
+    plain, batch = model_of("gpt2", device).train(), batch_of((40, 3, 40, 40), device=device)
+    unpad(model := copy.deepcopy(plain), "padding=none", most=45)
+    seen, layer = [], model.transformer.h[0].ln_1
+    step(model, batch)
+    forward = layer.forward
+    layer.forward = lambda x: seen.append(x.detach().sum().item()) or forward(x)
+    step(model, batch)
+    assert len(seen) == 5 and len(set(seen)) == 3
 
 
 def test_hidden_states_and_a_pooler_have_their_usual_values(unpad):
@@ -225,6 +265,7 @@ def test_hidden_states_and_a_pooler_have_their_usual_values(unpad):
     ("device", "settings"),
     [
         ("cpu", "compile=blocks fused_loss=true"),
+        pytest.param("cpu", "compile=true", marks=pytest.mark.slow),
         pytest.param("cuda", "compile=blocks fused_loss=true", marks=pytest.mark.gpu),
         pytest.param("cuda", "compile=true", marks=pytest.mark.gpu),
         pytest.param("cuda", "activation_checkpointing=true", marks=pytest.mark.gpu),

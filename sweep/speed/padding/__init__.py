@@ -6,10 +6,12 @@ The script keeps its batches, its shapes and its own loss, so each token keeps i
     sorted   rows of like length are run together, cut to the longest of them
 """
 
+import warnings
+
 from sweep.base.errors import Unsupported
 from sweep.speed.padding.attention import route_packed_rows
 from sweep.speed.padding.backbones import find_backbones, why_not_in_parts
-from sweep.speed.padding.unpadded import Unpadded
+from sweep.speed.padding.unpadded import OF_ONE_BATCH, Unpadded
 from sweep.speed.structure import wrap_forward
 from sweep.speed.target import Target
 
@@ -22,7 +24,7 @@ def apply(way: str, target: Target) -> None:
     for backbone in backbones:
         if way == "none":
             route_packed_rows(backbone, target.undo)
-        backbone._unpadded = Unpadded(way, backbone, target.token_limit)  # type: ignore[assignment]
+        backbone._unpadded = Unpadded(way, backbone, target)  # type: ignore[assignment]
         wrap_forward(backbone, backbone._unpadded.wrap)  # type: ignore[arg-type, union-attr]
     if target.head is not None:
         target.head._skips_ignored = True  # type: ignore[assignment]  # under the fused loss
@@ -37,4 +39,6 @@ def verify(way: str, target: Target) -> None:
         )
     if not any(each.has_run for each in every):
         reason = next(filter(None, (each.obstacle for each in every)), "it was not called")
-        raise Unsupported(f"padding={way} cannot apply to this model: {reason}.")
+        if not (target.is_real_run and reason in OF_ONE_BATCH):
+            raise Unsupported(f"padding={way} cannot apply to this model: {reason}.")
+        warnings.warn(f"stepsweep: This batch keeps its padding, because {reason}.", stacklevel=1)

@@ -16,6 +16,11 @@ _SCALED_BY_LENGTH = re.compile("'(dynamic|longrope)'")  # kinds of rotary embedd
 # These hooks do not care for a tensor's shape: peft's and transformers'.
 _HARMLESS_HOOKS = ("make_inputs_require_grad", "output_capturing_hook")
 _OF_A_SHARD = ("to_local", "_fsdp_flattened", "ds_id")  # under FSDP 2, FSDP 1 and DeepSpeed
+# Only these are known to have one value for each token of the mask. An encoder's outputs may have
+# the same shape by chance.
+_BY_TOKEN = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_type_ids")
+_PASSED_ON = ("labels", "shift_labels")  # by a model's head, and not read
+TOO_WIDE = "its rotary embedding changes with a batch's width"
 _OTHER_OUTPUTS = ("output_attentions", "output_router_logits")
 
 
@@ -82,16 +87,19 @@ def why_left_alone(backbone: Any, inputs: dict[str, Any]) -> str | None:
         return "it is asked for a tuple or a cache"
     for key, value in inputs.items():
         is_plain = value is None or isinstance(value, bool | int | float | str)
-        if not (is_plain or is_by_token(value, mask) or getattr(value, "ndim", None) == 0):
+        if not (is_plain or is_by_token(key, value, mask) or getattr(value, "ndim", None) == 0):
             return f"it is called with {key}"
     if mask.shape[1] > (unscaled_length(config) or mask.shape[1]):
-        return "its rotary embedding changes with a batch's width"
+        return TOO_WIDE
+    trained = (inputs.get("inputs_embeds"), *backbone.parameters())
+    if not any(each is not None and each.requires_grad for each in trained):
+        return "it is frozen, so no gradient would show whether the loss reads its padding"
     return "the script has hooks inside it" if _has_hooks(backbone) else None
 
 
-def is_by_token(value: Any, mask: Tensor) -> bool:
-    shapes = mask.shape, (1, mask.shape[1])
-    return isinstance(value, Tensor) and value.shape[:2] in shapes
+def is_by_token(key: str, value: Any, mask: Tensor) -> bool:
+    shapes, is_known = (mask.shape, (1, mask.shape[1])), key in _BY_TOKEN + _PASSED_ON
+    return is_known and isinstance(value, Tensor) and value.shape[:2] in shapes
 
 
 def _has_hooks(backbone: nn.Module) -> bool:

@@ -1,7 +1,6 @@
 """Call a backbone with the parts of a batch, and give its outputs the batch's own shape."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -54,18 +53,24 @@ def call_in_parts(
     mask = inputs["attention_mask"]
     if inputs.get("position_ids") is None and (positions := method.positions(mask)) is not None:
         inputs = inputs | {"position_ids": positions}
-    outputs, places = [], []
-    for number, part in enumerate(dealt):
-        taken = part.places.to(mask.device, non_blocking=True)
+
+    def call(part: Part, taken: Tensor) -> Any:
         own = {
-            key: _gathered(value, mask, taken) if is_by_token(value, mask) else value
+            key: _gathered(value, mask, taken) if is_by_token(key, value, mask) else value
             for key, value in inputs.items()
         }
         if part.offsets:
             offsets = torch.tensor(part.offsets).to(mask.device, non_blocking=True)
             own["attention_mask"] = as_mask(offsets, part.longest)
-        call = functools.partial(forward, backbone, **own)
-        outputs.append(checkpoint(call, use_reentrant=False) if number < recomputed else call())
+        return forward(backbone, **own)
+
+    outputs, places = [], []
+    for number, part in enumerate(dealt):
+        taken = part.places.to(mask.device, non_blocking=True)
+        if number < recomputed:  # torch restores the random state of its arguments' devices
+            outputs.append(checkpoint(call, part, taken, use_reentrant=False))
+        else:
+            outputs.append(call(part, taken))
         places.append(taken.flatten()[: part.kept])
     return _put_back(backbone, outputs, dealt, torch.cat(places), mask.shape)
 
@@ -80,8 +85,9 @@ def _put_back(
     def padded(states: Sequence[Tensor]) -> Tensor:
         pairs = zip(states, dealt, strict=True)
         values = torch.cat([each.flatten(0, 1)[: part.kept] for each, part in pairs])
-        empty = values.new_zeros(shape.numel(), *values.shape[1:])
-        return empty.index_copy_(0, places, values).unflatten(0, shape)
+        # Zeros would turn to NaN where the script normalises them, and stop a gradient at a ReLU.
+        filler = values[0].detach().expand(shape.numel(), *values.shape[1:])
+        return filler.index_copy(0, places, values).unflatten(0, shape)
 
     fields = {"last_hidden_state": padded([each["last_hidden_state"] for each in outputs])}
     if outputs[0].get("hidden_states"):

@@ -115,5 +115,6 @@ def _evaluating(backbone: Any) -> Iterator[None]:
         with torch.no_grad(), torch.compiler.set_stance("force_eager"):
             yield
     finally:
+        torch.clear_autocast_cache()  # torch 2.6 would train on these casts, which have no gradient
         for module, mode in modes.items():
             module.training = mode

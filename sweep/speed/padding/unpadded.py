@@ -9,12 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sweep.speed.padding.backbones import why_left_alone, window_of
+from sweep.speed.padding.backbones import TOO_WIDE, why_left_alone, window_of
 from sweep.speed.padding.calling import Inputs, call_in_parts
 from sweep.speed.padding.parts import Part, Row, rows_of
 from sweep.speed.padding.trying import Exact, exact_method
 from sweep.speed.structure import Forward
-from sweep.speed.target import TokenLimit
+from sweep.speed.target import Target
+
+_NOT_IN_ONE_RUN = (
+    "its attention_mask has gaps or empty rows, or marks examples that are packed already"
+)
+OF_ONE_BATCH = (TOO_WIDE, _NOT_IN_ONE_RUN)  # obstacles that the next batch may not have
 
 
 class Unpadded:
@@ -25,8 +30,9 @@ class Unpadded:
         obstacle: Why the latest call that ran as it is did so.
     """
 
-    def __init__(self, way: str, backbone: Any, limit: TokenLimit) -> None:
-        self._way, self._limit, self._window = way, limit, window_of(backbone.config)
+    def __init__(self, way: str, backbone: Any, target: Target) -> None:
+        self._way, self._limit, self._window = way, target.token_limit, window_of(backbone.config)
+        self._is_real_run = target.is_real_run
         self._names = list(inspect.signature(type(backbone).forward).parameters)[1:]
         self._methods: dict[bool, Exact | str] = {}  # by whether they pack
         # A script that trains in train mode may evaluate or generate without `no_grad`.
@@ -57,7 +63,7 @@ class Unpadded:
             return reason
         mask = inputs["attention_mask"]
         if (rows := rows_of(mask.cpu())) is None:
-            return "its attention_mask has gaps, or marks examples that are packed already"
+            return _NOT_IN_ONE_RUN
         if self.loss_reads_padding():
             message = f"The loss has begun to read padding, so padding={self._way} is now off."
             warnings.warn(f"stepsweep: {message}", stacklevel=1)
@@ -77,7 +83,7 @@ class Unpadded:
     def _method(self, backbone: Any, forward: Forward, rows: Sequence[Row]) -> Exact | str:
         """A packed row has no sliding window, so rows that are longer than one are sorted."""
         is_within = max(row.length for row in rows) <= (self._window or math.inf)
-        if self._way == "none" and not (is_within or self.has_run):
+        if self._way == "none" and not (is_within or self.has_run or self._is_real_run):
             return f"its attention has a window of {self._window} tokens; use padding=sorted"
         packs = self._way == "none" and is_within
         if packs not in self._methods:
