@@ -97,8 +97,9 @@ def _limits(record: Record) -> list[Finding]:
     if waits_for_host(record.host_share):
         size_key = "token_budget" if job.spec.token_budget else "batch_size"
         remedies = {size_key: f"a larger {size_key}"}
-        if job.has_our_loop and not job.spec.replays:
-            remedies |= {"cuda_graph": "cuda_graph=true", "compile": "compile=reduce-overhead"}
+        if not job.spec.replays:
+            remedies["cuda_graph"] = "cuda_graph=true"
+            remedies |= {"compile": "compile=reduce-overhead"} if job.has_our_loop else {}
         evidence = (
             "the GPU finishes kernels as fast as Python launches them, or the code waits for it, "
             "as `.item()` does."

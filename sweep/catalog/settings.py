@@ -23,17 +23,14 @@ def _has_convolutions(situation: Situation, *more_kinds: str) -> bool:
 
 
 def _can_replay(situation: Situation) -> bool:
-    """CUDA graphs replay one shape, on weights that stay where they are.
-
-    They also overwrite their outputs at each replay, which a user's own script does not expect.
-    """
-    is_steady = not (situation.facts.varied_shapes or situation.sharded)
-    return situation.on_gpu and situation.has_our_loop and is_steady
+    """CUDA graphs replay one shape, on weights that stay where they are."""
+    return situation.on_gpu and not (situation.facts.varied_shapes or situation.sharded)
 
 
 def _compile_candidates(situation: Situation) -> list[str]:
     repeats = situation.facts.has_layers and not situation.facts.layers_differ
-    graphs = _can_replay(situation)
+    # The compiler's own graphs overwrite their outputs, which a script does not expect.
+    graphs = _can_replay(situation) and situation.has_our_loop
     possible = {
         "blocks": repeats,
         "true": True,
@@ -227,6 +224,8 @@ def _cuda_graph_traits(value: bool, others: Mapping[str, Any]) -> dict[str, floa
 
 def _cuda_graph_priors(situation: Situation) -> dict[str, Effect]:
     """A graph also closes the gaps between kernels, which add up where the kernels are short."""
+    if not situation.has_our_loop:  # its loss and its update stay eager, and so may a whole call
+        return {"replayed": Effect((0, 0.02), (-1.2, 0.5), (0.6, 0.25))}
     if situation.has_large_head:
         return {}
     return {"replayed": Effect((-0.01, 0.015), (-3, 0.5), (0.1, 0.15))}
@@ -234,9 +233,10 @@ def _cuda_graph_priors(situation: Situation) -> dict[str, Effect]:
 
 CUDA_GRAPH = SpeedSetting(
     key="cuda_graph",
-    title="The whole step replayed as CUDA graphs",
+    title="Kernels replayed as CUDA graphs",
     values=Flag,
-    stage=None,
+    stage="last",
+    brings=_LEAN_CALLS,
     candidates=lambda situation: (
         [True] if _can_replay(situation) and not situation.distributed else []
     ),
@@ -245,7 +245,6 @@ CUDA_GRAPH = SpeedSetting(
     priors={"replayed": Effect((0.003, 0.006), (-3, 0.5), (0.1, 0.15))},
     priors_for=_cuda_graph_priors,
     changes_graph=False,
-    drivers="loop",
 )
 
 

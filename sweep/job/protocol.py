@@ -99,7 +99,7 @@ class Job(abc.ABC):
             facts=facts or Facts(parameters=0, trainable_parameters=0),
             on_gpu=on_gpu,
             packs=self.spec.data.batching == "pack",
-            distributed=self.spec.parallel.kind != "none",
+            distributed=self.spec.parallel.kind != "none" or self.spec.parallel.world_size > 1,
             sharded=self.spec.parallel.kind == "fsdp",
             has_our_loop=self.has_our_loop,
         )

@@ -38,6 +38,7 @@ from sweep.script.seeing.totals import Totals, counted_in, padding_share
 from sweep.script.seeing.watcher import Step, Watcher
 from sweep.speed.applying import prepare_process, speed_up, verify
 from sweep.speed.attention import facts_behind, uses_attention
+from sweep.speed.cuda_graph import why_nothing_replays
 from sweep.speed.padding.backbones import find_backbones
 from sweep.speed.precision import apply_precision, resolve_precision, widen_weights
 from sweep.speed.structure import Forward, facts_of, find_layers, wrap_forward
@@ -207,6 +208,9 @@ class Adopted:
                 "Nothing was compiled, so the script would run eagerly. It must call the model "
                 "or its layers, and TORCHDYNAMO_DISABLE must not be set."
             )
+
+    def why_nothing_replays(self) -> str | None:
+        return why_nothing_replays(self._target) if "cuda_graph" in self.spec.turned_on else None
 
     def limit_tokens(self) -> None:
         """Call this once the peak has been seen."""

@@ -12,7 +12,7 @@ from sweep.base.undo import Undo
 from sweep.catalog.declaration import label_of
 from sweep.catalog.settings import SCRIPT_SETTINGS
 from sweep.catalog.spec import TrialSpec
-from sweep.script.finding import Found
+from sweep.script.finding import Found, unwrapped
 from sweep.script.patching import around
 from sweep.speed.allocator import environment_asks_for_expandable, make_expandable
 from sweep.speed.attention import KERNELS, enable_only
@@ -51,7 +51,9 @@ class OwnSettings:
         self.values = {key: "true" for key, value in is_on.items() if value}
         if found.device.type == "cuda" and environment_asks_for_expandable():
             self.values["allocator"] = "expandable"
-        self.fixed = {"compile", "fused_loss", "padding"} if is_on["compile"] else set()
+        self.fixed = (
+            {"compile", "fused_loss", "padding", "cuda_graph"} if is_on["compile"] else set()
+        )
         if not all(map(can_fuse, optimizers)):
             self.fixed.add("optimizer.fused")
         self._is_replicated = any(
@@ -59,6 +61,8 @@ class OwnSettings:
         )
         if self._is_replicated:
             self.fixed |= {"compile", "fused_loss", "activation_checkpointing", "padding"}
+        if self._is_replicated or any(each is not unwrapped(each) for each in found.roots):
+            self.fixed.add("cuda_graph")  # wrappers such as DDP hook into the backward pass
         self._probes = Undo()
         self._head_ran = self._checkpointed = False
 

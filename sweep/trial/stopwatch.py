@@ -21,7 +21,12 @@ def synchronize(device: torch.device) -> None:
 
 
 def compiled_graphs() -> int:
-    return int(counters["stats"]["unique_graphs"])
+    """With the CUDA graphs of a script's model. No step that adds to this count is timed."""
+    return int(counters["stats"]["unique_graphs"] + counters["stepsweep"]["recordings"])
+
+
+def note_recording() -> None:
+    counters["stepsweep"]["recordings"] += 1
 
 
 def compile_in_this_process(setting: Compile, device: torch.device, undo: Undo) -> None:

@@ -16,6 +16,7 @@ from sweep.script.seeing.rhythm import Rhythm
 from sweep.script.seeing.totals import Totals
 from sweep.script.seeing.watcher import Step
 from sweep.speed.attention import allow_other_kernels
+from sweep.speed.cuda_graph import MOST_STEPS_TO_A_REPLAY
 from sweep.trial.memory.footprint import state_sizes
 from sweep.trial.memory.meters import GpuMeter, Meter
 from sweep.trial.stopwatch import synchronize
@@ -42,6 +43,10 @@ def follow_real_run(adopted: Adopted) -> Observing:
         first.append(tally.add((yield)))
         adopted.learn_batch(first)
         tally.sizes = state_sizes(adopted.found.model, adopted.optimizers)
+        while (reason := adopted.why_nothing_replays()) and len(first) < MOST_STEPS_TO_A_REPLAY:
+            first.append(tally.add((yield)))
+        if reason:
+            adopted.channel.warn("unused_setting", f"{reason} It runs eagerly.")
         if capped:  # the trials saw these first steps. What the script does later must not fail.
             capped.hold_loosely()
         adopted.watcher.restart()

@@ -5,6 +5,7 @@ import functools
 import math
 import time
 
+from sweep.base.errors import Unsupported
 from sweep.records.record import Block
 from sweep.script import link
 from sweep.script.adopted import Adopted, Observing, ScriptEnded
@@ -13,6 +14,7 @@ from sweep.script.loaders.watching import LOADERS
 from sweep.script.seeing.counting import notice_growth
 from sweep.script.seeing.watcher import Step
 from sweep.script.steps.timing_plan import lengths_vary, plan_timing
+from sweep.speed.cuda_graph import MOST_STEPS_TO_A_REPLAY
 from sweep.speed.structure import find_layers
 from sweep.trial.failures import MOST_SKIPS_IN_A_ROW, Diverged
 from sweep.trial.memory.footprint import state_sizes
@@ -109,6 +111,7 @@ class _ScriptTrial(Trial):
             self._watcher.timeline = None
             timeline.mark("end")
             self.channel.send(step_memory=timeline.step_memory(meter.curve))
+        yield from self._await_replay()
         self.sizes |= self.state_sizes()
         self._adopted.limit_tokens()
         meter.enforce("training")
@@ -119,6 +122,12 @@ class _ScriptTrial(Trial):
         yield from self._await_rollout()
         self._untimed, self._lengths_vary = self._count, lengths_vary(self._adopted, self._first)
         return plan_timing(self._adopted, self._first, self._count)
+
+    def _await_replay(self) -> Steps[None]:
+        while reason := self._adopted.why_nothing_replays():
+            if self._count >= MOST_STEPS_TO_A_REPLAY:
+                raise Unsupported(reason)
+            yield from self._step()
 
     def _await_rollout(self) -> Steps[None]:
         """Whole cycles of rollouts and updates are timed, so their length must be known."""

@@ -18,6 +18,7 @@ T = TypeVar("T")
 DEPTH = 12  # a data set's nested transforms need about eight
 _MOST_ITEMS = 64  # a longer list or dict is data, and only its first items are looked into
 _MOST_OBJECTS = 50_000
+_is_users_file = functools.cache(is_users_file)
 
 
 def instances(kind: type[T]) -> list[T]:
@@ -56,15 +57,18 @@ def _parts(value: Any) -> Iterator[tuple[object, Any]]:
     elif kind is types.FunctionType:
         yield from _used_by(value)
     elif issubclass(kind, type):
-        if _is_the_users(value.__module__):
+        if is_users_module(value.__module__):
             yield from (*vars(value).items(), ("bases", value.__bases__))
     elif not issubclass(kind, types.ModuleType | torch.Tensor) and kind.__dictoffset__:
         yield from (*object.__getattribute__(value, "__dict__").items(), ("class", kind))
 
 
 def is_users_function(value: Any) -> bool:
-    file = value.__code__.co_filename if type(value) is types.FunctionType else None
-    return file == "<string>" or is_users_file(file)
+    return type(value) is types.FunctionType and is_users_code(value.__code__)
+
+
+def is_users_code(code: types.CodeType) -> bool:
+    return code.co_filename == "<string>" or _is_users_file(code.co_filename)
 
 
 def _used_by(function: Any) -> Iterator[tuple[object, Any]]:
@@ -86,7 +90,7 @@ def names_in(code: types.CodeType) -> list[str]:
 
 
 @functools.cache
-def _is_the_users(module: str | None) -> bool:
+def is_users_module(module: str | None) -> bool:
     """A module that was loaded from a file by its path may not be listed."""
     loaded = sys.modules.get(module or "")
     return module == "__main__" or not loaded or is_users_file(getattr(loaded, "__file__", None))

@@ -1,0 +1,52 @@
+"""All that a recording asks of CUDA."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+
+@contextlib.contextmanager
+def noticing_waits(mode: str) -> Iterator[None]:
+    """An operation that waits for the GPU raises under `error`, and warns under `warn`."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that this is a prototype
+        torch.cuda.set_sync_debug_mode(mode)
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+
+
+class Cuda:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.generator: torch.Generator = torch.cuda.default_generators[device.index or 0]
+        self._stream = torch.cuda.Stream(device)  # the default stream cannot record
+
+    @contextlib.contextmanager
+    def warming_up(self, *, may_wait: bool) -> Iterator[None]:
+        """Kernel libraries set themselves up for each stream anew.
+
+        A wait must be found here, since a recording that fails may leave CUDA unusable.
+        """
+        torch.cuda.synchronize(self.device)
+        try:
+            with (
+                torch.cuda.stream(self._stream),
+                noticing_waits("default" if may_wait else "error"),
+            ):
+                yield
+        finally:
+            torch.cuda.synchronize(self.device)
+
+    @contextlib.contextmanager
+    def recording(self, after: Any = None) -> Iterator[Any]:
+        """It gives the graph, which shares its memory with the graph `after`."""
+        graph, pool = torch.cuda.CUDAGraph(), after.pool() if after else None
+        # A loader's thread may pin memory meanwhile.
+        with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
+            yield graph

@@ -1,0 +1,241 @@
+"""Decide for each call of a model whether it is replayed, recorded or run as it is.
+
+A case is one kind of call: its inputs' shapes, and the state that it reads. Its first call is
+traced. Its second shows whether it changes any state, and which outputs get gradients. Then it is
+recorded. The script gets the eager results until replays have agreed with them.
+"""
+
+import functools
+import warnings
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from sweep.speed.cuda_graph.cuda import Cuda
+from sweep.speed.cuda_graph.reads import Reads, Trace, is_plain
+from sweep.speed.cuda_graph.recording import Call, CannotRecord, Recording, tensors_among
+from sweep.speed.structure import Forward
+from sweep.trial.state.random_state import state_of
+from sweep.trial.stopwatch import note_recording
+
+_RECENT_CALLS = 16  # inputs that recur within so many calls are usual, and a case is still in use
+# A model whose state never settles must not be traced for ever.
+_FIRST_TRACES, _CALLS_FOR_A_TRACE = 8, 200
+_MOST_RECORDINGS = 4  # each holds its activations; a GAN's critic needs three
+_FIRST_AUDITS, _CALLS_FOR_AN_AUDIT = 2, 500
+# A replay runs the same kernels, but some of them add in another order each time.
+_SAME_IN_32_BITS, _SAME_IN_16_BITS = 1e-3, 2**-5
+
+
+@dataclass
+class _Case:
+    key: Any
+    reads: Reads
+    records_from: int  # a count of the model's calls
+    last_call: int
+    used: set[int] = field(default_factory=set)  # as in `Recording`
+    is_observed: bool = False
+    needs_gradients: bool = True
+    recordings: list[Recording] = field(default_factory=list)
+    runs: int = 0  # of its recordings
+
+
+class Replayer:
+    """It wraps one model's forward.
+
+    Attributes:
+        replays: How many calls it has replayed.
+        obstacle: The latest reason for which a call could not be replayed.
+    """
+
+    def __init__(self, cuda: Cuda) -> None:
+        self._cuda = cuda
+        self._cases: list[_Case] = []
+        self._recent: deque[Any] = deque(maxlen=_RECENT_CALLS)
+        self._calls = self._traces = self.replays = 0
+        self._is_off = self._is_running = False
+        self.obstacle: str | None = None
+
+    def forget(self) -> None:
+        self._cases = []
+
+    def wrap(self, forward: Forward) -> Forward:
+        def call(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or self._is_off or self._is_running or _is_special():
+                return forward(model, *args, **kwargs)
+            self._is_running = True
+            try:
+                return self._call(model, forward, args, kwargs)
+            finally:
+                self._is_running = False
+
+        return call
+
+    def _call(self, model: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
+        eager = functools.partial(forward, model, *args, **kwargs)
+        leaves, structure = tree_flatten((args, kwargs))
+        inputs, self._calls = tensors_among(leaves), self._calls + 1
+        if (key := self._key(leaves, structure)) is None:
+            self.obstacle = "it takes more than tensors on the GPU, numbers and text"
+            return eager()
+        recurs = key in self._recent
+        self._recent.append(key)
+        case = next((c for c in self._cases if c.key == key and c.reads.are_unchanged()), None)
+        if case is None:
+            may_trace = self._traces < _FIRST_TRACES + self._calls // _CALLS_FOR_A_TRACE
+            return self._trace(model, key, eager) if recurs and may_trace else eager()
+        case.last_call = self._calls
+        if case.reads.obstacle:
+            return eager()
+        if not case.is_observed or (case.needs_gradients and not case.used):
+            return self._observe(case, inputs, eager)
+
+        def call(tensors: Sequence[Tensor]) -> Any:
+            ours = iter(tensors)
+            values = [next(ours) if isinstance(each, Tensor) else each for each in leaves]
+            own_args, own_kwargs = tree_unflatten(values, structure)
+            return forward(model, *own_args, **own_kwargs)
+
+        free = next((each for each in case.recordings if each.is_free), None)
+        if (recording := free or self._record(case, model, call, inputs)) is None:
+            return eager()
+        case.runs += 1
+        if not free or case.runs <= _FIRST_AUDITS or case.runs % _CALLS_FOR_AN_AUDIT == 0:
+            return self._audit(recording, inputs, eager)
+        self.replays += 1
+        return recording(inputs)
+
+    def _key(self, leaves: Sequence[Any], structure: Any) -> Any:
+        device = self._cuda.device
+        parts = [structure, torch.is_autocast_enabled(device.type)]
+        parts += [torch.get_autocast_dtype(device.type)]
+        for each in leaves:
+            if is_plain(each):
+                parts.append((type(each), each))
+            elif type(each) is Tensor and each.device == device and not each.is_sparse:
+                same = next(place for place, other in enumerate(leaves) if other is each)
+                layout = each.shape, each.stride(), each.dtype
+                parts.append((same, *layout, each.requires_grad, each.is_leaf))
+            else:
+                return None
+        return parts
+
+    def _trace(self, model: nn.Module, key: Any, eager: Callable[[], Any]) -> Any:
+        note_recording()
+        self._traces += 1
+        with (trace := Trace()).running():
+            result = eager()
+        reads = Reads(model, trace, self._cuda.device)
+        self.obstacle = reads.obstacle or self.obstacle
+        # A late case waits until the one that it replaces can give its memory back.
+        waits = _RECENT_CALLS if self._calls > _RECENT_CALLS else 0
+        self._cases = [each for each in self._cases if each.recordings or self._is_in_use(each)]
+        self._cases.append(_Case(key, reads, self._calls + waits, self._calls))
+        return result
+
+    def _is_in_use(self, case: _Case) -> bool:
+        return self._calls - case.last_call < _RECENT_CALLS
+
+    def _observe(self, case: _Case, inputs: Sequence[Tensor], eager: Callable[[], Any]) -> Any:
+        def drawn() -> list[bytes]:
+            others = (each for each in case.reads.generators if each is not self._cuda.generator)
+            return list(map(state_of, others))
+
+        versions, states = [each._version for each in inputs], drawn()
+        result, case.is_observed = eager(), True
+        if not case.reads.are_unchanged():
+            self._give_up(f"its forward changes {case.reads.first_change()} in each call")
+        elif drawn() != states:
+            self._give_up("its forward draws random numbers on the host")
+        elif versions != [each._version for each in inputs]:
+            self._give_up("its forward changes its input")
+        if self._is_off:
+            return result
+        # Copies show which outputs the script itself uses, and not those that others come from.
+        leaves, structure = tree_flatten(result)
+        places = [place for place, each in enumerate(leaves) if isinstance(each, Tensor)]
+        case.needs_gradients = any(leaves[place].requires_grad for place in places)
+        for number, place in enumerate(places):
+            if type(leaves[place]) is not Tensor:
+                self._give_up(f"it returns a {type(leaves[place]).__name__} that no graph can fill")
+                return result
+            if leaves[place].requires_grad:
+                leaves[place] = leaves[place].clone()
+                leaves[place].register_hook(lambda _, number=number: case.used.add(number))
+        return tree_unflatten(leaves, structure)
+
+    def _record(
+        self, case: _Case, model: nn.Module, call: Call, inputs: Sequence[Tensor]
+    ) -> Recording | None:
+        if self._calls < case.records_from:
+            return None
+        self._cases = list(filter(self._is_in_use, self._cases))
+        if sum(len(each.recordings) for each in self._cases) >= _MOST_RECORDINGS:
+            return None
+        note_recording()
+        try:
+            parts: dict[str, Any] = {"reads": case.reads, "used": set(case.used)}
+            case.recordings.append(Recording(model, call, inputs, cuda=self._cuda, **parts))
+        except (CannotRecord, RuntimeError) as error:
+            return self._give_up(_reason_for(error))
+        if not case.reads.are_unchanged():
+            return self._give_up(f"its forward changes {case.reads.first_change()}")
+        return case.recordings[-1]
+
+    def _audit(
+        self, recording: Recording, inputs: Sequence[Tensor], eager: Callable[[], Any]
+    ) -> Any:
+        """This also shows a trial the memory of an eager call beside the graphs' own."""
+        replayed, result = recording.dry_run(inputs), eager()
+        expected = tree_leaves(result)
+        is_narrow = torch.is_autocast_enabled(self._cuda.device.type)
+        agrees = functools.partial(_agrees, is_narrow=is_narrow)
+        if len(replayed) != len(expected) or not all(map(agrees, replayed, expected)):
+            self._give_up("a replay gave other results than an eager call")
+        return result
+
+    def _give_up(self, reason: str) -> None:
+        if self.replays:
+            warnings.warn(f"stepsweep: cuda_graph is now off, because {reason}.", stacklevel=1)
+        self._is_off, self.obstacle, self._cases = True, reason, []
+
+
+def _is_special() -> bool:
+    """Evaluation, a recomputation, and calls under a checkpoint or a transform such as `vmap`."""
+    is_in_backward = torch._C._current_graph_task_id() != -1
+    has_mode = torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active()
+    saves_otherwise = _has_saved_tensor_hooks()
+    return bool(not torch.is_grad_enabled() or is_in_backward or has_mode or saves_otherwise)
+
+
+def _has_saved_tensor_hooks() -> bool:
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return False
+    except RuntimeError:  # it refuses while there are any
+        return True
+
+
+def _reason_for(error: Exception) -> str:
+    if isinstance(error, CannotRecord):
+        return str(error)
+    if isinstance(error, torch.OutOfMemoryError):
+        return "its graphs do not fit"
+    if "synchroniz" in str(error):
+        return "it waits for the GPU or copies from the host, as `.item()` does"
+    return f"recording it failed ({str(error).strip().splitlines()[0].rstrip('.')})"
+
+
+def _agrees(replayed: Any, eager: Any, is_narrow: bool) -> bool:
+    if not (isinstance(replayed, Tensor) and isinstance(eager, Tensor)):
+        return type(replayed) is type(eager) and bool(replayed == eager)
+    if replayed.shape != eager.shape or not eager.is_floating_point():
+        return torch.equal(replayed, eager)
+    ours, theirs = (each.detach().float().nan_to_num(0, 0, 0) for each in (replayed, eager))
+    share = _SAME_IN_16_BITS if is_narrow or eager.element_size() < 4 else _SAME_IN_32_BITS
+    return bool((ours - theirs).norm() <= share * theirs.norm())

@@ -1,0 +1,236 @@
+"""A replayed model ends at the eager run's weights and kept outputs, whatever its loop does."""
+
+import contextlib
+import copy
+import itertools
+import random
+import types
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from sweep.speed.cuda_graph.cuda import Cuda
+from sweep.speed.cuda_graph.replayer import Replayer
+from sweep.speed.structure import wrap_forward
+from tests.speed.simulated_graphs import SimulatedCuda
+
+STEPS, LATE = 50, 20
+SCALE, OPTIONS = 1.0, types.SimpleNamespace()
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def device(request):
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+        yield torch.device(request.param)
+
+
+class Net(nn.Module):
+    gain = 1.0
+
+    def __init__(self, inside=None):
+        super().__init__()
+        self.first, self.norm = nn.Conv1d(2, 4, 3), nn.BatchNorm1d(4)
+        self.drop, self.last, self.spare = nn.Dropout(0.2), nn.Linear(16, 3), nn.Linear(16, 1)
+        self.inside, self.rates, self.array = inside, {"hidden": 1.0}, np.ones(1)
+
+    def forward(self, x):
+        hidden = self.drop(self.norm(self.first(x)).tanh()).flatten(1)
+        hidden = hidden * SCALE * OPTIONS.scale * self.gain * self.rates["hidden"] * self.array[0]
+        if self.inside:
+            hidden = self.inside(self, hidden)
+        return {"out": self.last(hidden), "spare": self.spare(hidden), "rows": len(x)}
+
+
+def replayed(model, device):
+    replayer = Replayer(Cuda(device) if device.type == "cuda" else SimulatedCuda())
+    wrap_forward(model, replayer.wrap)
+    return replayer
+
+
+def train(device, replays, *, habit="", late=None, inside=None):
+    global SCALE
+    SCALE = OPTIONS.scale = Net.gain = 1.0
+    torch.manual_seed(0), random.seed(0)
+    model, kept, has = Net(inside and inside()).to(device), [], habit.split().__contains__
+    model.first.requires_grad_(not has("frozen"))
+    replayer = replayed(model, device) if replays else None
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    scaler = torch.amp.GradScaler(device.type, init_scale=2.0**18, enabled=has("fp16"))
+    narrow = torch.float16 if has("fp16") else torch.bfloat16
+    for step in range(STEPS):
+        if late and step == LATE:
+            late(model)
+        for _ in range(3 if has("accumulates") else 1):
+            x = torch.randn(5 if has("ragged") and step % 20 == 19 else 8, 2, 6, device=device)
+            is_late = step >= LATE and step % 4 == 0
+            x.requires_grad_(has("penalty"))
+            with torch.autocast(device.type, narrow, enabled=has("fp16") or has("bf16")):
+                is_saved = has("checkpoint") and is_late
+                result = checkpoint(model, x, use_reentrant=False) if is_saved else model(x)
+                loss = result["out"].float().square().sum() / result["rows"]
+                if has("twice"):
+                    loss = loss + model(x.flip(2))["out"].mean()
+            if has("spare") and is_late:
+                loss = loss + result["spare"].mean()
+            if has("penalty") and is_late:
+                (slope,) = torch.autograd.grad(result["out"].sum(), x, create_graph=True)
+                loss = loss + slope.square().mean()
+            if has("retains"):
+                loss.backward(retain_graph=True)
+            scaler.scale(loss).backward()
+            kept += [result["out"].detach(), loss, model.last.weight.grad.detach()]
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad(set_to_none=not has("zeros"))
+        if has("evaluates") and step % 10 == 9:
+            with torch.no_grad() if step > LATE else contextlib.nullcontext():
+                kept += [model.eval()(x)["out"] for _ in range(4)]
+            model.train()
+    return (model.state_dict(), kept, torch.rand(1, device=device)), replayer
+
+
+def assert_as_eager(device, **options):
+    (ours, replayer), (theirs, _) = (train(device, each, **options) for each in (True, False))
+    # The two gradients of a penalty are added in another order. BatchNorm leaves the bias before
+    # it a gradient of pure rounding, which Adam scales up.
+    for state, *_ in (ours, theirs) if "penalty" in options.get("habit", "") else ():
+        del state["first.bias"], state["norm.running_mean"]
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5, equal_nan=True)
+    return replayer
+
+
+@pytest.mark.parametrize(
+    "habit",
+    [
+        *("", "accumulates", "accumulates zeros", "ragged evaluates", "twice", "retains"),
+        *("spare", "penalty", "checkpoint", "bf16 accumulates", "fp16"),
+    ],
+)
+def test_a_loop_trains_as_it_does_eagerly(device, habit):
+    assert assert_as_eager(device, habit=habit).replays > STEPS / 2
+
+
+def set_the_global(model):
+    global SCALE
+    SCALE = 0.5
+
+
+def swap_weights(model):
+    model.last.weight.data = model.last.weight.data * 2
+
+
+@pytest.mark.parametrize(
+    "late",
+    [
+        lambda model: model.first.requires_grad_(True),
+        lambda model: setattr(model.drop, "p", 0.5),
+        lambda model: model.norm.eval(),
+        lambda model: setattr(OPTIONS, "scale", 0.5),
+        lambda model: setattr(Net, "gain", 0.5),
+        lambda model: setattr(model, "gain", 0.5),
+        lambda model: model.rates.update(hidden=0.5),
+        lambda model: model.array.fill(0.5),
+        lambda model: setattr(model, "drop", nn.Identity()),
+        lambda model: model.load_state_dict({k: v * 2 for k, v in model.state_dict().items()}),
+        set_the_global,
+        swap_weights,
+    ],
+)
+def test_a_late_change_is_recorded_again(device, late):
+    assert assert_as_eager(device, habit="frozen", late=late).replays > LATE
+
+
+def test_a_late_hook_runs_in_every_call(device):
+    calls = []
+
+    def add_hook(model):
+        model.norm.register_forward_hook(lambda *_: calls.append(1))
+
+    assert "hooks" in assert_as_eager(device, late=add_hook).obstacle
+    assert len(calls) == 2 * (STEPS - LATE)
+
+
+def counting(model, hidden):
+    model.calls = getattr(model, "calls", 0) + 1
+    return hidden * (1 + (model.calls > LATE))
+
+
+def keeping(model, hidden):
+    model.features = hidden.detach()
+    return hidden
+
+
+def with_a_counter(counter):
+    return lambda model, hidden: hidden * (1 + (next(counter) > LATE))
+
+
+def with_a_generator(generator):
+    return lambda model, hidden: hidden * (1 + (generator.random() < 0.05))
+
+
+def with_a_weight(weight):
+    return lambda model, hidden: hidden * weight.to(hidden.device)
+
+
+def with_a_hidden_iterator(values):
+    return lambda model, hidden: hidden * next(values)
+
+
+@pytest.mark.parametrize(
+    ("inside", "reason"),
+    [
+        (lambda: counting, "changes `calls`"),
+        (lambda: keeping, "changes `features`"),
+        (lambda: with_a_counter(itertools.count()), "changes some state"),
+        (lambda: with_a_generator(random), "random numbers on the host"),
+        (lambda: with_a_generator(np.random.default_rng(0)), "random numbers on the host"),
+        (lambda: lambda model, hidden: hidden / hidden.abs().max().item(), "waits for the GPU"),
+        (lambda: lambda model, hidden: print(end="") or hidden, "calls `print`"),
+    ],
+)
+def test_a_forward_with_python_of_its_own_stays_eager(device, inside, reason):
+    replayer = assert_as_eager(device, inside=inside)
+    assert reason in replayer.obstacle and not replayer.replays
+
+
+def test_a_tensor_from_outside_still_gets_its_gradient(device):
+    weight = torch.ones((), device=device, requires_grad=True)
+    assert (
+        "neither its weight"
+        in train(device, True, inside=lambda: with_a_weight(weight))[1].obstacle
+    )
+
+
+def test_state_that_cannot_be_seen_shows_in_the_results(device):
+    _, replayer = train(device, True, inside=lambda: with_a_hidden_iterator(iter(range(1, 999))))
+    assert "other results" in replayer.obstacle and not replayer.replays
+
+
+def test_a_gan_that_freezes_its_critic_in_each_step(device):
+    torch.manual_seed(0)
+    critic = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.LeakyReLU(), nn.Linear(8, 1))
+    originals, ends = nn.ModuleList([nn.Linear(2, 4), critic]).to(device), []
+    for replays in (True, False):
+        torch.manual_seed(1)
+        maker, critic = models = copy.deepcopy(originals)
+        replayers = [replayed(each, device) for each in models if replays]
+        first, second = (torch.optim.SGD(each.parameters(), 0.05, 0.9) for each in models)
+        for _ in range(STEPS):
+            fake = maker(torch.randn(8, 2, device=device))
+            critic.requires_grad_(True).zero_grad()
+            real = critic(torch.randn(8, 4, device=device))
+            (F.softplus(-real) + F.softplus(critic(fake.detach()))).mean().backward()
+            second.step()
+            critic.requires_grad_(False)
+            maker.zero_grad()
+            F.softplus(-critic(fake)).mean().backward()
+            first.step()
+        assert all(
+            each.replays > STEPS * 0.8 * n for each, n in zip(replayers, (1, 3), strict=False)
+        )
+        ends.append(models.state_dict())
+    torch.testing.assert_close(*ends, rtol=1e-4, atol=1e-5)
