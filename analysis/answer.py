@@ -1,18 +1,25 @@
 """A study's answer, as best.yaml and best.json hold it."""
 
 import dataclasses
+import shlex
 import statistics
 from typing import Any
 
 import yaml
 
 from sweep.base.fingerprint import digest
+from sweep.base.host import own_command
+from sweep.base.secrets import MASK
+from sweep.base.sizes import GIB
 from sweep.base.stats import Estimate
+from sweep.base.tree import lookup
 from sweep.catalog.script import Checked
 from sweep.job.choose import job_of
 from sweep.records.format import FORMAT_VERSION
+from sweep.records.notes import Offer, Proof
 from sweep.records.record import PROMISED
 
+from .extras import offers_of, proof_of, run_seconds, slow_lines_of, why_no_proof
 from .load import Run
 from .table import full_row, row_of, searched_keys
 
@@ -41,9 +48,45 @@ def best_figures(run: Run) -> dict[str, Any] | None:
         "rate_low": best.rate.low,
         "rate_high": best.rate.high,
         "gain": gain and gain.value,
+        "proof": _proof_figures(proof) if (proof := proof_of(best)) else None,
+        "proof_missing": why_no_proof(best),
+        "run_seconds": run_seconds(run),
+        "offers": [_offer_figures(run, each) for each in offers_of(best)],
+        "slow_lines": list(map(dataclasses.asdict, slow_lines_of(best))),
         "command": best.record.command,
         "config": best_config(run),
     }
+
+
+def _proof_figures(proof: Proof) -> dict[str, Any]:
+    return {
+        "steps": proof.steps,
+        "loss_difference": proof.loss_difference,
+        "weight_difference": proof.weight_difference,
+        "allowed": {
+            "loss_difference": proof.loss_allowed,
+            "weight_difference": proof.weight_allowed,
+        },
+    }
+
+
+def _offer_figures(run: Run, offer: Offer) -> dict[str, Any]:
+    return {
+        "overrides": offer.overrides,
+        "gain": offer.gain,
+        "peak_memory_gib": offer.peak_bytes and offer.peak_bytes / GIB,
+        "loss_difference": offer.loss_difference,
+        "command": train_command(run, offer.overrides),
+    }
+
+
+def train_command(run: Run, *overrides: str) -> str:
+    name = "best.yaml" if run.kind == "tune" else "export/settings.yaml"
+    words = [*own_command(), "train", str(run.folder / name), *overrides]
+    command = lookup(run.records[0].config, "script.command", [])
+    if any(MASK in word for word in command):  # the user must fill those in
+        words += ["--", *command]
+    return shlex.join(words)
 
 
 def best_config(run: Run) -> dict[str, Any]:

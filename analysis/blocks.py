@@ -61,6 +61,8 @@ class Headline:
     figures: list[tuple[str, str, str]] = field(default_factory=list)
     sentences: list[str] = field(default_factory=list)
     changes: list[str] = field(default_factory=list)  # what each of a winner's gave
+    slow_lines: list[str] = field(default_factory=list)
+    offers: list[str] = field(default_factory=list)
     limit: str = ""
     warnings: list[str] = field(default_factory=list)
     about_command: str = ""

@@ -76,7 +76,7 @@ def _speed_settings(record: Record, spec: TrialSpec, trainer: Trainer) -> _Expor
     beyond: list[str] = []
     chosen: list[str] = []
     for key, setting in SETTINGS.items():
-        if setting.stage and key != "cuda_graph" and not setting.is_default(spec.speed[key]):
+        if setting.stage and not setting.is_default(spec.speed[key]):
             exported = setting.exported(spec.speed[key], trainer)
             arguments.update(exported.arguments)
             beyond += exported.lost

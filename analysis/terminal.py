@@ -1,7 +1,6 @@
 """Print results on standard output."""
 
 import re
-import shlex
 import sys
 from pathlib import Path
 
@@ -11,13 +10,12 @@ from rich.console import Console
 from rich.padding import Padding
 from rich.text import Text
 
-from sweep.base.host import own_command
-from sweep.base.secrets import MASK
 from sweep.base.text import WIDTH, printable, wrapped
-from sweep.base.tree import lookup
 from sweep.records.folder import attempt_path
 
+from .answer import train_command
 from .blocks import Cell, Headline, Table, figure, settings_of
+from .extras import describe_offer, offers_of
 from .findings.headline import best_study, headline_of
 from .findings.insight import kernel_shares
 from .findings.ranking import fastest_study, ranking_table
@@ -29,6 +27,7 @@ _TOP_KERNELS, _KERNEL_CHARACTERS = 8, 72
 # While a table is too wide, these columns are left out in turn.
 _DETAILS = ("95% interval", "Spread", "MFU", "ms/step")
 _SHELL_WORD = re.compile(r"""(?:[^\s'"]|'[^']*'|"[^"]*")+""")  # as `shlex.join` quotes them
+_SHORT_TITLE = 20  # characters; after a longer one, a command begins on a line of its own
 _EXIT_BAD_INPUT = 2  # Command-line tools exit so by convention when they are used wrongly.
 _EXIT_INTERRUPTED = 130  # Shells report Ctrl-C as 128 plus the number of SIGINT.
 
@@ -48,7 +47,9 @@ def warn(text: str) -> None:
 
 def _print_command(title: str, command: str) -> None:
     """Long commands go on after a backslash, so that they can be pasted."""
-    lines = [f"{title}:"]
+    lines = wrapped(f"{title}:", _width()).split("\n")
+    if len(title) > _SHORT_TITLE:
+        lines.append("   ")
     for word in _SHELL_WORD.findall(printable(command)):
         if len(f"{lines[-1]} {word} \\") > _width():
             lines[-1] += " \\"
@@ -99,7 +100,7 @@ def _print_profile(run: Run) -> None:
     say(f"Trace: {attempt_path(run.folder, record.trial, record.attempt, '.trace.json')}")
 
 
-def _print_answer(headline: Headline, next_command: str) -> None:
+def _print_answer(run: Run, headline: Headline, next_command: str) -> None:
     """What needs care comes first, so that the output ends with the answer itself."""
     for warning in headline.warnings:
         warn(warning)
@@ -109,23 +110,23 @@ def _print_answer(headline: Headline, next_command: str) -> None:
         say("What each change gave:")
     for change in headline.changes:
         say(f"  {change}")
+    if headline.slow_lines:
+        say("Lines that still cost time:")
+    for line in headline.slow_lines:
+        say(f"  {line}")
     print()
     say(headline.heading, "bold")
     if headline.what_changes:
         say(f"  Changes: {headline.what_changes}")
     for line in filter(None, [*(headline.figure_lines or headline.sentences), headline.limit]):
         say(f"  {line}")
+    for offer in offers_of(run.best) if run.best else ():
+        _print_command(
+            f"If you accept other rounding, {describe_offer(offer)}",
+            train_command(run, offer.overrides),
+        )
     if next_command:
         _print_command("Next", next_command)
-
-
-def _train_command(run: Run) -> str:
-    name = "best.yaml" if run.kind == "tune" else "export/settings.yaml"
-    words = [*own_command(), "train", str(run.folder / name)]
-    command = lookup(run.records[0].config, "script.command", [])
-    if any(MASK in word for word in command):  # the user must fill those in
-        words += ["--", *command]
-    return shlex.join(words)
 
 
 def _show_run(run: Run, report: Path) -> None:
@@ -140,9 +141,9 @@ def _show_run(run: Run, report: Path) -> None:
         _print_profile(run)
         headline = headline_of(run)
         if run.kind == "tune" or (run.best and len(run.entries) > 1):
-            next_command = _train_command(run) if run.best else headline.command
+            next_command = train_command(run) if run.best else headline.command
     say(f"Report: {report}")
-    _print_answer(headline, next_command)
+    _print_answer(run, headline, next_command)
 
 
 def show_folder(folder: Path) -> list[Run]:
@@ -161,7 +162,7 @@ def show_runs(runs: list[Run], folder: Path) -> None:
     for sentence in best_study(runs):
         say(sentence, "bold")
     if fastest := fastest_study(runs):
-        _print_command("Next", _train_command(fastest))
+        _print_command("Next", train_command(fastest))
     return None
 
 

@@ -54,6 +54,8 @@ tune:
   sampler: model          # what chooses the screening trials: model, tpe, random or grid
   storage: null           # an Optuna storage URL; null: optuna.journal in the run folder
   explain: false          # also measure what each of the winner's changes gave
+  proof_steps: null       # over which the winner is compared; null: 4 to 20, as fit in 2 s
+  offers: true            # also measure an fp32 script in TF32 and bf16, and only report that
 
 train:
   steps: 1000             # also the length of the learning-rate schedule

@@ -12,7 +12,8 @@ from sweep.cli import main
 from sweep.config.overrides import parse_override
 from sweep.config.request import Request
 from sweep.records.folder import save_record
-from sweep.records.record import Block, Facts, Memory, Record, StudyNote
+from sweep.records.notes import StudyNote
+from sweep.records.record import Block, Facts, Memory, Record
 
 SEQ_LEN = 1000
 H100 = {"device": "NVIDIA H100", "device_type": "cuda", "torch": "2.11.0", "python": "3.12.3"}

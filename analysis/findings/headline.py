@@ -8,6 +8,14 @@ from sweep.records.verdict import SMALL_BATCH_TOLERANCE, Entry
 
 from ..answer import gain_over_start, what_changes
 from ..blocks import Headline, counted, interval, settings_of
+from ..extras import (
+    describe_offer,
+    describe_slow_line,
+    offers_of,
+    proof_figure,
+    slow_lines_of,
+    why_no_proof,
+)
 from ..load import Run
 from .contributions import contributions
 from .diagnosis import main_limit
@@ -47,6 +55,8 @@ def headline_of(run: Run) -> Headline:
             *_little_timed(run, best),
         ],
         changes=contributions(run),
+        slow_lines=[describe_slow_line(each, best) for each in slow_lines_of(best)],
+        offers=list(map(describe_offer, offers_of(best))),
         limit=main_limit(run, best),
         warnings=[
             *run.warnings,
@@ -65,20 +75,14 @@ def _unchanged(best: Entry) -> str:
 
 
 def _maths_sentences(best: Entry) -> list[str]:
-    if (note := best.record.study) is None:
+    if (note := best.record.study) is None or not (reason := why_no_proof(best)):
         return []
-    if (maths := note.maths) is None:
-        return ["Its loss and gradients were not checked against the untouched model."]
-    if "loss" not in maths:  # it changes nothing in the model
-        is_random = "split" in maths and maths["split"] is None
-        return ["Its steps are random, and agree with the start's on average."] * is_random
-    claim = "At one batch_size, it keeps the maths." if "split" in maths else "It keeps the maths."
-    sentence = (
-        f"{claim} Against the untouched model's first step, the relative difference is "
-        f"{maths['loss']:.2g} in the loss and {maths['gradients']:.2g} in the gradients."
-    )
-    if "noise" in maths:
-        sentence += f" Rounding alone moves them by {maths['noise']:.2g}."
+    sentence = f"There is no proof over steps: {reason}."
+    if note.maths and "loss" in note.maths:
+        sentence += (
+            f" There, the relative difference is {note.maths['loss']:.2g} in the loss and "
+            f"{note.maths['gradients']:.2g} in the gradients."
+        )
     return [sentence]
 
 
@@ -127,7 +131,7 @@ def _figures(run: Run, best: Entry) -> list[tuple[str, str, str]]:
         bounds = f"95%: {interval(gain, '{:.2f}')}; " if gain.low else ""
         start = f"{bounds}from {number(run.baseline.rate.value)} {record.unit}/s"
         figures.append(("Gain over the start", f"{gain.value:.2f}x", start))
-    return figures + length_figure(run, best)
+    return figures + length_figure(run, best) + proof_figure(best)
 
 
 def _little_timed(run: Run, best: Entry) -> list[str]:

@@ -17,6 +17,7 @@ from sweep.records.record import Kernel, Record
 from sweep.records.verdict import Entry
 
 from ..blocks import Cell, Part, Table, counted, figure, settings_of
+from ..extras import counts_epoch_ends, run_seconds
 from ..load import Run
 from ..table import setting_of, world_size_of
 from .ranking import screened_rate
@@ -75,11 +76,14 @@ def _duration(seconds: float) -> str:
 
 
 def length_figure(run: Run, best: Entry) -> list[tuple[str, str, str]]:
-    if (own := _own_run(best)) and best.rate.value:
-        remark = f"projected for its {own[0]:,} steps alone"
-        if run.baseline and run.baseline.ok and not run.start_won:
-            remark += f"; {_duration(own[1] / run.baseline.rate.value)} before"
-        return [("The whole run", _duration(own[1] / best.rate.value), remark)]
+    if (own := _own_run(best)) and (whole := run_seconds(run)):
+        beside = (
+            "epochs' ends" if counts_epoch_ends(best) else "start, without evaluations or saves"
+        )
+        remark = f"projected for its {own[0]:,} steps and its {beside}"
+        if whole["before"] and not run.start_won:
+            remark = f"{_duration(whole['before'])} before; {remark}"
+        return [("The whole run", _duration(whole["after"] or 0), remark)]
     if not ((size := _epoch_size(best)) and best.rate.value):
         return []
     seconds, remark = size / best.rate.value, f"projected for {size:,} {best.record.unit}"

@@ -5,7 +5,7 @@ from collections import Counter
 
 from sweep.base.sizes import format_size
 from sweep.base.text import number
-from sweep.records.record import WayOut
+from sweep.records.notes import WayOut
 from sweep.records.verdict import Entry
 
 from ..blocks import Headline, counted, settings_of

@@ -23,12 +23,14 @@ from ..blocks import (
     size_cell,
 )
 from ..export import exports
+from ..extras import proof_of
 from ..findings import insight
 from ..findings.diagnosis import diagnose_run
 from ..findings.headline import headline_of
 from ..findings.ranking import memory_levels, ranked, ranking_table
 from ..load import Run
 from ..plots import breakdowns
+from ..plots.proof import proof_plot
 from ..plots.rates import Plotter, scaling_plot
 
 _MEMORY_METHOD = (
@@ -51,6 +53,10 @@ _STUDY_METHOD = (
     "A screening trial runs a short accumulation. Tables and plots show the real one, and the rate "
     "projected for it. Only confirmations, in interleaved fresh processes, decide the winner."
 )
+_PROOF_METHOD = (
+    "Both runs have dropout turned off, and give each example the same random numbers. Their first "
+    "gradients are compared, and after each step their losses and how far their weights have moved."
+)
 
 
 def subtitle(run: Run) -> str:
@@ -70,6 +76,8 @@ def run_page(run: Run) -> Page:
             "Each bar is one measured trial. In another order, the changes would give other shares."
         )
         sections.insert(0, Section("Where the gain comes from", [*waterfall, note]))
+    if best and (proof := proof_of(best)):
+        sections.insert(0, Section("The same training", [proof_plot(proof), _PROOF_METHOD]))
     by_size = [plotter.against_size(memory=False), plotter.against_size(memory=True)]
     worth_showing = bool(run.cards) and len(run.entries) > 1  # A single point makes no line.
     if worth_showing:

@@ -46,6 +46,8 @@ class _Batching(Group):
     workers: Natural
     pin_memory: Flag
     prefetch: Count
+    persistent_workers: Flag
+    non_blocking: Flag
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -63,6 +63,23 @@ PREFETCH = SpeedSetting(
     **_PART,
 )
 LOADER_SETTINGS = (LOADER_WORKERS, PINNED_MEMORY, PREFETCH)
+# A step's time does not show its gain, so a study turns it on beside any other change.
+PERSISTENT_WORKERS = SpeedSetting(
+    key="data.persistent_workers",
+    title="Loader workers kept between epochs",
+    values=Flag,
+    drivers="script",
+    **_PART,
+)
+NON_BLOCKING = SpeedSetting(
+    key="data.non_blocking",
+    title="No waits for copies to the GPU, or for a trainer's check of the loss",
+    values=Flag,
+    candidates=lambda situation: [True] if situation.on_gpu else [],
+    priors={"data.non_blocking=true": Effect((-0.005, 0.012), (-0.03, 0.06), (0, 0.001))},
+    drivers="script",
+    **_PART,
+)
 RESHARD = SpeedSetting(
     key="parallel.reshard",
     title="Weights freed between forward and backward",
@@ -89,7 +106,11 @@ FUSED_OPTIMIZER = SpeedSetting(
     priors={"optimizer.fused=true": Effect((-0.03, 0.05), (-0.05, 0.1), (-0.03, 0.1))},
     leanest=True,
     drivers="script",
-    **_PART,
+    stage=None,
+    changes_graph=False,
 )
 
-PART_SETTINGS = (*LOADER_SETTINGS, RESHARD, REDUCE_EACH, FUSED_OPTIMIZER)
+PART_SETTINGS = (
+    *(*LOADER_SETTINGS, PERSISTENT_WORKERS, NON_BLOCKING),
+    *(RESHARD, REDUCE_EACH, FUSED_OPTIMIZER),
+)

@@ -235,7 +235,7 @@ CUDA_GRAPH = SpeedSetting(
     key="cuda_graph",
     title="Kernels replayed as CUDA graphs",
     values=Flag,
-    stage="last",
+    stage=None,
     brings=_LEAN_CALLS,
     candidates=lambda situation: (
         [True] if _can_replay(situation) and not situation.distributed else []

@@ -46,6 +46,8 @@ class Tune:
     sampler: Literal["model", "tpe", "random", "grid"]
     storage: str | None
     explain: Flag
+    proof_steps: Count | None
+    offers: Flag
 
 
 @dataclass(frozen=True, kw_only=True)

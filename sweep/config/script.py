@@ -21,7 +21,7 @@ from sweep.catalog.script import (
     placeholders_in,
     templates_in,
 )
-from sweep.catalog.settings import SCRIPT_SETTINGS, SETTINGS
+from sweep.catalog.settings import SCRIPT_SETTINGS
 from sweep.config.overrides import Setting
 from sweep.config.spec import KEYS
 from sweep.records.defaults import SCRIPT
@@ -37,6 +37,8 @@ _PARTS = (
     "data.workers",
     "data.pin_memory",
     "data.prefetch",
+    "data.persistent_workers",
+    "data.non_blocking",
     "parallel.world_size",
 )
 _OWN_KEYS = _SAMPLES, _ALLOW, _RESTART = (
@@ -87,7 +89,7 @@ class ScriptRequest:
         """Refuse the keys of the built-in loop."""
         top = key.split(".")[0]
         allowed = (*_MEASURING, *BATCH_KEYS, *_WHOLE_GROUPS)
-        is_switch = key in SETTINGS and SETTINGS[key].stage is not None
+        is_switch = key in SCRIPT_SETTINGS and not SCRIPT_SETTINGS[key].changes_state
         if top not in KEYS or top in allowed or is_switch or key in (*_PARTS, *_OWN_KEYS):
             return
         if key == "devices":

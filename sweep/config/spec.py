@@ -101,6 +101,9 @@ def _problems(spec: TrialSpec) -> Iterator[str]:
         yield "data.batching=pack needs documents, and a flat token file has none; use data=file."
     if getattr(spec.model, "quantize", None) and spec.parallel.kind == "fsdp":
         yield "FSDP cannot shard 4-bit weights; use parallel=ddp."
+    for part in ("persistent_workers", "non_blocking"):
+        if not (spec.script or getattr(spec.data, part)):
+            yield f"data.{part}=false is for your own script; the built-in loop always has it on."
     if spec.train.tokens and spec.train.epochs:
         yield "train.tokens and train.epochs both set the run's length; give only one of them."
     yield from spec.model.problems(spec.seq_len)

@@ -127,12 +127,14 @@ class LoopPlan(Plan):
         count = samples // point.size if samples and self.size_key == "batch_size" else None
         extra = [Setting.of("memory_cap", None), Setting.of("data.workers", 0), *both]
         changed = self.trial(point, count, *extra)
-        undone = [
+        return self.trial(point, count, *self.undoing(changed), *extra), changed
+
+    def undoing(self, trial: Trial) -> list[Setting]:
+        return [
             self._setting(key, setting.default_label)
             for key, setting in SETTINGS.items()
-            if setting.is_checked and key in changed.spec.turned_on
+            if setting.is_checked and key in trial.spec.turned_on
         ]
-        return self.trial(point, count, *undone, *extra), changed
 
     def learn_lengths(self, longest: int) -> None:
         """With token_budget=auto, the budgets run from the longest example to a whole step."""

@@ -18,7 +18,8 @@ from sweep.config.request import Request, Trial
 from sweep.job.batches import Batches
 from sweep.job.choose import job_of
 from sweep.job.space import Point, Space, Variant, next_above
-from sweep.records.record import Facts, Hold, Record
+from sweep.records.notes import Hold
+from sweep.records.record import Facts, Record
 
 SIZES = ("batch_size", "token_budget")
 BATCH = ("token_budget", *BATCH_KEYS)
@@ -79,6 +80,10 @@ class Plan(abc.ABC):
     @abc.abstractmethod
     def to_compare(self, point: Point, samples: int | None, *both: Setting) -> tuple[Trial, Trial]:
         """The point without and with its changes to the model. `both` are set on either side."""
+
+    @abc.abstractmethod
+    def undoing(self, trial: Trial) -> list[Setting]:
+        """One setting for each of the trial's changes to the model, which takes it back."""
 
     @abc.abstractmethod
     def reviewed(self, record: Record) -> Record:

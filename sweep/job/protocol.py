@@ -1,7 +1,7 @@
 """What the rest of the code may ask of a job."""
 
 import abc
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -10,6 +10,9 @@ from sweep.catalog.part_settings import LOADER_WORKERS
 from sweep.catalog.script import Checked
 from sweep.catalog.spec import TrialSpec
 from sweep.records.record import Facts, Record
+
+# Unless tune.proof_steps is given, a proof has as many steps as the start makes in this time.
+_PROOF_SECONDS, _FEWEST_PROOF_STEPS, _MOST_PROOF_STEPS = 2.0, 4, 20
 
 
 @dataclass(frozen=True)
@@ -81,9 +84,26 @@ class Job(abc.ABC):
         """The parts of a `WorkOrder` by which later trials follow this good one."""
         return {}
 
-    def probe_order(self, example: Record) -> dict[str, Any]:
-        """The parts of a `WorkOrder` for its probes."""
-        return {}
+    def probe_order(self, example: Record, samples: int | None = None) -> dict[str, Any]:
+        """The parts of a `WorkOrder` for its probes. `samples` are in a step, if we choose that."""
+        seconds, rate = example.seconds_per_step, example.per_second("samples")
+        if samples and rate and self.has_our_loop:
+            seconds = samples / rate
+        fitting = round(_PROOF_SECONDS / seconds) if seconds else 0
+        steps = min(_MOST_PROOF_STEPS, max(_FEWEST_PROOF_STEPS, fitting))
+        return {"proof_steps": self.spec.tune.proof_steps or steps}
+
+    def run_seconds(self, attempts: Sequence[Record], seconds_per_step: float) -> float | None:
+        """The time of its whole run, from one configuration's attempts, if its length is known."""
+        return None
+
+    def has_unseen_epoch_ends(self, facts: Facts | None) -> bool:
+        """Whether its run has a known length, and work between epochs that a trial leaves out."""
+        return False
+
+    def other_precisions(self, facts: Facts | None) -> Sequence[str]:
+        """Those that a study measures on top of its winner, and offers."""
+        return ()
 
     def checked(self, best: Record, start: Record, has_own_sizes: bool) -> Checked | None:
         """What a study's answer holds for, if the job can change without its config."""

@@ -4,7 +4,7 @@ import dataclasses
 import os
 import shlex
 import textwrap
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from sweep.base.secrets import masked
@@ -19,7 +19,8 @@ from sweep.records.record import Facts, Record, ScriptFacts
 # user's own may do something only in every few of them.
 _PROBE_SECONDS, _TRAINER_STEPS, _LOOP_STEPS, _MOST_STEPS = 2.0, 3, 8, 24
 _TITLE_WIDTH = 60
-_UNASKED = {"optimizer.fused": "false"}  # what a script has that does not turn it on
+# What a script has that does not turn it on.
+_UNASKED = dict.fromkeys(("optimizer.fused", "data.non_blocking", "cuda_graph"), "false")
 
 
 def script_facts(facts: Facts | None) -> ScriptFacts:
@@ -114,15 +115,38 @@ class ScriptJob(Job):
             return parts
         return parts | {"timed_samples": (script.untimed_steps * samples, record.steps * samples)}
 
-    def probe_order(self, example: Record) -> dict[str, Any]:
-        script = script_facts(example.facts)
+    def run_seconds(self, attempts: Sequence[Record], seconds_per_step: float) -> float | None:
+        facts = attempts[0].facts
+        script = script_facts(facts)
+        if not (facts and script.planned_steps):
+            return None
+        starts = filter(None, (script_facts(each.facts).start_seconds for each in attempts))
+        seconds = (
+            min(starts, default=seconds_per_step) + (script.planned_steps - 1) * seconds_per_step
+        )
+        ends = next(filter(None, (each.study and each.study.epoch_ends for each in attempts)), ())
+        if ends and script.examples and facts.samples_per_step:
+            epochs = round(script.planned_steps / max(1, script.examples / facts.samples_per_step))
+            seconds += ends[0] + max(0, epochs - 1) * ends[-1]
+        return seconds
+
+    def has_unseen_epoch_ends(self, facts: Facts | None) -> bool:
+        script = script_facts(facts)
+        is_plain = not script.trainer and script.world_size == 1
+        return bool(is_plain and script.planned_steps and script.examples)
+
+    def other_precisions(self, facts: Facts | None) -> Sequence[str]:
+        return script_facts(facts).other_precisions if self.spec.leaves("precision") else ()
+
+    def probe_order(self, example: Record, samples: int | None = None) -> dict[str, Any]:
+        script, parts = script_facts(example.facts), super().probe_order(example)
         fitting = round(_PROBE_SECONDS / (example.seconds_per_step or _PROBE_SECONDS))
         if script.trainer:  # how it ends an epoch is known
-            return {"probe_steps": min(_LOOP_STEPS, max(_TRAINER_STEPS, fitting))}
-        parts: dict[str, Any] = {"probe_steps": min(_MOST_STEPS, max(_LOOP_STEPS, fitting))}
-        samples = example.facts and example.facts.samples_per_step
-        if script.examples and samples and script.examples % samples:
-            parts["ragged_epoch"] = script.examples, samples
+            return parts | {"probe_steps": min(_LOOP_STEPS, max(_TRAINER_STEPS, fitting))}
+        parts["probe_steps"] = min(_MOST_STEPS, max(_LOOP_STEPS, fitting))
+        own = example.facts and example.facts.samples_per_step
+        if script.examples and own and script.examples % own:
+            parts["ragged_epoch"] = script.examples, own
         return parts
 
     def checked(self, best: Record, start: Record, has_own_sizes: bool) -> Checked | None:

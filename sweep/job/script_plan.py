@@ -8,6 +8,7 @@ from typing import Any
 from sweep.base.checking import Count, check, spell
 from sweep.base.errors import BadInput
 from sweep.catalog.declaration import Situation
+from sweep.catalog.part_settings import PERSISTENT_WORKERS
 from sweep.catalog.script import BATCH_KEYS
 from sweep.catalog.settings import SCRIPT_SETTINGS
 from sweep.config.overrides import Setting
@@ -17,7 +18,8 @@ from sweep.job.plan import Plan
 from sweep.job.script import script_facts
 from sweep.job.space import Point
 from sweep.records.defaults import SCRIPT
-from sweep.records.record import Facts, Hold, Record, ScriptFacts
+from sweep.records.notes import Hold
+from sweep.records.record import Facts, Record, ScriptFacts
 
 _UNASKED = tuple(key for key, setting in SCRIPT_SETTINGS.items() if setting.candidates)
 # A schedule's length may differ by a step, because an epoch's last batch is rounded.
@@ -58,6 +60,7 @@ class ScriptPlan(Plan):
         self._holds_batch = self._can_accumulate = False
         self._other_sizes: dict[int, str] = {}  # at which a trial trained otherwise, and how
         self._own_settings: dict[str, str] = {}  # those that the script turns on itself
+        self._can_keep_workers = False
 
     def _batch_to_start_with(self) -> dict[str, int]:
         """The baseline's batch settings. Without placeholders or `tune.start` it has none."""
@@ -144,6 +147,7 @@ class ScriptPlan(Plan):
         batches = self._batches
         self._own, self._start_size, batches.sizes = (size, count), size, (size,)
         batches.ranks, self._own_settings = max(batches.ranks, script.world_size), script.own
+        self._can_keep_workers = script.can_keep_workers
         batches.totals = batches.totals or (size * count * batches.ranks,) * 2
         by_trainer = script.batch_held_by is None
         if not (by_trainer or "batch_size" in self._takes):
@@ -242,11 +246,15 @@ class ScriptPlan(Plan):
         """A step has the script's own samples, whatever `samples` says."""
         extra = Setting.of("memory_cap", None), *both
         changed = self.trial(point, None, *extra)
-        return self.trial(point, None, *undoing(changed, self._own_settings), *extra), changed
+        return self.trial(point, None, *self.undoing(changed), *extra), changed
+
+    def undoing(self, trial: Trial) -> list[Setting]:
+        return undoing(trial, self._own_settings)
 
     def _trial(self, point: Point, batch: dict[str, int], *extra: Setting) -> Trial:
         every = [self._setting(key, label) for key, label in point.variant]
         chosen = [each for each in every if each.key in self._lists or each.label != SCRIPT]
+        chosen += [Setting.of(PERSISTENT_WORKERS.key, True)] * self._keeps_workers(point)
         settings = [Setting.of(key, value) for key, value in batch.items()]
         if len(batch) > 1 and self._batches.ranks > 1 and not self.gives("parallel"):
             extra = (Setting.of("parallel.world_size", self._batches.ranks), *extra)
@@ -254,6 +262,14 @@ class ScriptPlan(Plan):
         left = [Setting.of(key, SCRIPT) for key in BATCH_KEYS if self._request.only_file_gives(key)]
         varied = [setting.key for setting in (*settings, *chosen)]
         return self._request.trial([*self._fixed, *left, *settings, *chosen, *extra], varied)
+
+    def _keeps_workers(self, point: Point) -> bool:
+        key, own = PERSISTENT_WORKERS.key, self._own_settings
+        is_free = self._can_keep_workers and not self.gives(key) and own.get(key) != "true"
+        if not is_free or point == self.start_point:
+            return False
+        workers = dict(point.variant).get("data.workers") or self.start.spec.speed["data.workers"]
+        return str(own.get("data.workers", 0) if workers == SCRIPT else workers) != "0"
 
     def _with(self, key: str, label: str) -> Trial:
         return self._trial(self.start_point.but(None, **{key: label}), self._start_batch)

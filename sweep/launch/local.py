@@ -134,11 +134,8 @@ class LocalLauncher:
                 again = self._drive([dataclasses.replace(launch, process="new")], self.place)
                 yield from ((launch, fields) for _, fields in again)
             else:
-                if (
-                    launch.process != "own"
-                    and fields["status"] == "ok"
-                    and not launch.order.is_probe
-                ):
+                is_trial = launch.order.kind == "trial"
+                if is_trial and launch.process != "own" and fields["status"] == "ok":
                     self.shares_processes &= bool(fields.get("goes_on") or is_short)
                 yield launch, fields
 

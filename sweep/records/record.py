@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from sweep.base.checking import Count, Natural, Positive
+from sweep.records.notes import StudyNote, TrainingNote
 
 HOST_BOUND = 0.9  # above this `host_share`, the device was waiting for the host
 DATA_BOUND = 0.05  # above this share of a step, the loader is a limit
@@ -90,7 +91,10 @@ class ScriptFacts:
     unseen: tuple[str, ...] = ()  # what may need more memory than the trial saw
     examples: int | None = None  # in the data set that it trains on
     longest_index: int | None = None  # of the data's longest example; -1 if none is longer
-    planned_steps: int | None = None  # of its whole run, as its trainer has them
+    planned_steps: int | None = None  # of its whole run, as its trainer or its loops have them
+    start_seconds: float | None = None  # from a new start to the end of its first step
+    other_precisions: tuple[str, ...] = ()  # that may be faster, if it computes in fp32
+    can_keep_workers: bool = False  # its loader's workers would give the same data if they stayed
     token_limit: int | None = None  # under `padding`, the most tokens whose activations are kept
     untimed_steps: int | None = None  # before timing began; only where lengths vary
 
@@ -147,6 +151,15 @@ class ModuleCost:
 
 
 @dataclass(frozen=True, kw_only=True)
+class SlowLine:
+    file: str
+    line: int
+    kind: str
+    seconds_per_step: float  # that a step would gain without it
+    advice: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class PhaseMemory:
     """Live tensors during one phase of a step."""
 
@@ -154,61 +167,6 @@ class PhaseMemory:
     start_bytes: int
     peak_bytes: int
     end_bytes: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class WayOut:
-    changes: str  # as overrides
-    keeps_maths: bool
-    command: str  # tunes with them
-
-
-@dataclass(frozen=True, kw_only=True)
-class Hold:
-    """A study keeps to one batch size, because another would change the training."""
-
-    size: int
-    reason: str
-
-    def describe(self) -> str:
-        return (
-            f"The batch size is held at {self.size}, because another would change the training: "
-            f"{self.reason}. To search it all the same, list sizes, as in batch_size=16,32."
-        )
-
-
-@dataclass(frozen=True, kw_only=True)
-class StudyNote:
-    """What `tune` made of an attempt."""
-
-    point: dict[str, str]  # the searched settings
-    next_size: int | None = None  # the next above this point's, of those that the study may try
-    changes: int = 0  # how many of them, beside the size, differ from the start's
-    # A screening trial's settings at the real accumulation, and the command that measures those.
-    real_settings: dict[str, str] = field(default_factory=dict)
-    real_command: str = ""
-    projected_rate: float | None = None  # of a screening trial, at its real accumulation
-    prefer_small_batch: bool = False  # the user left the global batch open
-    cut_short: bool = False  # a limit ended the search; noted in confirmations, else the last trial
-    larger_cap: dict[str, float] = field(default_factory=dict)  # size, bytes, gain and gain_high
-    # How far the first loss, gradients and buffers are from the untouched model's, as shares.
-    # `noise` is what rounding alone does to the gradients, and `split` what the winner's split of
-    # the batch does, unless the loss is random. None: not checked.
-    maths: dict[str, float | None] | None = None
-    awaits_check: bool = False  # a confirmation that may win only once it has `maths`
-    must_beat_start: bool = False  # the start could be recommended in place of this confirmation
-    split_checked: bool = False  # in a baseline: another batch size was seen to train alike
-    hold: Hold | None = None
-    # After nothing has fitted, an attempt with these overrides is no point of the search.
-    way_out: WayOut | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class TrainingNote:
-    steps: int  # done, over all attempts
-    seconds: dict[str, float]  # of this attempt: steps, data, evaluation and checkpoints
-    promise: dict[str, Any] = field(default_factory=dict)  # from the study's best.json
-    exit_status: int | None = None  # of the user's own script
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -250,6 +208,7 @@ class Record:
     kernels: tuple[Kernel, ...] = ()
     kernel_seconds: float | None = None  # of all kernels, of which `kernels` are the longest
     modules: tuple[ModuleCost, ...] = ()
+    slow_lines: tuple[SlowLine, ...] = ()  # of the user's own code; the slowest comes first
     study: StudyNote | None = None
     training: TrainingNote | None = None
 

@@ -183,6 +183,12 @@ class Coordinator:
         self._count_start(fields)
         return fields
 
+    def try_out(self, trial: Trial, label: str) -> Record:
+        """Measure a trial that is no part of the run, and keep no record of it."""
+        lessons = self._lessons.get(job_of(trial.spec).workload(), {})
+        fields = self.ask(trial, label, "any", kind="trial", **lessons)
+        return self._record(Attempt(number=0, trial=trial, role="screen"), 1, fields)
+
     def _count_start(self, fields: dict[str, Any]) -> int:
         """The number of the process that sent `fields`."""
         fields.pop("goes_on", None)

@@ -34,6 +34,7 @@ _FREE = (
     "tune.repeats",
     "tune.storage",
     "tune.explain",
+    "tune.offers",
     "train.checkpoint_every",
     "train.keep_checkpoints",
     "train.grace_seconds",

@@ -23,9 +23,12 @@ from sweep.script import trainer as trainers
 from sweep.script.finding import Found
 from sweep.script.guard.opening import configs_read
 from sweep.script.loaders.settings import loader_settings
+from sweep.script.loaders.waits import copy_without_waiting
 from sweep.script.loaders.watching import LOADER_KEYS, LOADERS
 from sweep.script.own import OwnSettings
 from sweep.script.patching import around
+from sweep.script.replay.applying import replay_models, why_nothing_replays
+from sweep.script.replay.replayer import Replayer
 from sweep.script.saving import noting_changes
 from sweep.script.seeing.counting import (
     STATE_IT,
@@ -38,9 +41,13 @@ from sweep.script.seeing.totals import Totals, counted_in, padding_share
 from sweep.script.seeing.watcher import Step, Watcher
 from sweep.speed.applying import prepare_process, speed_up, verify
 from sweep.speed.attention import facts_behind, uses_attention
-from sweep.speed.cuda_graph import why_nothing_replays
 from sweep.speed.padding.backbones import find_backbones
-from sweep.speed.precision import apply_precision, resolve_precision, widen_weights
+from sweep.speed.precision import (
+    apply_precision,
+    faster_than_fp32,
+    resolve_precision,
+    widen_weights,
+)
 from sweep.speed.structure import Forward, facts_of, find_layers, wrap_forward
 from sweep.speed.target import Target, TokenLimit
 from sweep.trial.environment import describe_environment, package_files
@@ -53,6 +60,10 @@ from sweep.trial.stopwatch import compile_in_this_process, compiled_graphs
 # It returns whether it has sent a result.
 Observing = Generator[None, Step, bool]
 _NO_TRAINER = "the script uses neither transformers' Trainer nor Lightning"
+_LOADER_NEEDS = {
+    "data.prefetch": "workers",
+    "data.persistent_workers": "workers, and an indexed data set that reading leaves as it is",
+}
 
 
 class ScriptEnded(Exception):
@@ -109,7 +120,7 @@ class Adopted:
         names = " and ".join(dict.fromkeys(type(each).__name__ for each in optimizers))
         classes = " and ".join(dict.fromkeys(type(each).__name__ for each in found.entries))
         self.channel.send(about=f"The script trains {classes or 'its tensors'}, with {names}.")
-        self._graphs = compiled_graphs()
+        self._graphs, self._replayers = compiled_graphs(), list[Replayer]()
 
     def _stated_samples(self) -> int | None:
         assert self.spec.script is not None
@@ -181,6 +192,10 @@ class Adopted:
             if spec.compile.scope == "blocks":  # a whole model has enough kernels for a pool
                 compile_in_this_process(spec.compile, self.device, undo)
             speed_up(self._target)
+            if "cuda_graph" in spec.turned_on:
+                self._replayers = replay_models(self._target)
+            if link.given("data.non_blocking"):
+                copy_without_waiting(self.device, undo)
             self._own.hide_from_its_compiler()
             self.watcher.watch(self.found.watched, eager_evaluation=spec.compile.enabled)
         self.watcher.restart(self.device)
@@ -201,6 +216,8 @@ class Adopted:
         """After the first forward pass, so that no row names a setting that did nothing."""
         self.channel.enter("the first step")
         self.facts = dataclasses.replace(self.facts, **facts_behind(losses))
+        if self.facts.attends_in_fp32 and self.spec.leaves("precision"):
+            self.report(other_precisions=faster_than_fp32(self.device))
         self._own.verify()
         verify(self._target)
         if self.spec.compile.enabled and compiled_graphs() == self._graphs:
@@ -210,7 +227,7 @@ class Adopted:
             )
 
     def why_nothing_replays(self) -> str | None:
-        return why_nothing_replays(self._target) if "cuda_graph" in self.spec.turned_on else None
+        return why_nothing_replays(self._replayers) if "cuda_graph" in self.spec.turned_on else None
 
     def limit_tokens(self) -> None:
         """Call this once the peak has been seen."""
@@ -266,7 +283,6 @@ class Adopted:
             accumulation=script.accumulation or count,
             code_files=code_files([*self.spec.script.named_files(), *configs_read(link.SCRATCH)])
             | {path: fingerprint(path) for path in package_files()},
-            planned_steps=self.trainer and self.trainer.length(),
             # After an earlier trial, a schedule may have moved on.
             learning_rates=() if link.order().number else tuple(s.learning_rate for s in steps),
         )
@@ -295,9 +311,8 @@ class Adopted:
             raise Unsupported(f"data.workers would change what the script learns from: {reason}.")
         for key in (key for key in LOADER_KEYS if not self.spec.leaves(key)):
             if stream is None or stream.settings[key] != self.spec.speed[key]:
-                needs = (
-                    "workers" if stream and key == "data.prefetch" else "a DataLoader to train from"
-                )
+                needs = _LOADER_NEEDS.get(key) if stream else None
+                needs = needs or "a DataLoader to train from"
                 raise Unsupported(f"{key} has no effect, because it needs {needs}.")
 
     def _note_loader(self) -> None:
@@ -313,15 +328,14 @@ class Adopted:
             self.report(examples=len(stream.dataset))
 
     def examine_the_data_set(self) -> None:
-        """Tell a study if it need not try other workers."""
-        if (
-            self.spec.leaves("data.workers")
-            and self.facts.worker_counts
-            and (s := LOADERS.training)
-        ):
-            reason = loader_settings().examine(s.dataset, s.collate, s.is_batched).held_by
+        """Tell a study what it may do with the workers."""
+        if not (self.facts.worker_counts and (stream := LOADERS.training)):
+            return
+        parts = stream.dataset, stream.collate, stream.is_batched
+        if self.spec.leaves("data.workers"):
+            reason = loader_settings().examine(*parts).held_by
             self.facts = dataclasses.replace(self.facts, workers_held_by=reason)
-            self.report()
+        self.report(can_keep_workers=loader_settings().can_keep_workers(*parts))
 
 
 def _computing_in(compute: torch.dtype, device: torch.device) -> Callable[[Forward], Forward]:

@@ -24,6 +24,7 @@ from sweep.script.patching import around
 from sweep.script.probe.data import make_data_repeatable
 from sweep.script.probe.steps import follow_steps
 from sweep.script.seeing.watcher import Step, Watcher
+from sweep.script.steps.epoch_ends import time_epoch_ends
 from sweep.script.steps.real_run import follow_real_run
 from sweep.script.steps.trial import run_trial
 from sweep.trial.failures import spares_the_process
@@ -33,6 +34,7 @@ T = TypeVar("T")
 _OBSERVERS: dict[str, Callable[[Adopted], Observing]] = {
     "trial": run_trial,
     "train": follow_real_run,
+    "epochs": time_epoch_ends,
     "gradients": follow_steps,
     "noise": follow_steps,
 }
@@ -145,9 +147,10 @@ class Training:
         """A trial's status is left to the exit status, since the script may have failed."""
         self._switchable = None
         has_result = self._observing and self._resume(self._observing.throw, ScriptEnded())
-        if self._steps and not link.order().is_probe:
-            link.channel().send(all_steps_seen=self._steps)
-        if has_result and link.order().is_probe:
+        if link.order().kind in ("trial", "train"):
+            if self._steps:
+                link.channel().send(all_steps_seen=self._steps)
+        elif has_result:
             link.channel().send(status="ok")
 
     @contextlib.contextmanager
@@ -166,12 +169,13 @@ class Training:
         """Where lengths vary, a plain loop's next trial needs the same batches again."""
         if not self._switchable or self._restarts_its_trainer():
             return bool(self._switchable)
-        if self._watcher.rhythm.has_grown:
+        order = link.order()
+        if self._watcher.rhythm.has_grown or order.ragged_epoch:
             return False
         script = self._switchable.facts.script
         lengths_vary = script and script.untimed_steps
         can_repeat = LOADERS.training and not _trains_on_a_stream()
-        return bool(can_repeat or not lengths_vary) and not link.order().is_probe
+        return not _trains_on_a_stream() if order.is_probe else bool(can_repeat or not lengths_vary)
 
     def _finish(self, fields: dict[str, Any]) -> None:
         link.channel().send(**fields, goes_on=(goes_on := self._can_go_on()))

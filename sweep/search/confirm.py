@@ -119,9 +119,9 @@ class Confirmation:
                 candidates = self._of_the_start
             elif best.is_checked or (ledger.is_late and not self._is_untouched(best)):
                 return
-            elif not checks.passes(best):
+            elif (suspects := checks.suspects_in(best)) is not None:
                 failed = self._space.graph(plan.point_of(best.record))
-                if suspects := set(failed.variant) - set(self._space.start.variant):
+                if suspects := (suspects or set(failed.variant)) - set(self._space.start.variant):
                     candidates = [c for c in candidates if not suspects <= set(c.point.variant)]
 
     def _settle_close_ones(self, candidates: list[_Candidate]) -> list[_Candidate]:

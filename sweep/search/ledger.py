@@ -9,7 +9,8 @@ from sweep.config.request import Trial
 from sweep.job.plan import Plan
 from sweep.job.space import Point
 from sweep.records.folder import save_record
-from sweep.records.record import Hold, Record, Role, StudyNote
+from sweep.records.notes import Hold, StudyNote
+from sweep.records.record import Record, Role
 from sweep.records.verdict import Entry
 from sweep.runs.coordinator import Attempt, Coordinator
 
@@ -91,6 +92,7 @@ class Ledger:
             shown=real_settings,
             deadline=self.deadline,
             amend=annotate,
+            order={"finds_slow_lines": role == "confirm" and not self.entry(role, trial)},
             # The winner's figures are what a real run will get, so they come from new processes.
             process="new" if role == "confirm" or not self.records else "any",
         )

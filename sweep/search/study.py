@@ -22,6 +22,7 @@ from sweep.search.choosing.proposals import with_the_starts_loader
 from sweep.search.choosing.sampler import upcoming
 from sweep.search.choosing.seen import seen_in
 from sweep.search.confirm import CHECK_ATTEMPTS, CONFIRM_SECONDS, Confirmation
+from sweep.search.extras import measure_extras
 from sweep.search.journal import Journal, open_storage
 from sweep.search.ledger import Ledger
 from sweep.search.ways_out import measure_ways_out
@@ -74,6 +75,7 @@ def run_study(plan: Plan, run: Coordinator, deadline: float | None) -> None:
     if _typical(ledger, first) is not first:
         run.progress.note("The start's first attempt was far too slow, so its later ones count.")
         search()
+    measure_extras(ledger, checks, ledger.entry("baseline", trial) or start)
 
 
 def _typical(ledger: Ledger, first: Record) -> Record:

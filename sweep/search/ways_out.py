@@ -8,7 +8,8 @@ from sweep.base.checking import spell
 from sweep.base.errors import BadInput
 from sweep.catalog.settings import SETTINGS
 from sweep.config.overrides import Setting
-from sweep.records.record import Record, StudyNote, WayOut
+from sweep.records.notes import StudyNote, WayOut
+from sweep.records.record import Record
 from sweep.records.verdict import Entry
 from sweep.search.ledger import Ledger
 

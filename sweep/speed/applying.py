@@ -32,11 +32,11 @@ def prepare_process(spec: TrialSpec, device: torch.device, undo: Undo) -> None:
 
 def speed_up(target: Target) -> None:
     """Change the model in place. Its parameters and their names stay as they are."""
-    chosen = _chosen(target.spec, "model", "last")
+    turned_on = [SETTINGS[key] for key in target.spec.turned_on if key in SETTINGS]
     for name in _BROUGHT:
-        if not target.is_foreign or any(name in SETTINGS[key].brings for key in chosen):
+        if not target.is_foreign or any(name in each.brings for each in turned_on):
             _MODULES[name].apply(target)
-    for key in chosen:
+    for key in _chosen(target.spec, "model", "last"):
         _MODULES[key].apply(target.spec.speed[key], target)
 
 

@@ -48,6 +48,17 @@ def resolve_precision(precision: Precision, device: torch.device) -> Numerics:
     )
 
 
+def faster_than_fp32(device: torch.device) -> tuple[str, ...]:
+    """The presets that the device has hardware for, and that are not in use already."""
+    if device.type != "cuda":
+        return ("bf16",) * torch.cpu._is_avx512_bf16_supported()
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        return ()
+    matmul = torch.backends.cuda.matmul  # since torch 2.9, only the newer flag is safe to read
+    has_tf32 = matmul.fp32_precision == "tf32" if torch.__version__ >= "2.9" else matmul.allow_tf32
+    return ("bf16",) if has_tf32 else ("tf32", "bf16")
+
+
 def apply_precision(numerics: Numerics, target: Target, *, casts_weights: bool = True) -> None:
     if target.device.type == "cuda":
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = numerics.tf32

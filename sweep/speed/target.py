@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import nn
@@ -39,7 +38,6 @@ class Target:
     is_foreign: bool = False  # the code that trains the model does not know of our changes
     is_real_run: bool = False  # a batch that a setting cannot take must not end it
     token_limit: TokenLimit = field(default_factory=TokenLimit)
-    replayers: list[Any] = field(default_factory=list)  # under `cuda_graph`, one for each entry
     undo: Undo = field(default_factory=Undo)
 
     def needed_layers(self, setting: str) -> Sequence[nn.Module]:

@@ -9,9 +9,12 @@ class WorkOrder:
     # probe: describe the machine. check: what needs the model, before any trial.
     # lengths: find the longest example.
     # compile: fill the compile cache. trial: measure. train: the real run.
-    # gradients: the first step's loss and gradients. noise: the same from weights that are
-    # changed by as much as rounding would.
-    kind: Literal["probe", "check", "lengths", "compile", "trial", "train", "gradients", "noise"]
+    # gradients: the first step's loss and gradients, and the course of the next steps.
+    # noise: the same from weights that are changed by as much as rounding would.
+    # epochs: time what a script does between two epochs.
+    kind: Literal[
+        "probe", "check", "lengths", "compile", "trial", "train", "gradients", "noise", "epochs"
+    ]
     configs: tuple[dict[str, Any], ...] = ()  # one, except for `check`
     device: str = "cpu"
     # The only GPUs to show the worker, by their indices. `device` counts among them. None: all.
@@ -22,9 +25,12 @@ class WorkOrder:
     rendezvous: str | None = None  # torch.distributed's init_method
     stop_below: float | None = None  # one block suffices if throughput is under this
     draws_random_numbers: bool = False  # for `gradients`: the untouched model did so
-    # For a script's `gradients` and `noise`: how many steps to follow. `ragged_epoch` has the
-    # examples in an epoch and in a step. If it is set, the epoch is cut to end after those steps.
+    noise_seed: int = 0
+    # A script's probe holds the weights still for `probe_steps`. In every probe they then move for
+    # `proof_steps`. `ragged_epoch` has the examples in an epoch and in a step. If it is set, the
+    # epoch is cut to end after those steps.
     probe_steps: int = 1
+    proof_steps: int = 0
     ragged_epoch: tuple[int, int] | None = None
     # For a script under a study's answer: what that study saw, as in `ScriptFacts`.
     own_global_batch: int | None = None
@@ -37,6 +43,7 @@ class WorkOrder:
     # samples before and within its timing. Where lengths vary, all trials time the same samples.
     longest_index: int | None = None
     timed_samples: tuple[int, int] | None = None
+    finds_slow_lines: bool = False  # after a script's trial is timed
     keeps_streams: bool = False  # it trains on indexed data, so data.workers is not for streams
     may_go_on: bool = False  # the process may be given another order after this one
     number: int = 0  # of the orders that it has had before

@@ -1,6 +1,7 @@
-"""A model's gradients and buffers in a form that another process's can be compared with."""
+"""A model's gradients, buffers and weights in a form that can be compared between processes."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 import torch._inductor.config
@@ -14,6 +15,7 @@ from sweep.trial.order import WorkOrder
 # two sets of them to within about 2%.
 _SKETCH_SIZE = 4096
 _SKETCH_STRIDE = 389  # any odd number; it keeps small tensors from all landing on the first places
+_SAMPLED_VALUES = 2**15  # of a larger weight, about so many are followed from step to step
 _DROPOUT_NAMES = ("dropout", "drop_prob", "pdrop")
 _TF32_ROUNDING = 2**-11
 # Moving one weight in this many by its last digit changes the gradients about as bf16 does. In
@@ -30,7 +32,7 @@ def prepare(
     undo: Undo,
 ) -> float:
     """Make the next step comparable. Gives the relative rounding step of the narrowest type."""
-    _turn_off_dropout(model)
+    _turn_off_dropout(model, undo)
     _fill_zero_matrices(model)
     # Compiled code then draws the numbers that eager code does. It must be compiled anew for that.
     undo.set(torch._inductor.config, fallback_random=order.draws_random_numbers)
@@ -39,7 +41,7 @@ def prepare(
     if device.type == "cuda":  # convolutions use TF32 by default
         steps.append(_TF32_ROUNDING)
     if order.kind == "noise":
-        _jitter(model, max(steps))
+        _jitter(model, max(steps), order.noise_seed)
         # cuBLAS may add up a long product in 16 bits. For a head with an odd number of outputs,
         # that alone has moved the gradients by 8%.
         matmul = torch.backends.cuda.matmul
@@ -61,6 +63,30 @@ def sketches(model: nn.Module) -> dict[str, list[float]]:
     }
 
 
+class Course:
+    """Each step's loss, and how far the weights have moved since this was made."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._weights = [each for each in model.parameters() if each.requires_grad]
+        self._start = self._sampled()
+        self.steps: list[dict[str, Any]] = []
+
+    def _sampled(self) -> list[Tensor]:
+        values = (local_part(each.detach()).flatten() for each in self._weights)
+        return [each[:: _stride_for(each)].to(torch.float32, copy=True) for each in values]
+
+    def add(self, loss: float | None) -> None:
+        triples = zip(self._sampled(), self._start, self._weights, strict=True)
+        moved = (
+            (now - start) * _stride_for(local_part(all_)) ** 0.5 for now, start, all_ in triples
+        )
+        self.steps.append({"loss": loss, "moved": _sketch(moved)})
+
+
+def _stride_for(weight: Tensor) -> int:
+    return weight.numel() // _SAMPLED_VALUES | 1  # an even one would keep to a few columns
+
+
 def saved_buffers(model: nn.Module) -> list[Tensor]:
     """Those that a checkpoint holds. The others are caches, such as a rotary embedding's."""
     return [
@@ -76,13 +102,13 @@ def local_part(tensor: Tensor) -> Tensor:
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
-def _turn_off_dropout(model: nn.Module) -> None:
+def _turn_off_dropout(model: nn.Module, undo: Undo) -> None:
     for module in model.modules():
         if isinstance(module, nn.modules.dropout._DropoutNd):
-            module.p = 0.0
+            undo.set(module, p=0.0)
         for name, value in vars(module).items():
             if isinstance(value, float) and name.endswith(_DROPOUT_NAMES):
-                setattr(module, name, 0.0)
+                undo.set(module, **{name: 0.0})
 
 
 @torch.no_grad()
@@ -95,9 +121,9 @@ def _fill_zero_matrices(model: nn.Module) -> None:
 
 
 @torch.no_grad()
-def _jitter(model: nn.Module, share: float) -> None:
+def _jitter(model: nn.Module, share: float, seed: int) -> None:
     """Frozen weights too: under an adapter, nearly all the rounding happens in their products."""
-    for number, weight in enumerate(model.parameters()):
+    for number, weight in enumerate(model.parameters(), start=seed * _SKETCH_SIZE):
         if weight.is_floating_point() and getattr(weight, "quant_state", None) is None:
             local = local_part(weight)
             signs = _signs(local, number)

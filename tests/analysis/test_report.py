@@ -18,7 +18,7 @@ from sweep.analysis.findings import insight
 from sweep.analysis.findings.diagnosis import diagnose
 from sweep.analysis.findings.headline import headline_of
 from sweep.analysis.findings.ranking import ranked, ranking_table
-from sweep.records.record import StudyNote
+from sweep.records.notes import StudyNote
 from tests.command_line import rows
 from tests.runs import A100, attempt, command, grid, loaded, repeated, studied, study, write_run
 

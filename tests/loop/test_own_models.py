@@ -24,7 +24,7 @@ def test_layers_are_found_so_that_checkpointing_makes_it_fit(command, tmp_path):
     output = command(*STUDY, *workload("unnamed_parts"), *batch, f"out={tmp_path}")
     best = json.loads((tmp_path / "best.json").read_text())
     assert best["config"]["activation_checkpointing"]
-    assert "It keeps the maths" in output
+    assert "Proof: the same over" in output
     assert "Training _Decoder, with AdamW in fp32." in output
     assert "channels_last (needs convolutions" in output
     assert "gave no gradient to unused" in output

@@ -15,7 +15,8 @@ from sweep.launch.progress import Progress
 from sweep.loop.measuring.flops import utilization
 from sweep.loop.runner import Runner
 from sweep.runs.coordinator import Coordinator
-from sweep.search.checking.same_maths import differences, tolerance
+from sweep.search.checking.proof import tolerance
+from sweep.search.checking.same_maths import differences
 from tests.command_line import LLAMA, QUICK, ROOT, SENTENCES, start, sweep, workload
 from tests.conftest import trial_of
 from tests.speed.test_maths import assert_same, gradients

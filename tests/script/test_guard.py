@@ -161,7 +161,7 @@ for number, x in enumerate(loader, start=1):
     output = sweep(
         *study, "--", *launch, "train.py", "{batch_size}", "{accumulation}", cwd=tmp_path
     )
-    assert "It keeps the maths" in output
+    assert "Proof: the same over" in output
     assert "is held" not in output
     assert (tmp_path / "last.pt").read_text() == "a week of work"
 

@@ -49,7 +49,7 @@ def test_a_tuned_trainer_ends_at_the_weights_of_the_untouched_one(tmp_path):
     assert (best["batch_size"], best["accumulation"], best["precision"]) == (8, 1, "script")
     maths = next(r["study"]["maths"] for r in records(tmp_path / "run") if r["role"] == "confirm")
     assert 0 < maths["gradients"] < 1e-5
-    assert "Against the untouched model" in output
+    assert "Proof: the same over" in output and best["proof"]["weight_difference"] < 1e-3
 
     assert "against the promised" in sweep("train", "run/best.yaml", cwd=tmp_path)
     subprocess.run([*command, "--out", "plain"], cwd=tmp_path, check=True, capture_output=True)

@@ -24,7 +24,6 @@ ON_A_GPU = [
     "allocator=expandable",
     "cudnn_benchmark=true",
     "compile=blocks-lean",
-    "cuda_graph=true",
 ]
 ANYWHERE = [
     *("compile=blocks", "compile=false", "fused_loss=true", "attention=math"),

@@ -215,7 +215,7 @@ def test_a_study_replays_a_small_model_and_checks_its_maths(tmp_path, compiled):
     vision = ("model=custom", f"model.factory={ROOT}/examples/vision.py:build")
     fixed = (compiled, "batch_size=8", "accumulation=1", "tune.repeats=1", "data.workers=0")
     output = sweep("tune", *QUICK, *GPU, *vision, *fixed, "cuda_graph=true", f"out={tmp_path}")
-    assert "It keeps the maths" in output
+    assert "Proof: the same over" in output
 
 
 def test_memory_over_a_step_and_by_module(measure):

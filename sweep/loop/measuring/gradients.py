@@ -1,25 +1,18 @@
-"""The first step's loss, gradients and buffers, for the check of a winner's maths."""
+"""The first step's loss, gradients and buffers, and the course of the steps for a proof."""
 
 from typing import Any
-
-import torch
 
 from sweep.loop.assembly import Assembly
 from sweep.loop.runner import Runner
 from sweep.trial.order import WorkOrder
-from sweep.trial.sketch import prepare, random_state, sketches
+from sweep.trial.sketch import Course, prepare, random_state, sketches
 
 
 def sketch_gradients(assembly: Assembly, order: WorkOrder) -> None:
     model, device, runner = assembly.caller.model, assembly.place.device, Runner(assembly)
     rounding = prepare(model, order, device, [assembly.numerics.compute], assembly.target.undo)
-    replays = assembly.spec.speed["cuda_graph"]
-    if replays:  # its first step is not replayed yet
-        state = {name: value.clone() for name, value in model.state_dict().items()}
-        with torch.random.fork_rng([device]):
-            Runner(assembly).first_step(assembly.feed.steps())
-        model.load_state_dict(state)
     before, found = random_state(device), dict[str, Any]()
+    course, micros = Course(model), assembly.feed.steps()
 
     def mark(phase: str) -> None:
         if phase == "optimizer":
@@ -27,13 +20,13 @@ def sketch_gradients(assembly: Assembly, order: WorkOrder) -> None:
             found.update(sketches(model))
             found["gradients"] = [each / scale for each in found["gradients"]]
 
-    if not replays:
-        runner.first_step(assembly.feed.steps(), mark)
+    runner.first_step(micros, mark)
     while runner.steps_run == runner.skipped_updates:  # fp16 may skip its first updates
-        runner.block(assembly.feed.steps(), 1, mark)
-    assembly.channel.send(
-        loss=[runner.values.get("loss")],
-        **found,
-        rounding=rounding,
-        draws_random_numbers=random_state(device) != before,
-    )
+        runner.block(micros, 1, mark)
+    found |= {"loss": [runner.values.get("loss")], "rounding": rounding}
+    assembly.channel.send(**found, draws_random_numbers=random_state(device) != before)
+    for number in range(order.proof_steps):
+        if number:
+            runner.block(micros, 1)
+        course.add(runner.values.get("loss"))
+    assembly.channel.send(course=course.steps)

@@ -19,7 +19,8 @@ from sweep.loop.feeds import held_out_batches
 from sweep.loop.runner import Runner
 from sweep.loop.training.checkpoint import load_checkpoint, save_checkpoint, saved_checkpoints
 from sweep.loop.training.metrics_log import MetricsLog
-from sweep.records.record import Block, TrainingNote
+from sweep.records.notes import TrainingNote
+from sweep.records.record import Block
 from sweep.trial.channel import Channel
 from sweep.trial.failures import Stopped
 from sweep.trial.memory.footprint import fullest_memory

@@ -1,14 +1,21 @@
 """Notice when the script changes its data set, which loader workers would not see."""
 
+import ctypes
 import operator
+import pickle
 import types
+import zlib
 from collections.abc import Mapping
 from typing import Any
+
+from torch import Tensor
 
 from sweep.trial.state.references import is_users_function, names_in, reachable
 
 _OF_LIBRARIES = {"dataset", "datasets", "indices", "transform", "transforms", "target_transform"}
 _PLAIN = (bool, int, float, str, type(None))
+_CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
+_MOST_BYTES = 2**30  # reading more in each epoch would take longer than starting workers does
 
 
 class Snapshot:
@@ -49,6 +56,40 @@ class Snapshot:
             new is not old and not (type(new) in _PLAIN and type(old) in _PLAIN and new == old)
             for new, old in zip(now, self._values, strict=True)
         )
+
+
+def contents_of(*roots: Any) -> int | None:
+    """A checksum, which also shows a change in place. None if they are too large, or unreadable."""
+    pickler = _Checksum()
+    try:
+        pickler.dump((roots, Snapshot(*roots)._values))
+    except Exception:  # whatever the data set holds may refuse to be pickled
+        return None
+    return pickler.checksum
+
+
+class _Checksum(pickle.Pickler):
+    def __init__(self) -> None:
+        self.checksum = self._bytes = 0
+        sink = types.SimpleNamespace(write=self._add)
+        super().__init__(sink, protocol=5, buffer_callback=lambda each: self._add(each.raw()))
+
+    def _add(self, data: Any) -> None:
+        self._bytes += memoryview(data).nbytes
+        if self._bytes > _MOST_BYTES:
+            raise OverflowError
+        self.checksum = zlib.crc32(data, self.checksum)
+
+    def reducer_override(self, value: Any) -> Any:
+        if value is int:
+            return NotImplemented
+        if isinstance(value, Tensor) and value.is_cpu:
+            memory = value.untyped_storage()
+            self._add((ctypes.c_char * memory.nbytes()).from_address(memory.data_ptr()))
+        # Workers see a change in a mapped file, and one in code shows in the `Snapshot`.
+        elif not isinstance(value, _CODE) and type(value).__name__ != "memmap":
+            return NotImplemented
+        return int, (id(value),)
 
 
 def _attributes(value: Any) -> Mapping[str, Any]:

@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from sweep.script import link
 from sweep.script.loaders.dataset_changes import Snapshot
+from sweep.script.loaders.keeping import KeptWorkers, can_keep_workers
 from sweep.script.loaders.watching import LOADER_KEYS, stream_of
 from sweep.script.patching import around
 from sweep.trial.state.dataset_state import Findings, Reseed, examine, generators_in
@@ -21,6 +22,8 @@ class _Settings:
     def __init__(self) -> None:
         self._keeps_streams = False
         self._findings: dict[tuple[int, type], Findings] = {}
+        self._can_keep: dict[tuple[int, type], bool] = {}
+        self._kept = KeptWorkers()
 
     def examine(self, dataset: Any, collate: Any, is_batched: bool) -> Findings:
         """A data set is examined once, however many epochs and trials it has."""
@@ -29,17 +32,25 @@ class _Settings:
             self._findings[key] = examine(dataset, collate, is_batched)
         return self._findings[key]
 
+    def can_keep_workers(self, dataset: Any, collate: Any, is_batched: bool) -> bool:
+        if (key := (id(dataset), type(dataset))) not in self._can_keep:
+            is_indexed = not isinstance(dataset, IterableDataset)
+            self._can_keep[key] = is_indexed and can_keep_workers(dataset, collate, is_batched)
+        return self._can_keep[key]
+
     def why_held(self, dataset: Any) -> str | None:
         """Why it has kept its own workers, although others were asked for."""
         return self._findings.get((id(dataset), type(dataset)), Findings()).obstacle
 
     def begin_epoch(self, original: Callable[..., Any], loader: Any) -> Any:
-        workers, pin_memory, prefetch = map(link.given, LOADER_KEYS)
+        workers, pin_memory, prefetch, keeps = map(link.given, LOADER_KEYS)
         is_iterable = isinstance(loader.dataset, IterableDataset)
         self._keeps_streams |= link.order().keeps_streams or not is_iterable
         if link.order().may_go_on and "_stepsweep_workers" not in vars(loader):
             link.undo.set(loader, **{name: getattr(loader, name) for name in _CHANGED})
             link.undo.callback(setattr, loader, "_iterator", None)  # it may hold persistent workers
+            link.undo.callback(self._kept.forget)
+            link.undo.callback(vars(loader).update, persistent_workers=loader.persistent_workers)
             for generator in generators_in(loader.generator, loader.sampler, depth=1):
                 link.undo.callback(restore, generator, state_of(generator))
             link.undo.callback(delattr, loader, "_stepsweep_workers")
@@ -57,12 +68,22 @@ class _Settings:
             loader.prefetch_factor = prefetch or loader.prefetch_factor or _PREFETCH_FACTOR
         else:
             loader.prefetch_factor, loader.timeout = None, 0
-        iterator = original(loader)
+        if keeps is False:
+            vars(loader)["persistent_workers"] = False  # torch refuses to set it as an attribute
+        iterator = (
+            self._kept.begin_epoch(original, loader) if self._keeps(loader) else original(loader)
+        )
         if link.order().may_go_on and not is_iterable:
             iterator._stepsweep_loader = loader
         if loader.num_workers and not (own_workers or is_iterable):
             stream_of(iterator).is_stale = Snapshot(loader.dataset, loader.collate_fn).has_changed
         return iterator
+
+    def _keeps(self, loader: Any) -> bool:
+        is_asked = link.given("data.persistent_workers") and not link.order().is_probe
+        if not (is_asked and loader.num_workers) or loader.persistent_workers:
+            return False
+        return self.can_keep_workers(loader.dataset, loader.collate_fn, loader._auto_collation)
 
     def _change_workers(self, loader: Any, workers: int) -> None:
         roots, findings = (loader.dataset, loader.collate_fn), Findings()

@@ -1,6 +1,7 @@
 """Watch the script's DataLoaders. Samples are best counted here, before anything packs them."""
 
 import contextlib
+import functools
 import math
 import time
 from collections import deque
@@ -16,7 +17,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter, _DatasetKind
 from sweep.script.loaders.counts import Counted, count, first_tensor
 from sweep.script.patching import around
 
-LOADER_KEYS = ("data.workers", "data.pin_memory", "data.prefetch")
+LOADER_KEYS = ("data.workers", "data.pin_memory", "data.prefetch", "data.persistent_workers")
 _MOST_KEPT = 2**14  # bounds what is kept in a process that draws batches but never steps
 # Of two batches in a row, one adds to gradients that are already there, if a step accumulates.
 _LONGEST_BATCHES = 2
@@ -40,6 +41,9 @@ class Stream:
     # The batches that were asked for and have not arrived.
     asked: deque[_Asked] = field(default_factory=lambda: deque(maxlen=_MOST_KEPT))
     to_drop: int = 0  # so many of the next batches are thrown away, and asked for again
+    # A stream cannot be asked for a batch again. So many are put aside, and handed out late.
+    to_hold: int = 0
+    held: deque[Any] = field(default_factory=deque)
     drawn: deque[Counted] = field(default_factory=lambda: deque(maxlen=_MOST_KEPT))
     batch_bytes: int = 0  # of its first batch
     # Where we have added workers: whether the script has changed the data set since they started.
@@ -88,12 +92,11 @@ class Loaders:
         return batches
 
     def empty(self) -> None:
-        """Have the workers make anew what they have ready, so that an epoch loses no batch.
-
-        An iterable data set cannot be asked for a batch again.
-        """
-        if self.training and not isinstance(self.training.dataset, IterableDataset):
-            self.training.to_drop = len(self.training.asked)
+        """From now on, a batch comes only once the workers have made one. None is lost."""
+        if (stream := self.training) and isinstance(stream.dataset, IterableDataset):
+            stream.to_hold = len(stream.asked) - len(stream.held)
+        elif stream:
+            stream.to_drop = len(stream.asked)
 
     def ask(self, stream: Stream, indices: Any) -> Any:
         if self._repeated.get(stream.key):
@@ -188,7 +191,8 @@ def stream_of(iterator: Any) -> Stream:
         is_indexed = iterator._auto_collation and not isinstance(iterator._dataset, IterableDataset)
         is_plain = is_indexed and getattr(iterator._index_sampler, "batch_size", None) is not None
         prefetch = getattr(iterator, "_prefetch_factor", None)
-        values = iterator._num_workers, bool(iterator._pin_memory), prefetch
+        keeps = bool(iterator._persistent_workers and iterator._num_workers)
+        values = iterator._num_workers, bool(iterator._pin_memory), prefetch, keeps
         settings = dict(zip(LOADER_KEYS, values, strict=True))
         iterator._stepsweep = Stream(
             iterator._dataset, iterator._collate_fn, settings, iterator._auto_collation, is_plain
@@ -222,7 +226,12 @@ def _next_batch(original: Callable[..., Any], iterator: Any) -> Any:
         while stream.to_drop and not stream.fetcher:
             original(iterator)
             stream.to_drop -= 1
-        batch = _fetch_here(iterator, stream) if stream.fetcher else original(iterator)
+        if stream.fetcher:
+            batch = _fetch_here(iterator, stream)
+        elif stream.to_hold or stream.held:
+            batch = _behind_the_held(stream, functools.partial(original, iterator))
+        else:
+            batch = original(iterator)
     except StopIteration:
         LOADERS.end(stream)
         raise
@@ -230,6 +239,17 @@ def _next_batch(original: Callable[..., Any], iterator: Any) -> Any:
         LOADERS.waited_seconds += time.perf_counter() - start
     LOADERS.draw(stream, batch)
     return batch
+
+
+def _behind_the_held(stream: Stream, draw: Callable[[], Any]) -> Any:
+    count, stream.to_hold = stream.to_hold + 1, 0
+    try:
+        for _ in range(count):
+            stream.held.append(draw())
+    except StopIteration:
+        if not stream.held:
+            raise
+    return stream.held.popleft()
 
 
 def _current(held: Any) -> Any:

@@ -69,7 +69,7 @@ def _cut_from(batches: BatchSampler) -> int:
         return 0
     if samples % (ranks * batches.batch_size):
         return 0
-    steps = max(0, examples // samples - order.probe_steps)
+    steps = max(0, examples // samples - order.probe_steps - order.proof_steps)
     return steps * samples // ranks // batches.batch_size
 
 

@@ -1,4 +1,4 @@
-"""Follow a probe's steps with the weights held still, and send what each of them did."""
+"""Follow a probe's steps, and send what each of them did."""
 
 import contextlib
 import math
@@ -10,15 +10,16 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from sweep.base.undo import Undo
 from sweep.script import link
 from sweep.script.adopted import Adopted, Observing, ScriptEnded
 from sweep.script.loaders.watching import LOADERS
 from sweep.script.patching import around
 from sweep.script.probe.state import State
-from sweep.script.seeing.watcher import Step
+from sweep.script.seeing.watcher import Listener, Step
 from sweep.speed.precision import resolve_precision
 from sweep.trial.failures import MOST_SKIPS_IN_A_ROW
-from sweep.trial.sketch import local_part, prepare, random_state, saved_buffers, sketches
+from sweep.trial.sketch import Course, local_part, prepare, random_state, saved_buffers, sketches
 from sweep.trial.state.dataset_state import generators_in
 from sweep.trial.state.random_state import global_generators, state_of
 
@@ -26,13 +27,14 @@ from sweep.trial.state.random_state import global_generators, state_of
 def follow_steps(adopted: Adopted) -> Observing:
     order, probe = link.order(), _Probe(adopted)
     adopted.watcher.listen(probe)
+    length = order.probe_steps + order.proof_steps
 
     def begin_epoch(original: Callable[..., Any], loader: Any) -> Any:
         """After a shortened epoch, the script need not evaluate or go on."""
         if (
             LOADERS.training
             and LOADERS.training.has_ended
-            and len(probe.steps) >= order.probe_steps
+            and len(probe.steps) >= length
             and probe.send()
         ):
             adopted.channel.send(status="ok")
@@ -41,23 +43,31 @@ def follow_steps(adopted: Adopted) -> Observing:
     if order.ragged_epoch:
         around(DataLoader, "__iter__", begin_epoch)
     with contextlib.suppress(ScriptEnded):
-        while len(probe.steps) < order.probe_steps + bool(order.ragged_epoch) or (
+        while len(probe.steps) < order.probe_steps or (
             not probe.first and len(probe.steps) < MOST_SKIPS_IN_A_ROW
         ):
+            probe.step_ended((yield))
+        with probe.moving():
+            for _ in range(order.proof_steps):
+                probe.step_ended((yield))
+        if order.ragged_epoch:
             probe.step_ended((yield))
     return probe.send()
 
 
-class _Probe:
+class _Probe(Listener):
     def __init__(self, adopted: Adopted) -> None:
         self._adopted, self._model, device = adopted, adopted.found.model, adopted.device
         self._rounding = prepare(
             self._model, link.order(), device, _compute_types(adopted), link.undo
         )
         self._state = State(self._model)
-        if link.order().may_go_on:  # the next probe must begin from the same values
-            for each in (*self._state.growing, *saved_buffers(self._model)):
-                link.undo.callback(_put_back, each, each.detach().flatten().to("cpu", copy=True))
+        self._begins_again = bool(link.order().may_go_on and adopted.trainer)
+        if self._begins_again:  # the next probe must begin from the same values
+            _keep([*self._state.growing, *saved_buffers(self._model)], link.undo)
+        self._course: Course | None = None
+        self._is_moving = False
+        self._still: dict[str, Any] = {}  # what the script kept when the weights began to move
         self._device_state = random_state(device)
         self._generators: list[Any] = []
         self._random_states: list[Any] = []
@@ -70,6 +80,19 @@ class _Probe:
         self.first: dict[str, Any] = {}  # of the first step that was not skipped
         self.steps: list[dict[str, Any]] = []
 
+    @contextlib.contextmanager
+    def moving(self) -> Iterator[None]:
+        self._still, self._course = self._kept_state(), Course(self._model)
+        with Undo() as undo:
+            if self._begins_again or link.order().ragged_epoch:
+                _keep((each for each in self._model.parameters() if each.requires_grad), undo)
+            undo.set(self, _is_moving=True)
+            yield
+
+    def _kept_state(self) -> dict[str, Any]:
+        bars = [] if self._adopted.trainer else self._state.bars()  # a trainer's show no budget
+        return {"state": self._state.read(), "bars": bars}
+
     def _norms(self) -> tuple[float, float]:
         gradients = (each.grad for each in self._model.parameters())
         return _norm(gradients), _norm(saved_buffers(self._model))
@@ -80,6 +103,8 @@ class _Probe:
             self._moved |= {name for name, old, new in parts if math.isfinite(old) and old != new}
 
     def after_backward(self) -> None:
+        if self._is_moving:
+            return
         scaler, self._left = self._adopted.watcher.scaler, self._norms()
         scale = scaler.get_scale() if scaler else 1.0
         self._sketches, self._norm = sketches(self._model), self._left[0] / scale
@@ -88,7 +113,7 @@ class _Probe:
     def before_update(self, optimizer: Any) -> None:
         self._rates = [group.get("lr") for group in optimizer.param_groups]
         for group, rate in zip(optimizer.param_groups, self._rates, strict=True):
-            if rate is not None:
+            if rate is not None and not self._is_moving:
                 group["lr"] = rate * 0
 
     def after_update(self, optimizer: Any) -> None:
@@ -112,20 +137,23 @@ class _Probe:
             {
                 "samples": self._adopted.totals.samples(step),
                 "loss": step.loss,
-                "gradients": None if is_skipped else self._sketches["gradients"],
+                "gradients": None if is_skipped or self._is_moving else self._sketches["gradients"],
                 "norm": self._norm,
                 "final_norm": self._final_norm or self._norm,
                 "rates": [float(rate or 0) for rate in self._rates] if not is_skipped else None,
                 "is_random": bool(before) and before != self._random_states,
             }
         )
-        self._state.step_ended()
+        if self._course is None:
+            self._state.step_ended()
+        elif self._is_moving:
+            self._course.add(step.loss)
 
     def send(self) -> bool:
         if self._is_sent or self._adopted.rank or not self.first:
             return False
         self._is_sent, watcher = True, self._adopted.watcher
-        unfinished, bars = watcher.unfinished_step, self._state.bars()
+        unfinished = watcher.unfinished_step
         unfinished.batches, _ = LOADERS.take(unfinished.backward_passes)
         left_over = self._adopted.totals.samples(unfinished) if unfinished.backward_passes else 0
         self._adopted.channel.send(
@@ -135,14 +163,19 @@ class _Probe:
             left_over=left_over,
             split_matters=self._adopted.trainer and self._adopted.trainer.split_matters(),
             moved=sorted(self._moved),
-            state=self._state.read(),
-            bars=[] if self._adopted.trainer else bars,  # a trainer's own show no budget
+            course=self._course.steps if self._course else [],
+            **self._still or self._kept_state(),
         )
         return True
 
 
+def _keep(tensors: Iterable[Tensor], undo: Undo) -> None:
+    for each in tensors:
+        undo.callback(_put_back, each, local_part(each.detach()).to("cpu", copy=True))
+
+
 def _put_back(tensor: Tensor, values: Tensor) -> None:
-    tensor.data.copy_(values.view(tensor.shape))
+    local_part(tensor.data).copy_(values)
 
 
 def _generators_of_the_loop() -> list[Any]:

@@ -5,7 +5,7 @@ import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -57,7 +57,7 @@ class Step:
         return sum(float(loss) for loss in self.losses) if self.losses else None
 
 
-class Listener(Protocol):
+class Listener:
     def before_backward(self) -> None: ...
     def after_backward(self) -> None: ...
     def before_update(self, optimizer: Any) -> None: ...
@@ -111,6 +111,11 @@ class Watcher:
     @property
     def unfinished_step(self) -> Step:
         return self._step
+
+    @property
+    def awaits_backward(self) -> bool:
+        """Whether the model has been called since the latest backward pass."""
+        return self._first_called is not None
 
     def restart(self, device: torch.device | None = None) -> None:
         """Have the current step start now, so that our own work before it is not timed."""

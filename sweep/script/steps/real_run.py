@@ -8,15 +8,16 @@ import torch
 
 from sweep.base.sizes import format_size
 from sweep.catalog.spec import TrialSpec
-from sweep.records.record import Block, TrainingNote
+from sweep.records.notes import TrainingNote
+from sweep.records.record import Block
 from sweep.script import link
 from sweep.script.adopted import Adopted, Observing, ScriptEnded
+from sweep.script.replay.applying import MOST_STEPS_TO_A_REPLAY
 from sweep.script.seeing.counting import notice_growth
 from sweep.script.seeing.rhythm import Rhythm
 from sweep.script.seeing.totals import Totals
 from sweep.script.seeing.watcher import Step
 from sweep.speed.attention import allow_other_kernels
-from sweep.speed.cuda_graph import MOST_STEPS_TO_A_REPLAY
 from sweep.trial.memory.footprint import state_sizes
 from sweep.trial.memory.meters import GpuMeter, Meter
 from sweep.trial.stopwatch import synchronize

@@ -9,12 +9,14 @@ from sweep.base.errors import Unsupported
 from sweep.records.record import Block
 from sweep.script import link
 from sweep.script.adopted import Adopted, Observing, ScriptEnded
+from sweep.script.lines.finding import find_slow_lines
 from sweep.script.loaders.longest import NONE_LONGER, longest_index
 from sweep.script.loaders.watching import LOADERS
+from sweep.script.replay.applying import MOST_STEPS_TO_A_REPLAY
 from sweep.script.seeing.counting import notice_growth
+from sweep.script.seeing.length import Length
 from sweep.script.seeing.watcher import Step
 from sweep.script.steps.timing_plan import lengths_vary, plan_timing
-from sweep.speed.cuda_graph import MOST_STEPS_TO_A_REPLAY
 from sweep.speed.structure import find_layers
 from sweep.trial.failures import MOST_SKIPS_IN_A_ROW, Diverged
 from sweep.trial.memory.footprint import state_sizes
@@ -52,6 +54,7 @@ class _ScriptTrial(Trial):
         link.undo.callback(meter.release)
         self._adopted, self._watcher = adopted, adopted.watcher
         self._first: list[Step] = []
+        self._lengths: list[int] = []  # of the whole run, as each of the first steps has it
         self._unchecked: list[Step] = []  # since the latest look at the loss
         self._count = self._untimed = 0
         self._spare: list[Block] = []  # each clean step so far, in case the script ends early
@@ -63,14 +66,20 @@ class _ScriptTrial(Trial):
         return state_sizes(self._adopted.found.model, self._adopted.optimizers)
 
     def _step(self) -> Steps[Step]:
+        length = self._watcher.listener = Length() if 0 < self._count < _FIRST_STEPS else None
         step = yield
+        self._watcher.listener = None
         self._count += 1
+        self._lengths += filter(None, [length.steps() if length else None])
         self._unchecked.append(step)
         if self._count <= _FIRST_STEPS:
             self._first.append(step)
             self.channel.send(steps_seen=self._count)
         if self._count == _FIRST_STEPS:
             self._adopted.learn_batch(self._first)
+            trainer = self._adopted.trainer  # an epoch's short last step would give too many
+            steps = trainer.length() if trainer else min(self._lengths, default=None)
+            self._adopted.report(planned_steps=steps)
         if "evaluation" in step.activities and self._count > 1:
             self._unseen.pop("evaluation", None)
         return step
@@ -84,6 +93,9 @@ class _ScriptTrial(Trial):
                 raise Diverged("fp16 skips every update, because gradients overflow at any scale.")
             step = yield from self._step()
         self.meter.forgive_retries()
+        if not link.order().number:
+            started = (link.SCRATCH / link.ORDER).stat().st_mtime
+            self._adopted.report(start_seconds=time.time() - started)
         return first.seconds, first.loss
 
     def find_peak(self) -> Steps[TimingPlan]:
@@ -120,8 +132,19 @@ class _ScriptTrial(Trial):
         while self._count < _FIRST_STEPS:
             yield from self.block(1)
         yield from self._await_rollout()
-        self._untimed, self._lengths_vary = self._count, lengths_vary(self._adopted, self._first)
+        self._lengths_vary = lengths_vary(self._adopted, self._first)
+        yield from self._drain()
+        self._untimed = self._count
         return plan_timing(self._adopted, self._first, self._count)
+
+    def _drain(self) -> Steps[None]:
+        """Where lengths vary, the timed steps follow each other, so the loader is emptied before.
+
+        If steps wait for it, it then stays empty, unless they stand still for a compilation.
+        """
+        if self._lengths_vary and LOADERS.training and LOADERS.training.settings["data.workers"]:
+            LOADERS.empty()
+            yield from self._step()
 
     def _await_replay(self) -> Steps[None]:
         while reason := self._adopted.why_nothing_replays():
@@ -197,6 +220,8 @@ class _ScriptTrial(Trial):
                 self._check_loss(steps[-1])
         notice_growth(self._watcher.rhythm, self._adopted.totals, steps)
         is_disturbed = any(step.compiled for step in steps)
+        if is_disturbed:
+            yield from self._drain()
         if is_disturbed or not self.is_timing:  # timing starts again after a disturbance
             self._untimed = self._count
         return Timed(self._adopted.totals.block(steps), is_disturbed)
@@ -228,6 +253,8 @@ class _ScriptTrial(Trial):
         if self.spec.profile:
             self.channel.enter("profile")
             yield from self._profile()
+        if link.order().finds_slow_lines:
+            yield from find_slow_lines(self._adopted, self._step)
 
     def _time_phases(self, steps: int) -> Steps[None]:
         device, watcher = self._adopted.device, self._watcher

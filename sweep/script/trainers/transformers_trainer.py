@@ -11,6 +11,7 @@ import torch
 from sweep.base.undo import Undo
 from sweep.script import link
 from sweep.script import trainer as trainers
+from sweep.script.loaders.waits import check_losses_on_the_device
 from sweep.script.patching import around
 from sweep.script.trainers.again import for_each_order
 
@@ -35,6 +36,8 @@ def adapt(module: ModuleType) -> None:
             with Undo() as undo:
                 undo.callback(trainers.running.clear)
                 trainers.running[:] = [_resized(trainer, module.Trainer, undo)]
+                if link.given("data.non_blocking"):
+                    check_losses_on_the_device(trainer, undo)
                 return original(trainer, *args, **kwargs)
 
         owners = functools.partial(_changed_by_training, trainer)

@@ -4,26 +4,46 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Iterator
+from typing import Any
 
 from sweep.base.errors import BadInput
+from sweep.catalog.declaration import label_of
 from sweep.config.overrides import Setting
 from sweep.config.request import Trial
-from sweep.job.choose import job_of
 from sweep.job.space import Point
+from sweep.launch.launcher import Process
 from sweep.records.record import Record
 from sweep.records.verdict import Entry
+from sweep.search.checking.proof import Fields
 from sweep.search.checking.same_maths import Comparison, Maths, Probes, Unchecked
 from sweep.search.ledger import Ledger
 
 _SPLIT_MATTERS = {"batch_norm", "split_changes_loss"}  # warnings
+_VISIBLE = 0.001  # a smaller difference would be shown as none
 
 
 class Checks:
     def __init__(self, ledger: Ledger, start: Record) -> None:
         self._ledger, self._plan = ledger, ledger.plan
-        self._start, self._parts = start, job_of(start).probe_order(start)
-        self._probes = Probes(ledger.run, **self._parts)
+        self._start, self._fresh = start, dict[str, Probes]()
         self._found: dict[Point, tuple[Comparison, str | None] | None] = {}
+
+    def _parts(self, samples: int | None) -> dict[str, Any]:
+        parts = self._plan.job.probe_order(self._start, samples)
+        if len(self._plan.every_size) == 1:  # the steps that compare two sizes are not needed
+            parts |= {"probe_steps": 1, "ragged_epoch": None}
+        return parts
+
+    def _probes(self, samples: int | None = None, process: Process = "new") -> Probes:
+        """Each has a start of its own. Unless `process` is `own`, other orders may follow it."""
+        parts = self._parts(samples)
+        probes = self._fresh.setdefault(repr(parts), Probes(self._ledger.run, **parts))
+        probes.process = process
+        return probes
+
+    def course_of(self, point: Point, *settings: Setting) -> Fields | None:
+        trial = self._plan.to_compare(point, None, *settings)[1]
+        return self._probes().course_of(trial, " ".join(map(str, settings)) or "the winner")
 
     def check_split(self) -> None:
         """Hold a script's batch before the search, if the next size would train otherwise."""
@@ -34,10 +54,11 @@ class Checks:
         place = plan.sizes.index(plan.start_point.size)
         # The smaller size is sure to fit. If the start does not, the two smallest stand for it.
         pairs = [(plan.sizes[place], plan.sizes[place - 1 if place else 1]), plan.sizes[1::-1]]
+        probes = self._probes(process="own")
         for sizes in pairs:
             untouched, other = (plan.reference(plan.start_point.but(size)) for size in sizes)
-            if self._probes.fits(untouched) and self._probes.fits(other):
-                if reason := self._why_split_matters(self._probes, untouched, other):
+            if probes.fits(untouched) and probes.fits(other):
+                if reason := self._why_split_matters(probes, untouched, other):
                     ledger.hold_batch(reason)
                 first = next(each for each in ledger.records if each.role == "baseline")
                 ledger.note(first, split_checked=True)
@@ -50,24 +71,49 @@ class Checks:
         except Unchecked as error:
             return f"that cannot be ruled out, since the check failed ({str(error).rstrip('.')})"
 
-    def passes(self, finalist: Entry) -> bool:
-        """Note the result in its records. One that fails can no longer win."""
-        settings = " ".join(f"{key}={value}" for key, value in finalist.record.varied.items())
+    def suspects_in(self, finalist: Entry) -> set[tuple[str, str]] | None:
+        """Check it, and note the result in its records. None if it passes.
+
+        One that fails can no longer win. This then gives the setting at fault, if one is alone.
+        """
+        record, point = finalist.record, self._plan.point_of(finalist.record)
+        settings = " ".join(f"{key}={value}" for key, value in record.varied.items())
         try:
-            passed = self._in_the_running_process(finalist.record)
-            found, split_matters = passed or self._compare(finalist.record, self._probes)
+            passed = self._in_the_running_process(record)
+            found, split_matters = passed or self._compare(
+                record, self._probes(self._samples(point))
+            )
         except (Unchecked, BadInput) as error:
             problem = f"{settings} cannot win, because its maths could not be checked. {error}"
             self._rule_out(finalist, warnings={"unchecked": problem})
-            return False
-        for record in finalist.attempts:
-            self._ledger.note(record, maths=found.maths)
-        if not found.is_same:
-            problem = f"{settings} changes {found.describe()}, so it cannot win."
-            self._rule_out(finalist, warnings={"other_training": problem})
-        elif split_matters:
-            self._ledger.hold_batch(split_matters)
-        return found.is_same and not split_matters
+            return set()
+        for attempt in finalist.attempts:
+            self._ledger.note(attempt, maths=found.maths, proof=found.proof)
+        if found.is_same:
+            if split_matters:
+                self._ledger.hold_batch(split_matters)
+            return set() if split_matters else None
+        culprit = self._culprit(point)
+        cause = f"{'='.join(culprit)} is at fault" if culprit else "No single setting is at fault"
+        problem = f"{settings} changes {found.describe()}, so it cannot win. {cause}."
+        self._rule_out(finalist, warnings={"other_training": problem})
+        return {culprit} & set(point.variant) if culprit else set()
+
+    def _culprit(self, point: Point) -> tuple[str, str] | None:
+        """The first of its changes that also fails alone."""
+        plan, samples = self._plan, self._samples(point)
+        changed = plan.to_compare(point, samples)[1]
+        for each in (undone := plan.undoing(changed)):
+            others = [other for other in undone if other is not each]
+            pairs = self._pairs(point, self._size_that_runs_untouched(), samples, *others)
+            with contextlib.suppress(Unchecked, BadInput):
+                if not (others and self._probes(samples).maths(pairs).is_same):
+                    return each.key, label_of(changed.spec.speed[each.key])
+        return None
+
+    def _samples(self, point: Point) -> int:
+        """In a step that is compared. Both sizes divide this, and both accumulate."""
+        return 2 * math.lcm(point.size, self._size_that_runs_untouched())
 
     def _rule_out(self, finalist: Entry, warnings: dict[str, str]) -> None:
         self._ledger.run.progress.warn(" ".join(warnings.values()))
@@ -88,7 +134,8 @@ class Checks:
         plan, point = self._plan, self._plan.point_of(winner)
         can_run = self._ledger.shares_processes and plan.job.can_begin_again(self._start.facts)
         if can_run and point not in self._found:
-            self._found[point], probes = None, Probes(self._ledger.run, "any", **self._parts)
+            parts = self._parts(self._samples(point))
+            self._found[point], probes = None, Probes(self._ledger.run, "any", **parts)
             with contextlib.suppress(Unchecked):
                 found, reason = self._compare(winner, probes)
                 if found.is_same and (found.maths.get("split") is None or probes.repeats_itself()):
@@ -102,7 +149,7 @@ class Checks:
         """
         plan, point = self._plan, self._plan.point_of(winner)
         fitting, spec = self._size_that_runs_untouched(), plan.start.spec
-        samples = 2 * math.lcm(point.size, fitting)  # both sizes divide this, and both accumulate
+        samples = self._samples(point)
         plain, changed = plan.to_compare(point, samples)
         has_changes = plain.config != changed.config
         # A user's loss may be the same for a split batch, and still have other gradients.
@@ -110,7 +157,7 @@ class Checks:
         untouched = plan.reference(point.but(fitting), samples)
         across = None
         if is_in_doubt and point.size != fitting and self._splits_alike(winner, fitting):
-            across = probes.first_step(untouched, changed)
+            across = probes.compare(untouched, changed)
         found = across if across and across.is_same else Comparison({}, True)
         if has_changes and found is not across:
             found = probes.maths(self._pairs(point, fitting, samples))
@@ -118,22 +165,27 @@ class Checks:
             return found, None
         if probes.follows_steps(untouched):
             reason = self._why_split_matters(probes, untouched, changed)
+            drifts = across.proof and not across.proof.weights_agree
+            if drifts and not (reason or probes.has_random_steps(untouched)):
+                reason = _how_it_differs(across)
         elif across.is_same or probes.is_random(untouched):  # its trials judge a random loss
             reason = None
         else:
-            reason = f"its gradients would differ by {across.maths['gradients']:.1%}"
+            reason = _how_it_differs(across)
         split: Maths = {}
         if reason or not across.is_same:
             split = {"split": across.maths["gradients"] if reason else None}
-        return Comparison(found.maths | split, True), reason if plan.may_hold_batch else None
+        return found._replace(maths=found.maths | split), reason if plan.may_hold_batch else None
 
-    def _pairs(self, point: Point, fitting: int, samples: int) -> Iterator[tuple[Trial, Trial]]:
+    def _pairs(
+        self, point: Point, fitting: int, samples: int, *both: Setting
+    ) -> Iterator[tuple[Trial, Trial]]:
         """Without and with the changes, at ever smaller sizes, and at last with checkpointing."""
         plan = self._plan
         for size in dict.fromkeys([point.size, min(point.size, fitting), plan.sizes[0]]):
-            yield plan.to_compare(point.but(size), math.lcm(size, samples))
+            yield plan.to_compare(point.but(size), math.lcm(size, samples), *both)
         lean = Setting.of("activation_checkpointing", True)
-        yield plan.to_compare(point.but(size), math.lcm(size, samples), lean)
+        yield plan.to_compare(point.but(size), math.lcm(size, samples), *both, lean)
 
     def _splits_alike(self, winner: Record, fitting: int) -> bool:
         """Whether both sizes make a step of the same samples."""
@@ -148,3 +200,10 @@ class Checks:
         good = (r for r in self._ledger.records if r.ok and r.study and not r.study.way_out)
         points = map(plan.point_of, good)
         return next((point.size for point in points if point.variant == start.variant), start.size)
+
+
+def _how_it_differs(across: Comparison) -> str:
+    gradients, proof = across.maths["gradients"] or 0, across.proof
+    if proof and not proof.weights_agree and gradients < _VISIBLE:
+        return f"its weights would move otherwise, by {proof.weight_difference:.1%}"
+    return f"its gradients would differ by {gradients:.1%}"

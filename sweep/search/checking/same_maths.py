@@ -1,23 +1,19 @@
 """Compare two ways to run a job, from the same weights, with one seed and no dropout."""
 
 import dataclasses
-import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from sweep.config.request import Trial
 from sweep.launch.launcher import Process
+from sweep.records.notes import Proof
 from sweep.runs.coordinator import Coordinator
+from sweep.search.checking.proof import Fields, distance, proof_of, tolerance
 from sweep.search.checking.same_steps import has_random_steps, why_steps_differ
 
-Fields = Mapping[str, Any]  # what a worker sent
 Maths = dict[str, float | None]  # as in `StudyNote`
 _PARTS = ("loss", "gradients", "buffers")
-# Other kernels round otherwise. These many of the compute type's rounding steps are taken for that.
-_ROUNDING_STEPS = 4
-_LEAST_TOLERANCE = 1e-4  # long sums in fp32 drift by far more than one rounding step
-# In some models, such as deep ones with BatchNorm, any rounding moves the gradients far more.
-_TIMES_THE_NOISE = 3
+_NOISY_RUNS = 2  # rounding may happen to matter little in one
 _RANDOM_STEPS = 8  # fewer show little where they are random
 _LONG_EPOCH_STEPS = 100  # its short last step is then under 1% of the training
 
@@ -29,8 +25,15 @@ class Unchecked(Exception):
 class Comparison(NamedTuple):
     maths: Maths
     is_same: bool
+    proof: Proof | None = None
 
     def describe(self) -> str:
+        if (proof := self.proof) and not proof.holds:
+            return (
+                f"the losses by {proof.loss_difference:.2%} and the weights' movement by "
+                f"{proof.weight_difference:.2%} within {proof.steps} steps. "
+                "That is more than rounding"
+            )
         loss, gradients, buffers = (self.maths[part] for part in _PARTS)
         return (
             f"the first loss by {loss:.2%}, the gradients by {gradients:.2%} and the buffers by "
@@ -42,32 +45,32 @@ class Probes:
     """Each trial is run once, however often it is compared. `parts` go into each order."""
 
     def __init__(self, run: Coordinator, process: Process = "own", **parts: Any) -> None:
-        self._process = process
+        self.process = process
         self._run = run
         self._first: Trial | None = None
         self._parts: dict[str, Any] = {"probe_steps": _RANDOM_STEPS} | parts
         self._answers: dict[tuple[object, ...], Fields] = {}
-        examples, samples = self._parts.get("ragged_epoch", (0, 1))
+        examples, samples = self._parts.get("ragged_epoch") or (0, 1)
         self._is_epoch_long = examples >= _LONG_EPOCH_STEPS * samples
 
     def maths(self, pairs: Iterable[tuple[Trial, Trial]]) -> Comparison:
         """Compare the first pair whose untouched side fits the device."""
         for untouched, changed in pairs:
-            if found := self.first_step(untouched, changed):
+            if found := self.compare(untouched, changed):
                 return found
         raise Unchecked("The untouched model does not fit, even at the smallest batch.")
 
-    def first_step(self, untouched: Trial, changed: Trial) -> Comparison | None:
+    def compare(self, untouched: Trial, changed: Trial) -> Comparison | None:
         """None if the untouched model does not fit."""
         if (answers := self._both(untouched, changed)) is None:
             return None
         theirs, ours = answers
-        found = differences(ours, theirs)
-        worst, allowed = max(found.values()), tolerance(theirs)
-        if worst > allowed and (noisy := self._noisy(untouched)):
-            found["noise"] = differences(noisy, theirs)["gradients"]
-            allowed = tolerance(theirs, found["noise"])
-        return Comparison(dict(found), worst <= allowed)
+        noisy = (self._noisy(untouched, seed) for seed in range(_NOISY_RUNS))
+        return compared(ours, theirs, filter(None, noisy))
+
+    def course_of(self, trial: Trial, what: str) -> Fields | None:
+        answer = self._ask(trial, what)
+        return answer if answer["status"] == "ok" and answer["course"] else None
 
     def why_split_matters(self, untouched: Trial, other: Trial) -> str | None:
         """For a script at two batch sizes."""
@@ -82,7 +85,7 @@ class Probes:
             noisy = self._noisy(untouched) if measures_rounding else None
             pairs = zip(noisy["steps"], theirs["steps"], strict=False) if noisy else ()
             sketches = ((a["gradients"], b["gradients"]) for a, b in pairs)
-            noise = max((_distance(a, b) for a, b in sketches if a and b), default=0.0)
+            noise = max((distance(a, b) for a, b in sketches if a and b), default=0.0)
             return tolerance(theirs, noise)
 
         return why_steps_differ(ours, theirs, allowed=allowed, is_epoch_long=self._is_epoch_long)
@@ -105,6 +108,10 @@ class Probes:
         """Whether its step drew random numbers, even without dropout."""
         return bool(self._ask(untouched, "untouched").get("draws_random_numbers"))
 
+    def has_random_steps(self, untouched: Trial) -> bool:
+        """Whether a script draws random numbers for whole batches."""
+        return has_random_steps(self._ask(untouched, "untouched"))
+
     def _both(self, untouched: Trial, changed: Trial) -> tuple[Fields, Fields] | None:
         if not self.fits(untouched):
             return None
@@ -118,25 +125,20 @@ class Probes:
             raise Unchecked(ours["message"])
         return theirs, ours
 
-    def _noisy(self, untouched: Trial) -> Fields | None:
-        if self._process == "any":  # other data would pass for rounding, and excuse anything
+    def _noisy(self, untouched: Trial, seed: int = 0) -> Fields | None:
+        if self.process == "any":  # other data would pass for rounding, and excuse anything
             first, again = (self._ask(each, "untouched") for each in (untouched, _again(untouched)))
-            if again["status"] != "ok" or max(differences(again, first).values()) > tolerance(
-                first
-            ):
+            if again["status"] != "ok" or not compared(again, first, iter(())).is_same:
                 raise Unchecked("The running process does not begin again from the same state.")
-        answer = self._ask(untouched, "for rounding alone", kind="noise")
+        answer = self._ask(untouched, "for rounding alone", kind="noise", noise_seed=seed)
         return answer if answer["status"] == "ok" else None
 
-    def _ask(
-        self, trial: Trial, what: str, kind: str = "gradients", draws_random_numbers: bool = False
-    ) -> Fields:
-        key = repr(trial.config), kind, draws_random_numbers
+    def _ask(self, trial: Trial, what: str, **given: Any) -> Fields:
+        given = {"kind": "gradients", "draws_random_numbers": False} | given
         self._first = self._first or trial
-        if key not in self._answers:
-            parts = self._parts | {"kind": kind, "draws_random_numbers": draws_random_numbers}
+        if (key := (repr(trial.config), *given.items())) not in self._answers:
             self._answers[key] = self._run.ask(
-                trial, f"Checking the maths, {what}", self._process, **parts
+                trial, f"Checking the maths, {what}", self.process, **self._parts | given
             )
         return self._answers[key]
 
@@ -146,19 +148,20 @@ def _again(trial: Trial) -> Trial:
     return dataclasses.replace(trial, config=trial.config | {"again": True})
 
 
-def tolerance(untouched: Fields, noise: float = 0.0) -> float:
-    rounding: float = untouched["rounding"]
-    return max(_LEAST_TOLERANCE, _ROUNDING_STEPS * rounding, _TIMES_THE_NOISE * noise)
-
-
 def differences(ours: Fields, theirs: Fields) -> dict[str, float]:
-    return {part: _distance(ours[part], theirs[part]) for part in _PARTS}
+    return {part: distance(ours[part], theirs[part]) for part in _PARTS}
 
 
-def _distance(ours: Sequence[float | None], theirs: Sequence[float | None]) -> float:
-    """As a share of the longer vector. A value that was not finite arrives as None."""
-    first, second = ([x for x in each if x is not None] for each in (ours, theirs))
-    if len(first) < len(ours) or len(second) < len(theirs) or len(first) != len(second):
-        return 0.0 if list(ours) == list(theirs) else 1.0
-    length = max(math.hypot(*first), math.hypot(*second))
-    return math.dist(first, second) / length if length else 0.0
+def compared(ours: Fields, theirs: Fields, noisy: Iterator[Fields]) -> Comparison:
+    """Runs that differ by rounding alone are drawn from `noisy` only while they are needed."""
+    found, runs = differences(ours, theirs), list[Fields]()
+    while True:
+        noise = max((differences(each, theirs)["gradients"] for each in runs), default=0.0)
+        proof, starts_alike = (
+            proof_of(ours, theirs, runs),
+            max(found.values()) <= tolerance(theirs, noise),
+        )
+        is_same = starts_alike and (proof is None or proof.holds)
+        if is_same or (run := next(noisy, None)) is None:
+            return Comparison({**found, **({"noise": noise} if runs else {})}, is_same, proof)
+        runs.append(run)

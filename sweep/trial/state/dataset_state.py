@@ -7,27 +7,23 @@ cannot be given other workers at all.
 
 import contextlib
 import ctypes
-import fcntl
+import functools
 import hashlib
 import io
-import multiprocessing
-import os
 import pickle
-import stat
 import zlib
 from collections.abc import Callable, Sized
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import get_worker_info
 
+from sweep.trial.state.forking import Positions, in_a_copy, position_in
 from sweep.trial.state.random_state import global_generators, is_generator, reseed, state_of
 from sweep.trial.state.references import DEPTH, counters_in, reachable
 
 _FETCHES = 3  # the first may fill a cache or open a file, so two more are compared
-_FETCH_SECONDS = 60
+FETCH_SECONDS = 60
 _EXAMPLES = 2  # enough for a batch, to see what reading one does
 Collate = Callable[[Any], Any]
 
@@ -53,10 +49,14 @@ def generators_in(*roots: Any, depth: int = DEPTH) -> list[Any]:
     return [each for key, each in found.items() if key not in shared]
 
 
+def first_indices(dataset: Any, is_batched: bool) -> list[int] | int:
+    length = len(dataset) if isinstance(dataset, Sized) else _EXAMPLES
+    return list(range(min(_EXAMPLES, length))) if is_batched else 0
+
+
 def examine(dataset: Any, collate: Collate, is_batched: bool = True) -> Findings:
     """Load one batch a few times in a copy of this process, which leaves the data set as it is."""
-    length = len(dataset) if isinstance(dataset, Sized) else _EXAMPLES
-    indices = list(range(min(_EXAMPLES, length))) if is_batched else 0
+    indices = first_indices(dataset, is_batched)
     digests, findings = _in_a_copy(dataset, collate, indices)
     if findings.held_by or len(set(digests[1:])) == 1:
         return findings
@@ -75,9 +75,7 @@ class Reseed:
     then: Callable[[int], None] | None = None
 
     def __call__(self, worker: int) -> None:
-        info = get_worker_info()
-        assert info is not None
-        reseed_own(generators_in(*self.roots), self.findings, info.seed)
+        reseed_own(generators_in(*self.roots), self.findings, torch.initial_seed())
         if self.then:
             self.then(worker)
 
@@ -89,27 +87,19 @@ def reseed_own(generators: list[Any], findings: Findings, *seed: int) -> None:
 
 
 def _in_a_copy(dataset: Any, collate: Collate, indices: Any) -> tuple[list[str], Findings]:
-    context = multiprocessing.get_context("fork")
-    ours, theirs = context.Pipe(duplex=False)
-    process = context.Process(target=_fetch, args=(dataset, collate, indices, theirs), daemon=True)
-    process.start()
-    theirs.close()
     try:
-        if ours.poll(_FETCH_SECONDS):
-            return ours.recv()
-        return [], Findings(f"its data set gave no batch within {_FETCH_SECONDS} s in a worker")
+        return in_a_copy(functools.partial(_fetch, dataset, collate, indices), FETCH_SECONDS)
+    except TimeoutError:
+        return [], Findings(f"its data set gave no batch within {FETCH_SECONDS} s in a worker")
     except EOFError:
         return [], Findings("its data set crashes in a worker")
-    finally:
-        process.kill()
-        process.join()
-        ours.close()
 
 
-def _fetch(dataset: Any, collate: Collate, indices: Any, answer: Connection) -> None:
-    torch.set_num_threads(1)  # as in a loader's worker; a forked thread pool would hang
+def _fetch(
+    dataset: Any, collate: Collate, indices: Any, positions: Positions
+) -> tuple[list[str], Findings]:
     generators = [*generators_in(dataset, collate), *global_generators()]
-    digests, numbers, drawn, positions = [], [], [], _reopen_files()
+    digests, numbers, drawn = [], [], []
     readers = (
         each for _, each in reachable((dataset, collate)) if issubclass(type(each), io.IOBase)
     )
@@ -118,38 +108,17 @@ def _fetch(dataset: Any, collate: Collate, indices: Any, answer: Connection) -> 
         for _ in range(_FETCHES):
             reseed_own(generators, Findings())
             before = list(map(state_of, generators))
-            digests.append(_digest(collate(_examples(dataset, indices))))
+            digests.append(_digest(collate(examples_at(dataset, indices))))
             after = map(state_of, generators)
             drawn.append({place for place, now in enumerate(after) if now != before[place]})
             numbers.append(counters_in(dataset, collate))
     except Exception as error:
-        answer.send(([], Findings(f"its data set fails in a worker ({type(error).__name__})")))
-        return
+        return [], Findings(f"its data set fails in a worker ({type(error).__name__})")
     counters = (path for path in numbers[0] if len({n.get(path) for n in numbers}) == _FETCHES)
     name = next(counters, "").rpartition(".")[2]
     held_by = f"its data set counts in `{name}`, which each worker would do anew" if name else None
-    shares_a_file |= any(_position(file) not in (None, old) for file, old in positions.items())
-    answer.send((digests, Findings(held_by, frozenset(drawn[0] - drawn[-1]), shares_a_file)))
-
-
-def _reopen_files() -> dict[int, int]:
-    """Give this copy its own position in each file that is open for reading. Gives those."""
-    positions = {}
-    for file in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError):
-            is_read = fcntl.fcntl(file, fcntl.F_GETFL) & os.O_ACCMODE != os.O_WRONLY
-            if is_read and stat.S_ISREG(os.fstat(file).st_mode):
-                own = os.open(f"/proc/self/fd/{file}", os.O_RDONLY)
-                positions[file] = os.lseek(own, _position(file) or 0, os.SEEK_SET)
-                os.dup2(own, file)
-                os.close(own)
-    return positions
-
-
-def _position(file: int) -> int | None:
-    with contextlib.suppress(OSError):
-        return os.lseek(file, 0, os.SEEK_CUR)
-    return None
+    shares_a_file |= any(position_in(file) not in (None, old) for file, old in positions.items())
+    return digests, Findings(held_by, frozenset(drawn[0] - drawn[-1]), shares_a_file)
 
 
 def _descriptor_of(reader: io.IOBase) -> int | None:
@@ -158,7 +127,7 @@ def _descriptor_of(reader: io.IOBase) -> int | None:
     return None
 
 
-def _examples(dataset: Any, indices: Any) -> Any:
+def examples_at(dataset: Any, indices: Any) -> Any:
     """`indices` is a list, or one index where the loader makes no batches."""
     if not isinstance(indices, list):
         return dataset[indices]

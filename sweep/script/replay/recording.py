@@ -11,8 +11,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from sweep.base.undo import Undo
-from sweep.speed.cuda_graph.cuda import Cuda
-from sweep.speed.cuda_graph.reads import Reads, is_plain
+from sweep.script.replay.cuda import Cuda
+from sweep.script.replay.reads import Reads, is_plain
 
 Call = Callable[[Sequence[Tensor]], Any]  # the model's forward, given the tensors of its inputs
 Gradients = Sequence[Tensor | None]
@@ -194,7 +194,8 @@ def _keeping(
 
 
 def _check_leaves(inner: _Inner) -> None:
-    waiting, seen = [each.grad_fn for each in inner.outputs], {None}
+    waiting: list[Any] = [each.grad_fn for each in inner.outputs]
+    seen: set[Any] = {None}
     ours = set(map(id, inner.leaves))
     while waiting:
         if (node := waiting.pop()) not in seen:

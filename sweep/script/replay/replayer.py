@@ -16,9 +16,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from sweep.speed.cuda_graph.cuda import Cuda
-from sweep.speed.cuda_graph.reads import Reads, Trace, is_plain
-from sweep.speed.cuda_graph.recording import Call, CannotRecord, Recording, tensors_among
+from sweep.script.replay.cuda import Cuda
+from sweep.script.replay.reads import Reads, Trace, is_plain
+from sweep.script.replay.recording import Call, CannotRecord, Recording, tensors_among
 from sweep.speed.structure import Forward
 from sweep.trial.state.random_state import state_of
 from sweep.trial.stopwatch import note_recording
@@ -182,10 +182,10 @@ class Replayer:
             parts: dict[str, Any] = {"reads": case.reads, "used": set(case.used)}
             case.recordings.append(Recording(model, call, inputs, cuda=self._cuda, **parts))
         except (CannotRecord, RuntimeError) as error:
-            return self._give_up(_reason_for(error))
+            self._give_up(_reason_for(error))
         if not case.reads.are_unchanged():
-            return self._give_up(f"its forward changes {case.reads.first_change()}")
-        return case.recordings[-1]
+            self._give_up(f"its forward changes {case.reads.first_change()}")
+        return None if self._is_off else case.recordings[-1]
 
     def _audit(
         self, recording: Recording, inputs: Sequence[Tensor], eager: Callable[[], Any]

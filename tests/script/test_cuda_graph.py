@@ -13,10 +13,10 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from sweep.speed.cuda_graph.cuda import Cuda
-from sweep.speed.cuda_graph.replayer import Replayer
+from sweep.script.replay.cuda import Cuda
+from sweep.script.replay.replayer import Replayer
 from sweep.speed.structure import wrap_forward
-from tests.speed.simulated_graphs import SimulatedCuda
+from tests.script.simulated_graphs import SimulatedCuda
 
 STEPS, LATE = 50, 20
 SCALE, OPTIONS = 1.0, types.SimpleNamespace()

@@ -1,0 +1,93 @@
+"""From the samples of some steps to the few lines that are worth changing."""
+
+import ast
+import linecache
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+from sweep.records.record import SlowLine
+from sweep.script.lines.sampling import Line, Place, Sampler
+from sweep.script.seeing.source import LOOPS, nodes_around
+
+LEAST_SHARE = 0.03  # of a step
+_LEAST_SECONDS = 2e-4  # in a step; in so short a one, every line has its share
+_MOST_LINES = 5
+_ALWAYS = 0.999  # a line that is on the stack for this share of the time only starts the loop
+_OVER_WEIGHTS = re.compile(r"parameters\(|state_dict\(|\bparams\b")
+_ADVICE = {
+    "wait": "It waits for the GPU, which then stands idle; read such values only now and then.",
+    "empty_cache": "It gives back memory that the next step must ask for again; remove it.",
+    "data": "Steps wait for it to load examples; do this once ahead, or on the GPU.",
+    "graph_break": "The compiled code stops here for Python; move this out of the model.",
+    "parameter_loop": "It runs Python for each weight; use one torch._foreach_ call for them all.",
+    "host": "The step waits for this work; do it less often, or in another thread.",
+}
+
+
+def _kind_of(place: Place, waits: Collection[Line], breaks: Collection[Line]) -> tuple[Line, str]:
+    """The kind is empty for the training's own work."""
+    line, doing = place
+    if doing in ("data", "empty_cache", "wait"):
+        return line, doing
+    if doing in ("loader", "training"):
+        return line, ""
+    nodes = nodes_around(*line)
+    for loop in (each for each in nodes if isinstance(each, LOOPS)):
+        over = [getattr(each, "iter", None) for each in getattr(loop, "generators", [loop])]
+        if any(each and _OVER_WEIGHTS.search(ast.unparse(each)) for each in over):
+            return (line[0], loop.lineno), "parameter_loop"
+    if line in breaks or line in waits:
+        return line, "graph_break" if line in breaks else "wait"
+    if re.search(r"\bgc\.collect\(", linecache.getline(*line)):
+        return line, "host"
+    # Before a backward pass, a line whose result is used may be a part of the loss.
+    has_no_result = any(isinstance(each, ast.Expr) for each in nodes)
+    return line, "host" if doing == "other" or (doing == "loss" and has_no_result) else ""
+
+
+def slow_lines(
+    samples: Sampler,
+    steps: int,
+    *,
+    waits: Collection[Line] = (),
+    breaks: Collection[Line] = (),
+    in_workers: Mapping[Line, float] = {},
+) -> list[SlowLine]:
+    """`in_workers` has each line's share of the loader's time, if that runs in workers.
+
+    A line costs the time in which the device stood idle beside it. One that waits for the device
+    keeps the host from getting ahead, so it costs the idle time of the others, up to its own wait.
+    """
+    total, gains = samples.seconds.total(), Counter[tuple[Line, str]]()
+    idle = waited = 0.0
+    for place, seconds in samples.seconds.items():
+        line, kind = _kind_of(place, waits, breaks)
+        is_wait = place.line in waits or kind in ("wait", "empty_cache")
+        idle += 0 if is_wait else samples.idle_seconds[place]
+        waited += samples.idle_seconds[place] * (place.doing == "loader")
+        if kind and (samples.below[place.line] < total * _ALWAYS):
+            gains.update({(line, kind): seconds if is_wait else samples.idle_seconds[place]})
+    for line, kind in [
+        key for key in gains if key[0] in waits or key[1] in ("wait", "empty_cache")
+    ]:
+        gains[line, kind] = min(gains[line, kind], idle)  # type: ignore[assignment]
+    gains.update({(line, "data"): min(waited, share * total) for line, share in in_workers.items()})
+    least = max(LEAST_SHARE * total, _LEAST_SECONDS * steps)
+    return [
+        SlowLine(
+            file=_short(file),
+            line=number,
+            kind=kind,
+            seconds_per_step=seconds / steps,
+            advice=_ADVICE[kind],
+        )
+        for ((file, number), kind), seconds in gains.most_common(_MOST_LINES)
+        if seconds >= least
+    ]
+
+
+def _short(file: str) -> str:
+    path, here = Path(file).resolve(), Path.cwd().resolve()
+    return str(path.relative_to(here) if path.is_relative_to(here) else path)

@@ -1,0 +1,99 @@
+"""Read how many steps a plain loop will make, from the `for` loops around its backward pass.
+
+That is known only if each of them is over a range or a loader, and none can be left early.
+"""
+
+import ast
+import math
+import sys
+import traceback
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from sweep.script.seeing.source import LOOPS, nodes_around
+from sweep.script.seeing.watcher import Listener
+
+_KEEPING_THE_LENGTH = ("enumerate", "tqdm", "track", "iter")  # of their first argument
+_HARMLESS = (ast.Name, ast.Attribute, ast.Subscript, ast.Constant, ast.BinOp, ast.UnaryOp)
+_HARMLESS_CALLS = ("len", "int", "min", "max")
+
+
+class _Unknown(Exception):
+    pass
+
+
+class Length(Listener):
+    """It listens to one usual step."""
+
+    def __init__(self) -> None:
+        self._place: list[tuple[Any, int]] = []  # the calls that led to its first backward pass
+        self._passes = self._in_the_run = 0  # from that place
+
+    def before_backward(self) -> None:
+        frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
+        place = [(frame.f_code, frame.f_lineno) for frame in frames]
+        if not self._place:
+            self._place = place
+            try:
+                counts = [count for frame in frames for count in _loop_lengths(frame)]
+            except _Unknown:
+                counts = []
+            self._in_the_run = math.prod(counts) if counts else 0
+        self._passes += place == self._place
+
+    def steps(self) -> int | None:
+        return round(self._in_the_run / self._passes) or None if self._passes else None
+
+
+def _loop_lengths(frame: FrameType) -> Iterator[int]:
+    if frame.f_code.co_filename == "<string>":
+        raise _Unknown
+    for loop in nodes_around(frame.f_code.co_filename, frame.f_lineno):
+        if isinstance(loop, LOOPS):
+            if not isinstance(loop, ast.For) or any(map(_leaves_early, loop.body)):
+                raise _Unknown
+            yield _length_of(loop.iter, frame)
+
+
+def _leaves_early(node: ast.AST, in_a_loop: bool = False) -> bool:
+    if isinstance(node, ast.FunctionDef | ast.Lambda):
+        return False
+    exits = isinstance(node, ast.Call) and _called(node) in ("exit", "_exit", "quit")
+    if exits or isinstance(node, ast.Return) or (isinstance(node, ast.Break) and not in_a_loop):
+        return True
+    in_a_loop |= isinstance(node, LOOPS)
+    return any(_leaves_early(each, in_a_loop) for each in ast.iter_child_nodes(node))
+
+
+def _called(call: ast.Call) -> str:
+    return ast.unparse(call.func).rpartition(".")[2]
+
+
+def _length_of(node: ast.expr, frame: FrameType) -> int:
+    if isinstance(node, ast.NamedExpr):
+        return _length_of(node.value, frame)
+    if isinstance(node, ast.Call) and _called(node) in _KEEPING_THE_LENGTH and node.args:
+        return _length_of(node.args[0], frame)
+    try:
+        if isinstance(node, ast.Call) and _called(node) in ("range", "trange"):
+            return len(range(*(_value_of(each, frame) for each in node.args)))
+        value = _value_of(node, frame)
+        value = getattr(value, "iterable", value)  # of a progress bar
+        if isinstance(value, range) or not isinstance(value.dataset, IterableDataset):
+            return len(value)
+    except Exception:  # a name may be gone, or a loader may have no length
+        raise _Unknown from None
+    raise _Unknown
+
+
+def _value_of(node: ast.expr, frame: FrameType) -> Any:
+    """Only arithmetic on names is worked out again, since that has no effect."""
+    for part in ast.walk(node):
+        is_harmless = isinstance(part, ast.Call) and _called(part) in _HARMLESS_CALLS
+        if isinstance(part, ast.expr) and not (is_harmless or isinstance(part, _HARMLESS)):
+            raise _Unknown
+    code = compile(ast.Expression(node), "<length>", "eval")
+    return eval(code, frame.f_globals, dict(frame.f_locals))

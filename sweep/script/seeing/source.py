@@ -1,0 +1,24 @@
+"""Look at the source code around a line that is running."""
+
+import ast
+import functools
+import linecache
+from typing import Any
+
+LOOPS = (ast.For, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+
+
+@functools.cache
+def _nodes_in(file: str) -> list[Any]:
+    try:
+        tree = ast.parse("".join(linecache.getlines(file)))
+    except SyntaxError:  # it has been edited since it was loaded
+        return []
+    return [node for node in ast.walk(tree) if isinstance(node, (ast.stmt, *LOOPS))]
+
+
+def nodes_around(file: str, line: int) -> list[Any]:
+    """The statements and comprehensions that hold the line, from its own function inwards."""
+    nodes = [node for node in _nodes_in(file) if node.lineno <= line <= node.end_lineno]
+    functions = [place for place, node in enumerate(nodes) if isinstance(node, ast.FunctionDef)]
+    return nodes[max(functions, default=0) :]

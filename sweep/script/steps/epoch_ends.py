@@ -1,0 +1,67 @@
+"""Time what a plain loop does between two epochs: it evaluates, saves and starts its workers.
+
+Its epochs are cut short for that, and so is a long evaluation.
+"""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from sweep.script import link
+from sweep.script.adopted import Adopted, Observing, ScriptEnded
+from sweep.script.loaders.watching import LOADERS, Stream, stream_of
+from sweep.script.patching import around
+from sweep.script.replay.applying import MOST_STEPS_TO_A_REPLAY
+from sweep.trial.stopwatch import synchronize
+
+_ENDS = 2  # the first also starts workers that may stay, and times the evaluation's kernels
+_WARMING_STEPS = 2
+_EVALUATION_SECONDS = 1.5  # a longer pass is cut off here, and its rest is projected
+
+
+def time_epoch_ends(adopted: Adopted) -> Observing:
+    """It sends `epoch_ends`: for each, its seconds, and the training steps that are among them."""
+    cutter, ends, start, steps = _Cutter(), list[tuple[float, int]](), None, 0
+
+    def send() -> None:
+        synchronize(adopted.device)
+        ends.append((time.perf_counter() - (start or 0) + cutter.left_out_seconds, steps))
+        adopted.channel.send(epoch_ends=ends)
+
+    link.undo.callback(around(_BaseDataLoaderIter, "__next__", cutter.next_batch))
+    try:
+        for count in range(1, MOST_STEPS_TO_A_REPLAY):
+            yield
+            if count >= _WARMING_STEPS and not adopted.why_nothing_replays():
+                break
+        while len(ends) < _ENDS and (stream := LOADERS.training):
+            synchronize(adopted.device)
+            stream.length, cutter.left_out_seconds = stream.count, 0.0
+            start, steps = time.perf_counter(), 0
+            while LOADERS.training is stream:
+                yield
+                steps += 1
+            send()
+    except ScriptEnded:
+        if start and not ends:  # a last epoch's end has more in it than the others'
+            send()
+    return True
+
+
+class _Cutter:
+    def __init__(self) -> None:
+        self._times: dict[Stream, list[float]] = {}  # at which each batch was asked for
+        self.left_out_seconds = 0.0
+
+    def next_batch(self, original: Callable[..., Any], iterator: Any) -> Any:
+        stream = stream_of(iterator)
+        (times := self._times.setdefault(stream, [])).append(time.perf_counter())
+        later = times[(len(times) + 1) // 2 :]  # the first batches wait for workers to start
+        is_long = len(later) > 1 and times[-1] - times[1] > _EVALUATION_SECONDS
+        if is_long and not stream.trains and stream.length is None and stream.has_plain_batches:
+            seconds = (later[-1] - later[0]) / (len(later) - 1)
+            self.left_out_seconds += seconds * (len(iterator) - stream.count)
+            stream.length = stream.count
+        return original(iterator)

@@ -1,0 +1,72 @@
+"""Compare the course of two probes, step by step: their losses, and how their weights moved.
+
+Any rounding grows from step to step, in some models very fast. So each step has its own tolerance,
+from runs that differ from the untouched one by rounding alone.
+"""
+
+import itertools
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from sweep.records.notes import Proof
+
+Fields = Mapping[str, Any]  # what a worker sent
+# Other kernels round otherwise. These many of the compute type's rounding steps are taken for that.
+_ROUNDING_STEPS = 4
+_LEAST_TOLERANCE = 1e-4  # long sums in fp32 drift by far more than one rounding step
+# In some models, such as deep ones with BatchNorm, any rounding moves the gradients far more.
+_TIMES_THE_NOISE = 3
+# Adam moves a weight by a whole step even if its gradient is mere rounding. The share of such
+# weights follows the rounding step, so the distance follows its root.
+_LEAST_FOR_WEIGHTS = 2e-3
+
+
+def tolerance(untouched: Fields, noise: float = 0.0) -> float:
+    rounding: float = untouched["rounding"]
+    return max(_LEAST_TOLERANCE, _ROUNDING_STEPS * rounding, _TIMES_THE_NOISE * noise)
+
+
+def distance(ours: Sequence[float | None], theirs: Sequence[float | None]) -> float:
+    """As a share of the longer vector. A value that was not finite arrives as None."""
+    first, second = ([x for x in each if x is not None] for each in (ours, theirs))
+    if len(first) < len(ours) or len(second) < len(theirs) or len(first) != len(second):
+        return 0.0 if list(ours) == list(theirs) else 1.0
+    length = max(math.hypot(*first), math.hypot(*second))
+    return math.dist(first, second) / length if length else 0.0
+
+
+def losses_in(probe: Fields) -> tuple[float | None, ...]:
+    return tuple(step["loss"] for step in probe["course"])
+
+
+def loss_differences(ours: Fields, theirs: Fields) -> list[float]:
+    """As shares of the usual loss, since a single one may be near zero."""
+    usual = statistics.fmean(abs(each or 0) for each in losses_in(theirs)) or 1
+    pairs = zip(losses_in(ours), losses_in(theirs), strict=False)
+    return [float(a != b) if a is None or b is None else abs(a - b) / usual for a, b in pairs]
+
+
+def _weight_differences(ours: Fields, theirs: Fields) -> list[float]:
+    pairs = zip(ours["course"], theirs["course"], strict=False)
+    return [distance(a["moved"], b["moved"]) for a, b in pairs]
+
+
+def proof_of(ours: Fields, theirs: Fields, noisy: Sequence[Fields] = ()) -> Proof | None:
+    """None if a script ended before its weights could move."""
+    if not (steps := min(len(each["course"]) for each in (ours, theirs, *noisy))):
+        return None
+    found = {}
+    for name, differences, least in (
+        ("loss", loss_differences, 0.0),
+        ("weight", _weight_differences, max(_LEAST_FOR_WEIGHTS, math.sqrt(theirs["rounding"]))),
+    ):
+        rows = [[0.0] * steps, *(differences(each, theirs) for each in noisy)]
+        noise = itertools.accumulate(map(max, zip(*rows, strict=False)), max)
+        allowed = [max(least, tolerance(theirs, each)) for each in noise]
+        pairs = zip(differences(ours, theirs), allowed, strict=False)
+        closest = max(pairs, key=lambda pair: pair[0] / pair[1])
+        found[f"{name}_difference"], found[f"{name}_allowed"] = closest
+    untouched, losses = losses_in(theirs)[:steps], losses_in(ours)[:steps]
+    return Proof(**found, untouched_losses=untouched, losses=losses)
