@@ -14,7 +14,10 @@ import psutil
 ROOT = Path(__file__).parents[1]
 # Name another Python here to run the tests' scripts with its versions.
 SCRIPT_PYTHON = os.environ.get("STEPSWEEP_SCRIPT_PYTHON", sys.executable)
-BRIEF = ("device=cpu", "measure.warmup_steps=1", "measure.seconds=0", "measure.block_seconds=0.01")
+BRIEF = (
+    *("device=cpu", "measure.warmup_steps=1", "measure.seconds=0", "measure.block_seconds=0.01"),
+    "tune.offers=false",  # they would be measured on some CPUs only
+)
 QUICK = (*BRIEF, "precision=fp32")
 LLAMA = (
     "model=hf",

@@ -32,6 +32,7 @@ class Proof:
     loss_allowed: float
     weight_difference: float  # of how far the weights had moved
     weight_allowed: float
+    clear_steps: int  # after so many, rounding alone moves the weights too far to compare them
     untouched_losses: tuple[float | None, ...]  # one for each step
     losses: tuple[float | None, ...]
 

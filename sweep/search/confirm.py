@@ -86,8 +86,9 @@ class Confirmation:
         history: History,
         screened: dict[Point, Record],
         screening_trial: Callable[[Point], Trial],
+        screen: Callable[[Point], None],
     ) -> None:
-        self._screening_trial = screening_trial
+        self._screening_trial, self._screen = screening_trial, screen
         self._ledger, self._plan = ledger, ledger.plan
         self._space, self._history, self._screened = space, history, screened
         model = CostModel(space, history)
@@ -120,9 +121,19 @@ class Confirmation:
             elif best.is_checked or (ledger.is_late and not self._is_untouched(best)):
                 return
             elif (suspects := checks.suspects_in(best)) is not None:
-                failed = self._space.graph(plan.point_of(best.record))
-                if suspects := (suspects or set(failed.variant)) - set(self._space.start.variant):
-                    candidates = [c for c in candidates if not suspects <= set(c.point.variant)]
+                candidates = self._without(suspects, plan.point_of(best.record), candidates)
+
+    def _without(
+        self, suspects: set[tuple[str, str]], failed: Point, candidates: list[_Candidate]
+    ) -> list[_Candidate]:
+        """If one setting is known to be at fault, the failed point's others get a trial too."""
+        start = self._space.start.variant
+        rest = failed.but(None, **{key: dict(start)[key] for key, _ in suspects})
+        if rest not in self._history and self._space.allows(rest):
+            self._screen(rest)
+            candidates = [*(c for c in self._candidates() if c.point == rest), *candidates]
+        suspects = (suspects or set(self._space.graph(failed).variant)) - set(start)
+        return [c for c in candidates if not (suspects and suspects <= set(c.point.variant))]
 
     def _settle_close_ones(self, candidates: list[_Candidate]) -> list[_Candidate]:
         """Screen the leader and its rivals again, which costs no start. Gives those that held."""

@@ -126,7 +126,12 @@ class _Study:
             return
         try:
             Confirmation(
-                self._ledger, self._space, self._history, self._screened, self._screening_trial
+                self._ledger,
+                self._space,
+                self._history,
+                self._screened,
+                self._screening_trial,
+                self._screen_one,
             ).run(checks)
         finally:  # a report after Ctrl-C may have a winner too
             self._tell_finalists()
@@ -234,6 +239,12 @@ class _Study:
             if ran_out and self._plan.job.has_our_loop:
                 measure_ways_out(self._ledger)
         return None
+
+    def _screen_one(self, point: Point) -> None:
+        attempt = self._ledger.attempt("screen", point, self._screening_trial(point))
+        for record in self._ledger.measure([attempt]):
+            if record.finished:
+                self._tell(point, record)
 
     def _show(self, best: Point) -> None:
         real = self._plan.trial(best, self._plan.accumulation(best.size, best.variant))

@@ -19,8 +19,8 @@ _SAMPLED_VALUES = 2**15  # of a larger weight, about so many are followed from s
 _DROPOUT_NAMES = ("dropout", "drop_prob", "pdrop")
 _TF32_ROUNDING = 2**-11
 # Moving one weight in this many by its last digit changes the gradients about as bf16 does. In
-# fp32, long sums drift further, so there all weights are moved.
-_JITTERED_ONE_IN = 16
+# fp32, long sums drift further, so there all weights are moved, by so many last digits.
+_JITTERED_ONE_IN, _FP32_DIGITS = 16, 16
 _FILLED_SHARE = 0.1  # of the size that a matrix is usually initialised with
 
 
@@ -129,6 +129,8 @@ def _jitter(model: nn.Module, share: float, seed: int) -> None:
             signs = _signs(local, number)
             if share >= _TF32_ROUNDING:
                 signs *= _draws(local, number + 1, _JITTERED_ONE_IN) == 0
+            else:
+                signs *= _FP32_DIGITS
             local.mul_(1 + 2 * share * signs)
 
 

@@ -15,7 +15,7 @@ LEAST_SHARE = 0.03  # of a step
 _LEAST_SECONDS = 2e-4  # in a step; in so short a one, every line has its share
 _MOST_LINES = 5
 _ALWAYS = 0.999  # a line that is on the stack for this share of the time only starts the loop
-_OVER_WEIGHTS = re.compile(r"parameters\(|state_dict\(|\bparams\b")
+_OVER_WEIGHTS = re.compile(r"parameters\(|state_dict\(|\[.params.\]$|^[\w.]*params$")
 _ADVICE = {
     "wait": "It waits for the GPU, which then stands idle; read such values only now and then.",
     "empty_cache": "It gives back memory that the next step must ask for again; remove it.",
@@ -34,6 +34,9 @@ def _kind_of(place: Place, waits: Collection[Line], breaks: Collection[Line]) ->
     if doing in ("loader", "training"):
         return line, ""
     nodes = nodes_around(*line)
+    if nodes and isinstance(nodes[-1], ast.FunctionDef):  # compiled code resumes after a break
+        own = (each for each in sorted(breaks) if nodes_around(*each)[:1] == nodes[-1:])
+        line = next(own, line)
     for loop in (each for each in nodes if isinstance(each, LOOPS)):
         over = [getattr(each, "iter", None) for each in getattr(loop, "generators", [loop])]
         if any(each and _OVER_WEIGHTS.search(ast.unparse(each)) for each in over):

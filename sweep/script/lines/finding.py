@@ -73,7 +73,7 @@ def _noting_waits(device: torch.device) -> Iterator[set[Line]]:
         return
     with noticing_waits("warn"), warnings.catch_warnings():
         warnings.filterwarnings("always", ".*synchroniz")
-        warnings.showwarning = note  # type: ignore[assignment]
+        warnings.showwarning = torch.compiler.disable(note)
         yield lines
 
 

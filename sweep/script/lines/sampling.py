@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import NamedTuple
 
+import torch
+
 from sweep.trial.state.references import is_users_code
 
 Line = tuple[str, int]
@@ -67,7 +69,8 @@ class Sampler:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        handler = signal.signal(signal.SIGALRM, self._sample)
+        # A signal may arrive within compiled code, and the compiler would trace its handler too.
+        handler = signal.signal(signal.SIGALRM, torch.compiler.disable(self._sample))
         signal.siginterrupt(signal.SIGALRM, False)
         timer = signal.setitimer(signal.ITIMER_REAL, _INTERVAL_SECONDS, _INTERVAL_SECONDS)
         try:

@@ -21,6 +21,7 @@ _TIMES_THE_NOISE = 3
 # Adam moves a weight by a whole step even if its gradient is mere rounding. The share of such
 # weights follows the rounding step, so the distance follows its root.
 _LEAST_FOR_WEIGHTS = 2e-3
+_TELLS_NOTHING = 1.0  # weights that had not moved at all would be within this
 
 
 def tolerance(untouched: Fields, noise: float = 0.0) -> float:
@@ -68,5 +69,6 @@ def proof_of(ours: Fields, theirs: Fields, noisy: Sequence[Fields] = ()) -> Proo
         pairs = zip(differences(ours, theirs), allowed, strict=False)
         closest = max(pairs, key=lambda pair: pair[0] / pair[1])
         found[f"{name}_difference"], found[f"{name}_allowed"] = closest
+    clear = sum(each < _TELLS_NOTHING for each in allowed)
     untouched, losses = losses_in(theirs)[:steps], losses_in(ours)[:steps]
-    return Proof(**found, untouched_losses=untouched, losses=losses)
+    return Proof(**found, clear_steps=clear, untouched_losses=untouched, losses=losses)

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import itertools
 import random
+import sys
 import types
 
 import numpy as np
@@ -16,7 +17,8 @@ from torch.utils.checkpoint import checkpoint
 from sweep.script.replay.cuda import Cuda
 from sweep.script.replay.replayer import Replayer
 from sweep.speed.structure import wrap_forward
-from tests.script.simulated_graphs import SimulatedCuda
+from tests.command_line import ROOT, sweep
+from tests.script.replay.simulated_graphs import SimulatedCuda
 
 STEPS, LATE = 50, 20
 SCALE, OPTIONS = 1.0, types.SimpleNamespace()
@@ -234,3 +236,12 @@ def test_a_gan_that_freezes_its_critic_in_each_step(device):
         )
         ends.append(models.state_dict())
     torch.testing.assert_close(*ends, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("settings", ["", "compile=true channels_last=true data.non_blocking=true"])
+def test_a_study_replays_a_script_and_proves_it(tmp_path, settings):
+    command = [sys.executable, f"{ROOT}/benchmarks/scripts/small_images.py", "--width", "16"]
+    fixed = ("compile=false", *settings.split(), "tune.max_trials=1", "tune.repeats=1")
+    words = ("tune", "cuda_graph=true", "tune.offers=false", *fixed, f"out={tmp_path}")
+    assert "Proof: the same over" in sweep(*words, "--", *command)

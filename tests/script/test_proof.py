@@ -1,0 +1,81 @@
+"""A winner is compared with the untouched script over steps, and a fault in any of them shows."""
+
+import json
+import sys
+
+import pytest
+
+from sweep.config.request import Request
+from sweep.launch.progress import Progress
+from sweep.runs.coordinator import Coordinator
+from sweep.search.checking.proof import proof_of
+from sweep.search.checking.same_maths import Probes
+from tests.command_line import BRIEF, script
+
+
+def trial(fault, *settings):
+    request = Request([*BRIEF, *settings], script_command=script("faulty", fault))
+    return request.trial(request.first)
+
+
+@pytest.fixture(scope="module")
+def probes(launcher, tmp_path_factory):
+    run = Coordinator(tmp_path_factory.mktemp("run"), launcher, {}, Progress(quiet=True))
+    return Probes(run, probe_steps=1, proof_steps=20)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        *("gradient_error", "gradient_scale", "dropped_example", "leak", "frozen_schedule"),
+        *("stale_batch", "frozen_bias", "no_decay", "lost_state", "kept_gradients"),
+    ],
+)
+def test_a_fault_that_the_first_step_does_not_show_fails(probes, fault):
+    found = probes.compare(trial("none"), trial(fault))
+    assert found.maths["gradients"] == 0
+    assert not found.is_same and not found.proof.holds
+
+
+def test_a_true_setting_passes(probes):
+    found = probes.compare(trial("none"), trial("none", "optimizer.fused=true"))
+    assert found.is_same and found.proof.steps == found.proof.clear_steps == 20
+    assert 0 < found.proof.weight_difference < 1e-4
+
+
+def course(*differences):
+    steps = [{"loss": 1.0, "moved": [1.0, each]} for each in differences]
+    return {"course": steps, "rounding": 2**-24}
+
+
+def test_late_noise_excuses_no_early_difference():
+    untouched, noisy = course(0, 0, 0), [course(1e-5, 0.05, 0.9)]
+    assert not proof_of(course(0.01, 0.01, 0.01), untouched, noisy).holds
+    proof = proof_of(course(1e-3, 0.1, 2), untouched, noisy)
+    assert proof.holds and proof.clear_steps == 2
+
+
+def test_a_study_names_the_setting_at_fault_and_proves_the_next_best(command, tmp_path):
+    (tmp_path / "train.py").write_text("""
+import time, torch
+model = torch.nn.Conv2d(2, 2, 1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for step in range(100_000):
+    group = optimizer.param_groups[0]
+    out = model(x := torch.randn(4, 2, 3, 3))
+    is_last = "Clone" in out.grad_fn.name()
+    time.sleep(0.003 + 0.01 * (not group["fused"]) + 0.01 * (not is_last))
+    group["lr"] = 0.05 if group["fused"] and step > 5 else 0.1
+    (out - x).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+""")
+    settings = ("compile=false", "tune.repeats=1", "tune.proof_steps=9", f"out={tmp_path}/run")
+    output = command("tune", *BRIEF, *settings, "--", sys.executable, tmp_path / "train.py")
+    assert "optimizer.fused=true is at fault" in output
+    assert "Recommended: channels_last=true" in output and "the same over 9 steps" in output
+    best = json.loads((tmp_path / "run/best.json").read_text())
+    proof, allowed = best["proof"], best["proof"]["allowed"]
+    assert (proof["steps"], best["proof_missing"]) == (9, None)
+    assert all(proof[name] <= allowed[name] for name in ("loss_difference", "weight_difference"))
+    assert "plots/proof.png" in (tmp_path / "run/report.md").read_text()

@@ -1,0 +1,147 @@
+"""What a script does beside its steps: its epochs, its waits, and what it could be offered."""
+
+import ast
+import json
+import re
+import subprocess
+import sys
+import threading
+import types
+
+import pytest
+import torch
+
+from sweep.base.undo import Undo
+from sweep.script.loaders.waits import copy_without_waiting
+from sweep.script.loaders.watching import Stream, _behind_the_held
+from sweep.script.replay.cuda import noticing_waits
+from sweep.script.seeing.length import Length
+from tests.command_line import BRIEF, ROOT, records, script, sweep
+
+
+@pytest.mark.parametrize(
+    ("habit", "workers"),
+    [("init", 3), ("attribute", 5), ("row", 5), ("tensor", 5), ("global", 6), ("cache", 9)],
+)
+def test_kept_workers_give_the_very_data_that_new_ones_would(tmp_path, habit, workers):
+    untouched = subprocess.check_output(command := script("epochs", habit), text=True)
+    output = sweep("train", "data.persistent_workers=true", "--", *command, cwd=tmp_path)
+    assert untouched.strip().replace("from 9", f"from {workers}") in output
+    assert ("has no effect" in output) == (habit == "cache")
+
+
+def test_the_built_in_loop_refuses_to_drop_its_workers(command):
+    assert "always has it on" in command("data.persistent_workers=false", status=2)
+
+
+@pytest.mark.parametrize(
+    ("loops", "steps"),
+    [
+        ("for epoch in range(1, args.epochs + 1):\n  for i, x in enumerate(loader):\n   go()", 30),
+        ("for step in range(7 * len(loader)):\n  for _ in range(1):\n   go()", 70),
+        ("def one():\n for x in loader:\n  go()\nfor _ in range(args.epochs):\n one()", 30),
+        ("for x in loader:\n for _ in 'ab':\n  break\n go()", 10),
+        ("for x in loader:\n go()\n if args.epochs > 5:\n  break", None),
+        ("for phase in ('train', 'val'):\n for x in loader:\n  go()", None),
+        ("while args.epochs:\n for x in loader:\n  go()", None),
+        ("for _ in range(next(iter([4]))):\n go()", None),
+    ],
+)
+def test_a_plain_loops_length_is_read_only_where_it_is_sure(tmp_path, loops, steps):
+    length = Length()
+    code = loops.replace("go()", "length.before_backward(); 1 / 0")
+    (path := tmp_path / "train.py").write_text(code)
+    names = {"args": types.SimpleNamespace(epochs=3), "length": length}
+    names["loader"] = torch.utils.data.DataLoader(range(50), 5)
+
+    def run():  # in a thread, since pytest's own loops would count too
+        with pytest.raises(ZeroDivisionError):
+            exec(compile(code, str(path), "exec"), names)
+
+    (thread := threading.Thread(target=run)).start()
+    thread.join()
+    assert length.steps() == steps
+
+
+def test_a_study_keeps_workers_counts_epochs_and_only_offers_bf16(command, tmp_path):
+    (tmp_path / "train.py").write_text("""
+import time, torch
+from torch.utils.data import DataLoader
+torch.cpu._is_avx512_bf16_supported = lambda: True
+class Model(torch.nn.Linear):
+    def forward(self, x):
+        time.sleep(0.005 if torch.is_autocast_enabled("cpu") else 0.02)
+        return super().forward(x)
+optimizer = torch.optim.SGD((model := Model(4, 4)).parameters())
+training, held_out = (DataLoader(torch.randn(n, 4), 2, num_workers=1) for n in (2000, 1000))
+for epoch in range(4):
+    for x in training:
+        time.sleep(0 if optimizer.param_groups[0]["fused"] else 0.02)
+        model(x).square().mean().backward()
+        optimizer.step()
+    for x in held_out:
+        time.sleep(0.02)
+""")
+    settings = (
+        "compile=false",
+        "tune.repeats=1",
+        "tune.offers=true",
+        "data.workers=1",
+        f"out={tmp_path}/run",
+    )
+    output = command("tune", *BRIEF, *settings, "--", sys.executable, tmp_path / "train.py")
+    assert "data.persistent_workers off → on" in output
+    best = json.loads((tmp_path / "run/best.json").read_text())
+    (offer,) = best["offers"]
+    assert (best["precision"], offer["overrides"]) == ("script", "precision=bf16")
+    assert offer["gain"] > 1.05 and 0 < offer["loss_difference"] < 0.05
+    assert offer["command"].endswith("run/best.yaml precision=bf16")
+    assert offer["command"] in output and "its losses strayed by" in output
+    # No step or evaluation takes less than its sleep.
+    assert best["run_seconds"]["after"] > 4000 * 0.02 + 4 * 500 * 0.02
+    assert best["run_seconds"]["before"] > 4000 * 0.04 + 4 * 500 * 0.02
+    assert "projected for its 4,000 steps and its epochs' ends" in output
+    assert not any(each["config"]["precision"] != "script" for each in records(tmp_path / "run"))
+
+
+def test_batches_that_a_stream_had_ready_come_in_order_and_at_its_own_pace():
+    source, stream = iter(range(8)), Stream(None, None, {}, True, False, to_hold=3)
+    drawn = []
+
+    def draw():
+        drawn.append(next(source))
+        return drawn[-1]
+
+    found = [(_behind_the_held(stream, draw), len(drawn)) for _ in range(8)]
+    assert found == [(number, min(number + 4, 8)) for number in range(8)]
+    with pytest.raises(StopIteration):
+        _behind_the_held(stream, draw)
+
+
+def test_a_trainer_logs_the_same_losses_without_waiting_for_them(tmp_path):
+    source = (ROOT / "tests/scripts/with_trainer.py").read_text()
+    source = source.replace("save_steps=10,", "logging_steps=2,").replace(
+        "trainer.train()",
+        """step = trainer.training_step
+trainer.training_step = lambda *a: step(*a) / (len(a[1]["labels"][0]) % 3 > 0)
+trainer.train()
+print("losses", [each.get("loss") for each in trainer.state.log_history])""",
+    )
+    (tmp_path / "train.py").write_text(source)
+    words = (sys.executable, "train.py", "--steps", "6")
+    untouched = subprocess.check_output(words, text=True, cwd=tmp_path)
+    output = sweep("train", "data.non_blocking=true", "--", *words, cwd=tmp_path)
+    ours, theirs = (re.search(r"losses (.*)", each)[1] for each in (output, untouched))
+    assert ours == theirs and len(ast.literal_eval(ours)) == 4
+
+
+@pytest.mark.gpu
+def test_a_copy_does_not_wait_and_its_source_may_change_at_once():
+    source, busy = torch.ones(1000).pin_memory(), torch.randn(8192, 8192, device="cuda")
+    with Undo() as undo:
+        copy_without_waiting(torch.device("cuda:0"), undo)
+        with noticing_waits("error"):
+            busy @ busy
+            copies = source.to("cuda"), source.cuda(), source.to(device="cuda", dtype=torch.half)
+            source.zero_()
+    assert [each.sum().item() for each in copies] == [1000] * 3
