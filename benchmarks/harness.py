@@ -25,6 +25,7 @@ from sweep.records.record import Record
 from sweep.records.verdict import Entry
 from sweep.runs.coordinator import Attempt, Coordinator
 
+OUT = Path("outputs/benchmarks")
 _LORA = "model.lora.r=16 model.lora.target_modules=all-linear global_batch_size=8 memory_cap=12GiB"
 _NEOX = (  # the shape of Pythia 410M
     "model_type:gpt_neox,num_hidden_layers:24,hidden_size:1024,intermediate_size:4096,"
@@ -64,7 +65,6 @@ PLAIN = {
     "activation_checkpointing": "false",
     "allocator": "default",
 }
-SIZE_ALONE = PLAIN | {"cuda_graph": "false"}
 FAST = "compile=blocks fused_loss=true"
 
 
@@ -72,7 +72,7 @@ def parse_options(description: str | None, names: Iterable[str]) -> argparse.Nam
     """Which of `names` to run, and where to write."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("names", nargs="+", choices=list(names))
-    parser.add_argument("--out", type=Path, default=Path("outputs/benchmarks"))
+    parser.add_argument("--out", type=Path, default=OUT)
     return parser.parse_args()
 
 
@@ -101,8 +101,11 @@ class Bench:
         )
 
     def trial(self, overrides: str) -> Record:
+        return self.measure(trial_of(overrides))
+
+    def measure(self, trial: Trial, **order: Any) -> Record:
         self._count += 1
-        attempt = Attempt(number=self._count, trial=trial_of(overrides), role="grid")
+        attempt = Attempt(number=self._count, trial=trial, role="grid", order=order)
         (record,) = self._run.measure([attempt])
         return record
 

@@ -91,12 +91,12 @@ def config_of(name):
     return {k: v for k, v in (sizes | ARCHITECTURES[name]).items() if v is not None}
 
 
-def _write_config(name, folder):
+def write_config(name, folder):
     (folder / "config.json").write_text(json.dumps({"model_type": name, **config_of(name)}))
     return ["model=hf", f"model.name={folder}", "seq_len=80"]
 
 
-def _write_examples(name, folder):
+def write_examples(name, folder):
     generator, lines = torch.Generator().manual_seed(0), []
     for number, length in enumerate(_LENGTHS):
         ids = torch.randint(3, 131, (length,), generator=generator).tolist()
@@ -140,13 +140,13 @@ def compare(name, setting, device="cpu", precision="fp32"):
     if setting == "batch_size=1" and ARCHITECTURES[name].get("output_router_logits"):
         return "warned"  # a router's loss depends on the split
     with tempfile.TemporaryDirectory() as scratch:
-        base = [*_write_config(name, Path(scratch)), f"precision={precision}"]
+        base = [*write_config(name, Path(scratch)), f"precision={precision}"]
         batch = ["batch_size=3", "global_batch_size=6"]
         changed = [word for word in batch if not setting.startswith(word[:10])] + setting.split()
         if setting == "data.batching=pack":  # one row holds all six
             changed = ["batch_size=1", setting]
         if setting != "cuda_graph=true":  # which needs batches of one shape
-            base += _write_examples(name, Path(scratch))
+            base += write_examples(name, Path(scratch))
         try:
             key = name, device, precision, len(base)
             expected = _PLAIN[key] = _PLAIN.get(key) or _steps([*base, *batch], device)

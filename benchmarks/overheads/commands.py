@@ -1,6 +1,6 @@
 """What stepsweep itself costs, on the CPU. Run it on an idle machine.
 
-python -m benchmarks.overheads.commands startup long_sweep large_file
+python -m benchmarks commands startup long_sweep large_file
 """
 
 import itertools
@@ -70,8 +70,8 @@ def large_file(folder: Path) -> None:
     )
 
 
-if __name__ == "__main__":
-    for name in sys.argv[1:]:
+def main() -> None:
+    for name in sys.argv[1:] or ["startup", "long_sweep", "large_file"]:
         with tempfile.TemporaryDirectory() as scratch:
             {"startup": startup, "long_sweep": long_sweep, "large_file": large_file}[name](
                 Path(scratch)

@@ -1,7 +1,7 @@
 """What the guard adds to a script's start, and to a loader that reads one small file a sample.
 
-python -m benchmarks.overheads.guard            with the best guard that this kernel has
-python tests/kernels.py deny root python -m benchmarks.overheads.guard
+python -m benchmarks guard            with the best guard that this kernel has
+python tests/kernels.py deny root python -m benchmarks guard
 """
 
 import contextlib
@@ -90,7 +90,3 @@ def main() -> None:
         seconds = statistics.median(plain for plain, _ in found[kind])
         ratio = statistics.median(guarded / plain for plain, guarded in found[kind])
         print_row(name, f"{seconds * 1e6:.0f} µs", f"{ratio - 1:.1%}")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,6 +1,6 @@
 """The most memory that any process takes while data files of two sizes are read.
 
-python -m benchmarks.overheads.large_file
+python -m benchmarks large_file
 """
 
 import json
@@ -59,7 +59,7 @@ def peak_megabytes(path: Path) -> float:
     return peak / 10**6
 
 
-if __name__ == "__main__":
+def main() -> None:
     for suffix in ("parquet", "csv", "json"):
         for megabytes in (200, 2000):
             with tempfile.TemporaryDirectory() as folder:

@@ -70,7 +70,3 @@ def report_seconds(count: int) -> float:
 def main() -> None:
     for count in COUNTS:
         print(f"{count:>5,} trials: {report_seconds(count):5.1f} s", flush=True)
-
-
-if __name__ == "__main__":
-    main()

@@ -52,7 +52,3 @@ def main() -> None:
     print(f"{len(VALUES) ** SETTINGS * len(SIZES):,} points, {len(history)} trials")
     print(f"Slowest choice: {max(seconds):.2f} s. Peak of the whole process: {megabytes:.0f} MB.")
     print(f"The best trial has {found / bound:.1%} of the rate that no cap would allow.")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,4 +1,4 @@
-"""A seeded part of benchmarks/equivalence.py: each setting on one model of each kind."""
+"""A seeded part of the benchmark `equivalence`: each setting on one model of each kind."""
 
 import random
 

@@ -1,12 +1,11 @@
 """Each speed setting against plain eager training, for each architecture in tests/architectures.py.
 
-python -m benchmarks.equivalence --device cuda --processes 8
+python -m benchmarks equivalence --device cuda --processes 8
 
 It exits with 1 unless every pair matches or is unsupported.
 """
 
 import argparse
-import sys
 from collections import Counter
 
 from benchmarks.harness import in_processes, print_row
@@ -60,7 +59,3 @@ def main() -> int:
     for setting, tally in tallies.items():
         print_row(setting, ", ".join(f"{count} {outcome}" for outcome, count in tally.items()))
     return int(any(tally["wrong"] for tally in tallies.values()))
-
-
-if __name__ == "__main__":
-    sys.exit(main())

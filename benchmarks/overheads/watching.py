@@ -1,6 +1,6 @@
 """What watching adds to a script: to its start, and to each step. Run it on an idle machine.
 
-python -m benchmarks.overheads.script
+python -m benchmarks watching
 """
 
 import json
@@ -73,7 +73,3 @@ def main() -> None:
             f"With {imports}: the third step ends after {start:.2f} s, and {our_start:.2f} s in a "
             f"trial. A step takes {step * 1e6:.0f} us, and {our_step * 1e6:.0f} us when watched."
         )
-
-
-if __name__ == "__main__":
-    main()

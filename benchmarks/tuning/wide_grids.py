@@ -1,6 +1,6 @@
 """Record a wide grid of each reference job, for the tests to replay the search against.
 
-python -m benchmarks.wide_grids A B C
+python -m benchmarks wide_grids A B C
 
 A grid is every combination of its axes, and then some likely rivals of its best point. Each point
 is measured as a study would screen it. Sizes above one that ran out of memory are left out.
@@ -25,7 +25,7 @@ from benchmarks.harness import (
 )
 from sweep.search.choosing.seen import seen_in
 
-RECORDED = Path(__file__).parents[1] / "tests/grids"
+RECORDED = Path(__file__).parents[2] / "tests/grids"
 
 
 class Grid(NamedTuple):
@@ -178,7 +178,3 @@ def main() -> None:
         for job in options.names:
             record(bench, job, options.out / f"{job}.csv")
     print(f"To replay these, copy {options.out}/*.csv to {RECORDED}.")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,6 +1,6 @@
 """Replay the search on the recorded grids and on made-up spaces. It needs no GPU.
 
-python -m benchmarks.replay
+python -m benchmarks replay
 """
 
 import statistics
@@ -60,7 +60,3 @@ def main() -> None:
     made_up("Cliffs and failures", synthetic)
     made_up("A loader, on a GPU", partial(with_a_loader, on_gpu=True))
     made_up("A loader, on a CPU", partial(with_a_loader, on_gpu=False))
-
-
-if __name__ == "__main__":
-    main()

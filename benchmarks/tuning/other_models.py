@@ -1,6 +1,6 @@
 """Tune models that are not decoders from a cold compile cache, beside plain loops.
 
-python -m benchmarks.other_models E vit convnext bert whisper unet small jpeg
+python -m benchmarks other_models E vit convnext bert whisper unet small jpeg
 
 `small` is ResNet-18 at 32 pixels. `jpeg` tunes the loader for a folder of JPEGs. Rates are samples
 a second. These need timm, and `unet` needs diffusers.
@@ -118,7 +118,3 @@ def main() -> None:
             others.get(name, partial(study, name=name))(bench)
 
         for_each(options.names, run)
-
-
-if __name__ == "__main__":
-    main()

@@ -81,7 +81,3 @@ def main() -> None:
             reference = gradient if reference is None else reference
             distance = (gradient - reference).norm() / reference.norm()
             print_row(head, name, f"{milliseconds:.1f}", f"{size:.2f}", f"{distance:.1e}")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,6 +1,6 @@
 """One rank's memory for Llama 8B under FSDP, with torch's fake process group in place of seven.
 
-python -m benchmarks.sharded_memory [OVERRIDES...]
+python -m benchmarks sharded_memory [OVERRIDES...]
 
 The fake group moves no data, so the loss and the time mean nothing. The allocations are real.
 """
@@ -46,7 +46,3 @@ def main() -> None:
     print_row("Live tensors at most", format_size(memory.allocated_bytes or 0))
     print_row("Allocator retries", memory.allocator_retries)
     print_row("On the host", format_size(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024))
-
-
-if __name__ == "__main__":
-    main()

@@ -1,6 +1,6 @@
 """Kill grids, studies, scripts and training runs at random moments, and resume them.
 
-python -m benchmarks.kills 200 [KIND ...]
+python -m benchmarks kills 200 [KIND ...]
 
 After each kill, every record from before must be there with its figures, and no process may be
 left. A run that gets to its end must succeed. It exits with 1 if any of this fails.
@@ -24,7 +24,7 @@ from sweep.config.stored import read_records
 
 _QUICK = "device=cpu measure.warmup_steps=1 measure.seconds=0.1 measure.block_seconds=0.02"
 _SMALL = f"{_QUICK} precision=fp32 model.width=32 model.layers=1 seq_len=32"
-_SCRIPT = f"{sys.executable} {Path(__file__).parents[1]}/examples/train.py"
+_SCRIPT = f"{sys.executable} {Path(__file__).parents[2]}/examples/train.py"
 _RUNS = {
     "grid": f"-m {_SMALL} batch_size=1,2,4,8 data.workers=0,1",
     "study": f"tune {_SMALL} compile=false global_batch_size=16",
@@ -109,7 +109,3 @@ def main() -> int:
         ]
     print(*faults, sep="\n")
     return int(bool(faults))
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -1,6 +1,6 @@
 """Tune each reference job from a cold compile cache, and put the winner to the test.
 
-python -m benchmarks.studies A B C
+python -m benchmarks studies A B C
 
 The winner trains for 200 steps. Then it is measured in turn with the fastest points of the job's
 wide grid, where tests/grids has one, and with a plain loop, where the job has hand-picked settings.
@@ -27,7 +27,7 @@ from benchmarks.harness import (
     words_of,
 )
 from benchmarks.rivals import plain_loop
-from benchmarks.wide_grids import GRIDS, best_recorded
+from benchmarks.tuning.wide_grids import GRIDS, best_recorded
 from sweep.analysis.load import load_runs
 from sweep.records.verdict import Entry
 
@@ -69,7 +69,3 @@ def main() -> None:
     options = parse_options(__doc__, GRIDS)
     with empty_compile_cache() as empty, open_bench(options.out) as bench:
         for_each(options.names, functools.partial(run, bench, empty))
-
-
-if __name__ == "__main__":
-    main()
