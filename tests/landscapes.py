@@ -151,7 +151,7 @@ def with_a_loader(seed, on_gpu):
 
 
 def recorded(job):
-    """A grid from an H100 (`python -m benchmarks wide_grids`). Sizes left out of it ran out of memory."""
+    """A grid from an H100 (see `wide_grids`). Sizes left out of it ran out of memory."""
     grid = pandas.read_csv(GRIDS / f"{job}.csv", dtype=dict.fromkeys(CHOICES, str))
     grid = grid.astype(object).where(grid.notna(), None)
     axes = grid[grid.part == "axes"]

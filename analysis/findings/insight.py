@@ -78,7 +78,9 @@ def _duration(seconds: float) -> str:
 def length_figure(run: Run, best: Entry) -> list[tuple[str, str, str]]:
     if (own := _own_run(best)) and (whole := run_seconds(run)):
         beside = (
-            "epochs' ends" if counts_epoch_ends(best) else "start, without evaluations or saves"
+            "epochs' ends, without rarer work"
+            if counts_epoch_ends(best)
+            else "start, without evaluations or saves"
         )
         remark = f"projected for its {own[0]:,} steps and its {beside}"
         if whole["before"] and not run.start_won:

@@ -5,7 +5,7 @@ from collections import Counter
 
 from sweep.base.sizes import format_size
 from sweep.base.text import number
-from sweep.records.notes import WayOut
+from sweep.records.notes import Fallback
 from sweep.records.verdict import Entry
 
 from ..blocks import Headline, counted, settings_of
@@ -41,20 +41,23 @@ def headline_without_best(run: Run) -> Headline:
         return _unconfirmed(run, leader)
     title = "No recommendation" if any(entry.ok for entry in run.entries) else "No trial succeeded"
     sentences = [_why_no_best(run), *hold_sentences(run)]
-    tried = [(entry, way) for entry in run.entries if (way := _way_out(entry))]
-    fitting = [(entry, way) for entry, way in tried if entry.is_sound]
+    tried = [(entry, fallback) for entry in run.entries if (fallback := _fallback(entry))]
+    fitting = [(entry, fallback) for entry, fallback in tried if entry.is_sound]
     if fitting:
-        entry, way = fitting[-1]
-        need, verb = format_size(entry.peak_bytes or 0), "keeps" if way.keeps_maths else "changes"
+        entry, fallback = fitting[-1]
+        need, verb = (
+            format_size(entry.peak_bytes or 0),
+            "keeps" if fallback.keeps_maths else "changes",
+        )
         sentences += [
-            f"The mildest way out that fits is {way.changes}. It needs {need}, and {verb} "
+            f"The mildest fallback that fits is {fallback.changes}. It needs {need}, and {verb} "
             "the maths."
         ]
         return Headline(
-            title=title, sentences=sentences, warnings=run.warnings, command=way.command
+            title=title, sentences=sentences, warnings=run.warnings, command=fallback.command
         )
     if tried:
-        sentences.append(f"No way out fits either; the last was {tried[-1][1].changes}.")
+        sentences.append(f"No fallback fits either; the last was {tried[-1][1].changes}.")
     return Headline(title=title, sentences=sentences, warnings=run.warnings)
 
 
@@ -80,14 +83,14 @@ def _unconfirmed(run: Run, leader: Entry) -> Headline:
     )
 
 
-def _way_out(entry: Entry) -> WayOut | None:
-    return entry.record.study.way_out if entry.record.study else None
+def _fallback(entry: Entry) -> Fallback | None:
+    return entry.record.study.fallback if entry.record.study else None
 
 
 def _why_no_best(run: Run) -> str:
     if run.damage and run.kind == "tune":
         return "A damaged record leaves the study without a winner. An earlier best.yaml is kept."
-    entries = [entry for entry in run.entries if not _way_out(entry)]
+    entries = [entry for entry in run.entries if not _fallback(entry)]
     judged = [e for e in entries if e.ok and e.record.role in ("confirm", "grid")]
     if any(entry.creeps for entry in judged):
         judged += [entry for entry in entries if entry.record.role == "baseline" and entry.leaks]

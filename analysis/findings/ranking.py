@@ -122,7 +122,7 @@ def pareto_front(run: Run) -> list[Entry]:
     for entry, note in notes:
         # A confirmation replaces the screening of its point, which may have been lucky.
         is_replaced = note and note.point in confirmed and entry.record.role != "confirm"
-        if entry.is_sound and entry.peak_bytes and not is_replaced and not (note and note.way_out):
+        if entry.is_sound and entry.peak_bytes and not is_replaced and not (note and note.fallback):
             left.append(entry)
     front: list[Entry] = []
     while left:

@@ -127,7 +127,7 @@ def starts_only_python(words: Sequence[str]) -> bool:
     return first_line.startswith(b"#!") and b"python" in first_line
 
 
-def deaf_flag(words: Sequence[str]) -> str | None:
+def isolating_flag(words: Sequence[str]) -> str | None:
     for word in words[1:]:
         if not word.startswith("-") or word in ("-m", "-c"):
             return None

@@ -16,8 +16,8 @@ from sweep.base.tree import lookup
 from sweep.catalog.script import (
     BATCH_KEYS,
     Script,
-    deaf_flag,
     is_python,
+    isolating_flag,
     placeholders_in,
     templates_in,
 )
@@ -178,7 +178,7 @@ def check_command(words: Sequence[str]) -> None:
             raise BadInput(f"{words[0]} cannot be run by itself; write `{runner} {words[0]}`.")
         raise BadInput(f"The command {words[0]} was not found; check its name and PATH.")
     if is_python(words[0]):
-        if flag := deaf_flag(words):
+        if flag := isolating_flag(words):
             raise BadInput(f"`python {flag}` keeps stepsweep out of the script; leave {flag} out.")
         if len(words) > 1 and words[1].endswith(".py") and not os.path.isfile(words[1]):
             raise BadInput(f"{words[1]} is not a file; check the path from {Path.cwd()}.")

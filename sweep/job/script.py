@@ -13,11 +13,12 @@ from sweep.catalog.script import BATCH_KEYS, Checked, Script
 from sweep.catalog.settings import SCRIPT_SETTINGS
 from sweep.job.protocol import Job
 from sweep.records.defaults import SCRIPT
-from sweep.records.record import Facts, Record, ScriptFacts
+from sweep.records.record import Facts, Record, ScriptFacts, waits_for_host
 
 # A probe follows the script for about this long. A trainer's steps are all alike, but a loop of the
 # user's own may do something only in every few of them.
 _PROBE_SECONDS, _TRAINER_STEPS, _LOOP_STEPS, _MOST_STEPS = 2.0, 3, 8, 24
+_STEPS_WITH_REPLAYS = 10  # where CUDA graphs may win; their first replay is in the sixth step
 _TITLE_WIDTH = 60
 # What a script has that does not turn it on.
 _UNASKED = dict.fromkeys(("optimizer.fused", "data.non_blocking", "cuda_graph"), "false")
@@ -140,6 +141,8 @@ class ScriptJob(Job):
 
     def probe_order(self, example: Record, samples: int | None = None) -> dict[str, Any]:
         script, parts = script_facts(example.facts), super().probe_order(example)
+        if waits_for_host(example.host_share) and not self.spec.tune.proof_steps:
+            parts["proof_steps"] = max(parts["proof_steps"], _STEPS_WITH_REPLAYS)
         fitting = round(_PROBE_SECONDS / (example.seconds_per_step or _PROBE_SECONDS))
         if script.trainer:  # how it ends an epoch is known
             return parts | {"probe_steps": min(_LOOP_STEPS, max(_TRAINER_STEPS, fitting))}

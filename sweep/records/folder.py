@@ -54,8 +54,10 @@ def without_secrets(record: Record) -> Record:
 
     note = record.study
     if note:
-        way = note.way_out and dataclasses.replace(note.way_out, command=text(note.way_out.command))
-        note = dataclasses.replace(note, real_command=text(note.real_command), way_out=way)
+        fallback = note.fallback and dataclasses.replace(
+            note.fallback, command=text(note.fallback.command)
+        )
+        note = dataclasses.replace(note, real_command=text(note.real_command), fallback=fallback)
     return dataclasses.replace(
         record,
         config=masked(record.config),

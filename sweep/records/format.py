@@ -8,8 +8,9 @@ from typing import Any
 from sweep.base.checking import build
 from sweep.base.errors import BadInput
 from sweep.records.record import Record
+from sweep.records.upgrade import upgraded_record
 
-FORMAT_VERSION = 3  # a record of an earlier version only lacks fields that have defaults
+FORMAT_VERSION = 3  # a field that an earlier version lacks has a default
 
 
 def to_json(data: Any, indent: int | None = None) -> str:
@@ -49,4 +50,4 @@ def dump_record(record: Record) -> str:
 
 
 def parse_record(text: str, name: str = "The record") -> Record:
-    return build(Record, without_version(json.loads(text), name))
+    return build(Record, upgraded_record(without_version(json.loads(text), name)))

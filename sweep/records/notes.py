@@ -5,7 +5,7 @@ from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
-class WayOut:
+class Fallback:
     changes: str  # as overrides
     keeps_maths: bool
     command: str  # tunes with them
@@ -91,7 +91,7 @@ class StudyNote:
     epoch_ends: tuple[float, ...] | None = None
     offers: tuple[Offer, ...] | None = None  # in a winner. None: they were not measured
     # After nothing has fitted, an attempt with these overrides is no point of the search.
-    way_out: WayOut | None = None
+    fallback: Fallback | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

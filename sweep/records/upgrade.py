@@ -11,6 +11,12 @@ def upgraded_optimizer(node: dict[str, Any]) -> dict[str, Any]:
     return node | {"_target_": _MOVED[target]} if target in _MOVED else node
 
 
+def upgraded_record(fields: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(note := fields.get("study"), dict) and "way_out" in note:
+        note["fallback"] = note.pop("way_out")
+    return fields
+
+
 def upgraded(manifest: dict[str, Any], version: int) -> dict[str, Any]:
     """A run.json as today's. It gets `cannot_go_on` if today's trials would do other work."""
     settings = manifest.get("settings", {})

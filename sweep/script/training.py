@@ -17,12 +17,12 @@ from torch._dynamo.utils import counters
 from torch.utils.data import IterableDataset
 
 from sweep.script import link
-from sweep.script.adopted import Adopted, Observing, ScriptEnded
 from sweep.script.finding import find_model, holds
 from sweep.script.loaders.watching import LOADER_KEYS, LOADERS
 from sweep.script.patching import around
 from sweep.script.probe.data import make_data_repeatable
 from sweep.script.probe.steps import follow_steps
+from sweep.script.script_model import Observing, ScriptEnded, ScriptModel
 from sweep.script.seeing.watcher import Step, Watcher
 from sweep.script.steps.epoch_ends import time_epoch_ends
 from sweep.script.steps.real_run import follow_real_run
@@ -31,7 +31,7 @@ from sweep.trial.failures import spares_the_process
 from sweep.trial.memory.meters import release_memory
 
 T = TypeVar("T")
-_OBSERVERS: dict[str, Callable[[Adopted], Observing]] = {
+_OBSERVERS: dict[str, Callable[[ScriptModel], Observing]] = {
     "trial": run_trial,
     "train": follow_real_run,
     "epochs": time_epoch_ends,
@@ -54,13 +54,13 @@ class Training:
         self._is_in_trainer = False
         self._begin_order()
         # A script that compiles its whole step calls its model only inside the compiler.
-        torch._dynamo.on_compile_start(lambda *_: self._adopt(None, compiles_a_function=True))
+        torch._dynamo.on_compile_start(lambda *_: self._attach(None, compiles_a_function=True))
         atexit.register(self._script_ended)
 
     def _begin_order(self) -> None:
         self._seen: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._unverified: Adopted | None = None  # until its first backward pass
-        self._switchable: Adopted | None = None  # the model, if another order may follow on it
+        self._unverified: ScriptModel | None = None  # until its first backward pass
+        self._switchable: ScriptModel | None = None  # the model, if another order may follow on it
         self._observing: Observing | None = None
         self._steps, self._is_done = 0, False
         link.channel().enter("the script's start, before its first optimizer step")
@@ -82,10 +82,10 @@ class Training:
         self, original: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any
     ) -> Any:
         if self._stop_waiting and holds(module, set(map(id, self._parameters()))):
-            self._adopt(module)
+            self._attach(module)
         return original(module, *args, **kwargs)
 
-    def _adopt(self, called: nn.Module | None, compiles_a_function: bool = False) -> None:
+    def _attach(self, called: nn.Module | None, compiles_a_function: bool = False) -> None:
         if self._stop_waiting is None or self._is_done:
             return
         self._stop_waiting()
@@ -101,26 +101,26 @@ class Training:
             if any(entry in self._seen for entry in found.entries):  # only its optimizer is new
                 return
             self._seen.update([found.model, *found.entries])
-            adopted = self._unverified = Adopted(
+            subject = self._unverified = ScriptModel(
                 found,
                 optimizers,
                 self._watcher,
                 compiles_a_function=compiles_a_function,
                 is_first=is_first,
             )
-            if link.order().may_go_on and adopted.totals.ranks == 1 and not compiles_a_function:
-                self._switchable, self._device = adopted, adopted.device
-            adopted.change()
+            if link.order().may_go_on and subject.totals.ranks == 1 and not compiles_a_function:
+                self._switchable, self._device = subject, subject.device
+            subject.change()
             if is_first:  # a later model, as in cross-validation, is only changed
-                self._observing = _OBSERVERS[link.order().kind](adopted)
+                self._observing = _OBSERVERS[link.order().kind](subject)
                 next(self._observing)
 
     def _backward(self, losses: Any) -> None:
-        self._adopt(None)
-        if adopted := self._unverified:
+        self._attach(None)
+        if subject := self._unverified:
             self._unverified = None
             with self._our_own_work():
-                adopted.verify(losses)
+                subject.verify(losses)
 
     def _tell(self, step: Step) -> None:
         self._steps += 1

@@ -38,7 +38,7 @@ class Ledger:
         """From now on there is one size. What was measured at the others cannot win."""
         hold = self.plan.hold = Hold(size=self.plan.size_to_hold(self.records), reason=reason)
         self.run.progress.note(hold.describe())
-        for record in [each for each in self.records if each.study and not each.study.way_out]:
+        for record in [each for each in self.records if each.study and not each.study.fallback]:
             assert record.study is not None
             note, warnings = dataclasses.replace(record.study, hold=hold), record.warnings
             if record.role != "baseline" and self.plan.point_of(record).size != hold.size:

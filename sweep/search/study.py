@@ -23,9 +23,9 @@ from sweep.search.choosing.sampler import upcoming
 from sweep.search.choosing.seen import seen_in
 from sweep.search.confirm import CHECK_ATTEMPTS, CONFIRM_SECONDS, Confirmation
 from sweep.search.extras import measure_extras
+from sweep.search.fallbacks import measure_fallbacks
 from sweep.search.journal import Journal, open_storage
 from sweep.search.ledger import Ledger
-from sweep.search.ways_out import measure_ways_out
 
 _SCREEN_STEP_SECONDS = 0.2  # a screening trial accumulates until one step fills a timed block
 _FEWEST_MICRO_BATCHES, _MOST_MICRO_BATCHES = 4, 16
@@ -155,7 +155,7 @@ class _Study:
     def _point_of(self, record: Record) -> Point | None:
         """The point that a record stands for in the search, if it does."""
         note = record.study
-        if note is None or note.way_out or record.role == "confirm" or not record.finished:
+        if note is None or note.fallback or record.role == "confirm" or not record.finished:
             return None
         return self._plan.point_of(record) if self._plan.stands_for_its_point(record) else None
 
@@ -237,7 +237,7 @@ class _Study:
             self._measure_need()
             ran_out = any(seen.status == "oom" for seen in self._history.values())
             if ran_out and self._plan.job.has_our_loop:
-                measure_ways_out(self._ledger)
+                measure_fallbacks(self._ledger)
         return None
 
     def _screen_one(self, point: Point) -> None:

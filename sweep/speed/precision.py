@@ -1,12 +1,16 @@
 """What a precision means on a given device."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 from sweep.base.errors import Unsupported, optional_import
 from sweep.catalog.groups import Precision
+from sweep.speed.structure import Forward
 from sweep.speed.target import Target
 
 _TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -122,3 +126,22 @@ def _use_float8(model: nn.Module, least_width: int, head: nn.Module | None) -> N
         )
     config = float8.Float8LinearConfig(pad_inner_dim=True)
     float8.convert_to_float8_training(model, module_filter_fn=pays, config=config)
+
+
+def computing_in(compute: torch.dtype, device: torch.device) -> Callable[[Forward], Forward]:
+    """For `wrap_forward`, in a loop that has no autocast of its own."""
+    is_mixed = compute is not torch.float32
+
+    def widened(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.float() if tensor.dtype is compute else tensor
+
+    def wrap(forward: Forward) -> Forward:
+        def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            with torch.autocast(device.type, compute if is_mixed else None, enabled=is_mixed):
+                result = forward(module, *args, **kwargs)
+            # The script's own code after the model expects fp32.
+            return tree_map_only(torch.Tensor, widened, result) if is_mixed else result
+
+        return call
+
+    return wrap

@@ -184,7 +184,7 @@ def test_lora_on_random_weights_gets_a_warning(command, tmp_path):
     assert "random_base" in rows(tmp_path).warnings[0]
 
 
-def test_when_nothing_fits_the_mildest_way_out_is_measured_and_printed(command, tmp_path):
+def test_when_nothing_fits_the_mildest_fallback_is_measured_and_printed(command, tmp_path):
     model = (*LLAMA, "model.config.intermediate_size=4096", "seq_len=8", "compile=false")
     adam = "optimizer._target_=torch.optim.Adam"  # the 8-bit AdamW compiles for a minute on a CPU
     study = ("tune", *QUICK, *model, adam, "global_batch_size=2", "memory_cap=11MiB")
@@ -199,10 +199,10 @@ def test_when_nothing_fits_the_mildest_way_out_is_measured_and_printed(command, 
     assert "Recommended" in command(*again, *quick, f"out={tmp_path}/again")
 
 
-def test_a_way_out_that_keeps_the_maths_comes_first(command, tmp_path):
+def test_a_fallback_that_keeps_the_maths_comes_first(command, tmp_path):
     hungry = (*workload("paced", mib_each=8), "batch_size=4", "memory_cap=20MiB", "compile=false")
     output = command("tune", *QUICK, *hungry, "accumulation=2", f"out={tmp_path}", status=1)
-    assert "way out that fits is batch_size=1. It needs 8.0 MiB, and keeps the maths" in output
+    assert "fallback that fits is batch_size=1. It needs 8.0 MiB, and keeps the maths" in output
     assert "global_batch_size=8" in output
     assert "batch_size=1 accumulation=8" in output  # the real one, though two were measured
 

@@ -1,8 +1,8 @@
 """The docs say what the product does."""
 
-import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import typing
@@ -13,6 +13,7 @@ from huggingface_hub import constants, try_to_load_from_cache
 
 from sweep.records.record import Status
 from tests.command_line import ROOT
+from tests.project.test_packaging import installed, wheel_in
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -29,17 +30,15 @@ def run_shell(script, folder, **variables):
     return subprocess.check_output(["bash", "-ec", script], cwd=folder, env=environment, text=True)
 
 
-@pytest.mark.slow
-def test_the_tutorial_runs_as_written(tmp_path):
-    page = blocks_of("tutorial.md")
-    (tmp_path / "my_model.py").write_text(page["python"])
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
-    output = run_shell(page["sh"], tmp_path)
-    assert output.count("against the promised") >= 2
-    assert (tmp_path / "outputs/model.pt").exists()
-    lines = (tmp_path / "outputs/own-trained/metrics.jsonl").read_text().splitlines()
-    assert json.loads(lines[-1])["eval_loss"] < json.loads(lines[0])["loss"]
-    assert (tmp_path / "outputs/own-trained/plots/loss.png").exists()
+def test_the_tutorial_and_the_readme_run_as_written_from_a_wheel(tmp_path):
+    tutorial, readme = blocks_of("tutorial.md")["sh"], blocks_of("../README.md")["sh"]
+    commands = re.findall(r"^sweep (?:.*\\\n)*.*", readme, re.MULTILINE)
+    assert len(commands) == 2 and all(each in tutorial for each in commands)
+    shutil.copytree(ROOT / "examples", (home := tmp_path / "home") / "examples")
+    environment = installed(wheel_in(tmp_path), site := tmp_path / "site")
+    output = run_shell(f"PATH={site}/bin:$PATH\n{tutorial}", home, **environment)
+    assert "Proof: the same over" in output and "against the promised" in output
+    assert (home / "outputs/model.pt").exists()
 
 
 def test_every_status_and_warning_has_a_row():

@@ -31,10 +31,14 @@ def installed(source, site):
     return os.environ | {"PYTHONPATH": str(site)}
 
 
-def test_a_grid_runs_from_a_wheel(tmp_path, home):
-    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path / "dist"]
+def wheel_in(folder):
+    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder / "dist"]
     subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
-    environment = installed(next(tmp_path.glob("dist/*.whl")), tmp_path / "site")
+    return next(folder.glob("dist/*.whl"))
+
+
+def test_a_grid_runs_from_a_wheel(tmp_path, home):
+    environment = installed(wheel_in(tmp_path), tmp_path / "site")
     grid = ("-m", *BRIEF, "batch_size=4,8,16", "optimizer=adamw,sgd")
     output = sweep(*grid, cwd=home, env=environment)
     (folder,) = home.glob("outputs/*")

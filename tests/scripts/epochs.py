@@ -6,6 +6,7 @@ import sys
 import zlib
 
 import numpy as np
+import settings
 import torch
 from torch.utils.data import DataLoader, Dataset
 
@@ -25,14 +26,26 @@ class Points(Dataset):
     def __getitem__(self, index):
         noise = random.random() + np.random.rand() + torch.rand(()).item()
         noise = self.cache.setdefault(index, noise) if has("cache") else noise
-        own = self.rows[index]["y"] + self.values[index].item() + self.level + SHIFT[0]
+        own = (
+            self.rows[index]["y"]
+            + self.values[index].item()
+            + self.level
+            + SHIFT[0]
+            + settings.shift()
+        )
         return torch.tensor([index, noise, own], dtype=torch.float32), os.getpid()
+
+
+class Batches:
+    def __iter__(self):
+        return iter(torch.randperm(24).view(6, 4).tolist())
 
 
 data, model = Points(), torch.nn.Linear(3, 1)
 optimizer, checksum, loaders = torch.optim.SGD(model.parameters()), 0, set()
 seed_again = (lambda worker: random.seed(worker)) if has("init") else None
-training = DataLoader(data, 4, shuffle=True, num_workers=2, worker_init_fn=seed_again)
+batches = {"batch_sampler": Batches()} if has("module") else {"batch_size": 4, "shuffle": True}
+training = DataLoader(data, **batches, num_workers=2, worker_init_fn=seed_again)
 held_out = DataLoader(Points(), 8, num_workers=1)
 for epoch in range(3):
     for loader in (training, held_out):
@@ -47,4 +60,5 @@ for epoch in range(3):
         data.rows[3]["y"] += has("row")
         data.values[5] += has("tensor")
         SHIFT[0] += has("global")
+        settings.SHIFT += has("module")
 print(f"checksum {checksum} {torch.rand(()):.6f}, from {len(loaders)} workers")

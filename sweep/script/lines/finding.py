@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
-from sweep.script.adopted import Adopted
 from sweep.script.lines.advice import LEAST_SHARE, slow_lines
 from sweep.script.lines.sampling import Line, Sampler, line_of
 from sweep.script.loaders.watching import LOADERS, Stream
 from sweep.script.replay.cuda import noticing_waits
+from sweep.script.script_model import ScriptModel
 from sweep.script.seeing.watcher import Step
 from sweep.trial.protocol import Steps
 from sweep.trial.state.dataset_state import FETCH_SECONDS
@@ -30,12 +30,12 @@ _LEAST_SECONDS = 0.2  # fewer samples would be chance
 _LOADING_SECONDS = 0.3
 
 
-def find_slow_lines(adopted: Adopted, next_step: Callable[[], Steps[Step]]) -> Steps[None]:
-    seconds = adopted.spec.measure.seconds * _SHARE_OF_THE_TIMING
+def find_slow_lines(subject: ScriptModel, next_step: Callable[[], Steps[Step]]) -> Steps[None]:
+    seconds = subject.spec.measure.seconds * _SHARE_OF_THE_TIMING
     if seconds < _LEAST_SECONDS or threading.current_thread() is not threading.main_thread():
         return
-    device, total, steps = adopted.device, Sampler(), 0
-    sampler = Sampler(lambda: _is_idle(device), lambda: adopted.watcher.awaits_backward)
+    device, total, steps = subject.device, Sampler(), 0
+    sampler = Sampler(lambda: _is_idle(device), lambda: subject.watcher.awaits_backward)
     with sampler.running(), _noting_waits(device) as waits:
         end = time.monotonic() + seconds
         while not steps or time.monotonic() < end:
@@ -47,7 +47,7 @@ def find_slow_lines(adopted: Adopted, next_step: Callable[[], Steps[Step]]) -> S
     is_waiting = waited > LEAST_SHARE * total.seconds.total()
     in_workers = _shares_of_loading(LOADERS.training) if is_waiting and LOADERS.training else {}
     found = slow_lines(total, steps, waits=waits, breaks=_graph_breaks(), in_workers=in_workers)
-    adopted.channel.send(slow_lines=found)
+    subject.channel.send(slow_lines=found)
 
 
 def _is_idle(device: torch.device) -> bool:

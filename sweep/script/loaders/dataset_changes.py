@@ -2,6 +2,7 @@
 
 import ctypes
 import operator
+import os
 import pickle
 import types
 import zlib
@@ -10,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from sweep.trial.state.references import is_users_function, names_in, reachable
+from sweep.trial.state.references import is_users_function, is_users_module, names_in, reachable
 
 _OF_LIBRARIES = {"dataset", "datasets", "indices", "transform", "transforms", "target_transform"}
 _PLAIN = (bool, int, float, str, type(None))
@@ -22,14 +23,7 @@ class Snapshot:
     """It holds what the user's code reads by name, and the settings of a library's transforms."""
 
     def __init__(self, *roots: Any) -> None:
-        found = [each for _, each in reachable(roots)]
-        functions = [
-            each for each in found if is_users_function(each) and each.__name__ != "__init__"
-        ]
-        names = {name for each in functions for name in names_in(each.__code__)} | _OF_LIBRARIES
-        names |= {
-            text for each in functions for text in each.__code__.co_consts if type(text) is str
-        }
+        found, functions, names = _read_from(roots)
         slots = {
             (id(each.__globals__), name): each.__globals__
             for each in functions
@@ -58,11 +52,32 @@ class Snapshot:
         )
 
 
+def _read_from(roots: tuple[Any, ...]) -> tuple[list[Any], list[Any], set[str]]:
+    """All that they refer to, the user's functions among that, and the names that those use."""
+    found = [each for _, each in reachable(roots)]
+    functions = [each for each in found if is_users_function(each) and each.__name__ != "__init__"]
+    names = {name for each in functions for name in names_in(each.__code__)} | _OF_LIBRARIES
+    names |= {text for each in functions for text in each.__code__.co_consts if type(text) is str}
+    modules = (vars(each) for each in found if _is_users_module(each))
+    known = set(map(id, roots))
+    more = [
+        own[name]
+        for own in modules
+        for name in sorted(names & own.keys())
+        if id(own[name]) not in known
+    ]
+    return _read_from((*roots, *more)) if more else (found, functions, names)
+
+
+def _is_users_module(value: Any) -> bool:
+    return type(value) is types.ModuleType and is_users_module(value.__name__)
+
+
 def contents_of(*roots: Any) -> int | None:
     """A checksum, which also shows a change in place. None if they are too large, or unreadable."""
     pickler = _Checksum()
     try:
-        pickler.dump((roots, Snapshot(*roots)._values))
+        pickler.dump((roots, Snapshot(*roots)._values, dict(os.environ)))
     except Exception:  # whatever the data set holds may refuse to be pickled
         return None
     return pickler.checksum
@@ -94,7 +109,7 @@ class _Checksum(pickle.Pickler):
 
 def _attributes(value: Any) -> Mapping[str, Any]:
     kind = type(value)
-    if issubclass(kind, type):
+    if issubclass(kind, type) or _is_users_module(value):
         return vars(value)
     if issubclass(kind, types.ModuleType | types.FunctionType) or not kind.__dictoffset__:
         return {}

@@ -84,7 +84,8 @@ class KeptWorkers:
             self._kept[loader] = None
             return original(loader)
         if iterator is not None and stream_of(iterator).has_ended and not iterator._shutdown:
-            seed.random_(generator=loader.generator)  # as a new iterator does
+            iter(loader._index_sampler)  # a new iterator does these two first, and both may draw
+            seed.random_(generator=loader.generator)
             iterator._reset(loader)
             return iterator
         with Undo() as undo:

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from sweep.base.secrets import masked_text, secrets_in
-from sweep.catalog.script import deaf_flag, is_python
+from sweep.catalog.script import is_python, isolating_flag
 from sweep.catalog.spec import TrialSpec
 from sweep.config.spec import parse_spec
 from sweep.script.guard.launch import Guard
@@ -137,8 +137,10 @@ def _follow(
             return fields
         if fields != sent:  # so that the record has them if this worker is killed
             channel.send(**for_record(sent := fields))
-        if not fields.get("phase") and (deaf := _python_without_us()):
-            message = f"`{deaf}` ignores or replaces PYTHONPATH, so stepsweep cannot get into it."
+        if not fields.get("phase") and (command := _python_without_us()):
+            message = (
+                f"`{command}` ignores or replaces PYTHONPATH, so stepsweep cannot get into it."
+            )
             return {"status": "error", "message": message, "bad_input": True}
         if time.monotonic() > deadline:
             phase = fields.get("phase", _BEFORE_STEPS)
@@ -173,8 +175,8 @@ def _python_without_us() -> str | None:
         with contextlib.suppress(psutil.Error):
             words, variables = child.cmdline(), child.environ()
             runs_a_file = len(words) > 1 and any(word.endswith(".py") for word in words[1:])
-            is_deaf = deaf_flag(words) or SITE not in variables.get("PYTHONPATH", "")
-            if variables and runs_a_file and is_python(words[0]) and is_deaf:
+            skips_our_path = isolating_flag(words) or SITE not in variables.get("PYTHONPATH", "")
+            if variables and runs_a_file and is_python(words[0]) and skips_our_path:
                 return " ".join(words)
     return None
 

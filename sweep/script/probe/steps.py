@@ -12,10 +12,10 @@ from torch.utils.data import DataLoader
 
 from sweep.base.undo import Undo
 from sweep.script import link
-from sweep.script.adopted import Adopted, Observing, ScriptEnded
 from sweep.script.loaders.watching import LOADERS
 from sweep.script.patching import around
 from sweep.script.probe.state import State
+from sweep.script.script_model import Observing, ScriptEnded, ScriptModel
 from sweep.script.seeing.watcher import Listener, Step
 from sweep.speed.precision import resolve_precision
 from sweep.trial.failures import MOST_SKIPS_IN_A_ROW
@@ -24,9 +24,9 @@ from sweep.trial.state.dataset_state import generators_in
 from sweep.trial.state.random_state import global_generators, state_of
 
 
-def follow_steps(adopted: Adopted) -> Observing:
-    order, probe = link.order(), _Probe(adopted)
-    adopted.watcher.listen(probe)
+def follow_steps(subject: ScriptModel) -> Observing:
+    order, probe = link.order(), _Probe(subject)
+    subject.watcher.listen(probe)
     length = order.probe_steps + order.proof_steps
 
     def begin_epoch(original: Callable[..., Any], loader: Any) -> Any:
@@ -37,7 +37,7 @@ def follow_steps(adopted: Adopted) -> Observing:
             and len(probe.steps) >= length
             and probe.send()
         ):
-            adopted.channel.send(status="ok")
+            subject.channel.send(status="ok")
         return original(loader)
 
     if order.ragged_epoch:
@@ -56,13 +56,13 @@ def follow_steps(adopted: Adopted) -> Observing:
 
 
 class _Probe(Listener):
-    def __init__(self, adopted: Adopted) -> None:
-        self._adopted, self._model, device = adopted, adopted.found.model, adopted.device
+    def __init__(self, subject: ScriptModel) -> None:
+        self._subject, self._model, device = subject, subject.found.model, subject.device
         self._rounding = prepare(
-            self._model, link.order(), device, _compute_types(adopted), link.undo
+            self._model, link.order(), device, _compute_types(subject), link.undo
         )
         self._state = State(self._model)
-        self._begins_again = bool(link.order().may_go_on and adopted.trainer)
+        self._begins_again = bool(link.order().may_go_on and subject.trainer)
         if self._begins_again:  # the next probe must begin from the same values
             _keep([*self._state.growing, *saved_buffers(self._model)], link.undo)
         self._course: Course | None = None
@@ -90,7 +90,7 @@ class _Probe(Listener):
             yield
 
     def _kept_state(self) -> dict[str, Any]:
-        bars = [] if self._adopted.trainer else self._state.bars()  # a trainer's show no budget
+        bars = [] if self._subject.trainer else self._state.bars()  # a trainer's show no budget
         return {"state": self._state.read(), "bars": bars}
 
     def _norms(self) -> tuple[float, float]:
@@ -105,7 +105,7 @@ class _Probe(Listener):
     def after_backward(self) -> None:
         if self._is_moving:
             return
-        scaler, self._left = self._adopted.watcher.scaler, self._norms()
+        scaler, self._left = self._subject.watcher.scaler, self._norms()
         scale = scaler.get_scale() if scaler else 1.0
         self._sketches, self._norm = sketches(self._model), self._left[0] / scale
         self._sketches["gradients"] = [each / scale for each in self._sketches["gradients"]]
@@ -124,7 +124,7 @@ class _Probe(Listener):
 
     def step_ended(self, step: Step) -> None:
         is_skipped, self._left = "skipped update" in step.activities, None
-        device_state = random_state(self._adopted.device)
+        device_state = random_state(self._subject.device)
         if not (self.first or is_skipped):
             draws = device_state != self._device_state
             self.first = {"loss": [step.loss], **self._sketches, "draws_random_numbers": draws}
@@ -135,7 +135,7 @@ class _Probe(Listener):
         )
         self.steps.append(
             {
-                "samples": self._adopted.totals.samples(step),
+                "samples": self._subject.totals.samples(step),
                 "loss": step.loss,
                 "gradients": None if is_skipped or self._is_moving else self._sketches["gradients"],
                 "norm": self._norm,
@@ -150,18 +150,18 @@ class _Probe(Listener):
             self._course.add(step.loss)
 
     def send(self) -> bool:
-        if self._is_sent or self._adopted.rank or not self.first:
+        if self._is_sent or self._subject.rank or not self.first:
             return False
-        self._is_sent, watcher = True, self._adopted.watcher
+        self._is_sent, watcher = True, self._subject.watcher
         unfinished = watcher.unfinished_step
         unfinished.batches, _ = LOADERS.take(unfinished.backward_passes)
-        left_over = self._adopted.totals.samples(unfinished) if unfinished.backward_passes else 0
-        self._adopted.channel.send(
+        left_over = self._subject.totals.samples(unfinished) if unfinished.backward_passes else 0
+        self._subject.channel.send(
             **self.first,
             rounding=self._rounding,
             steps=self.steps,
             left_over=left_over,
-            split_matters=self._adopted.trainer and self._adopted.trainer.split_matters(),
+            split_matters=self._subject.trainer and self._subject.trainer.split_matters(),
             moved=sorted(self._moved),
             course=self._course.steps if self._course else [],
             **self._still or self._kept_state(),
@@ -196,10 +196,10 @@ def _norm(tensors: Iterable[Tensor | None]) -> float:
     return float(torch.stack(norms).norm()) if norms else 0.0
 
 
-def _compute_types(adopted: Adopted) -> Iterator[torch.dtype]:
-    if torch.is_autocast_enabled(adopted.device.type):
-        yield torch.get_autocast_dtype(adopted.device.type)
-    if adopted.trainer and adopted.trainer.computes_in:  # its autocast begins inside the model
-        yield adopted.trainer.computes_in
-    if not adopted.spec.leaves("precision"):
-        yield resolve_precision(adopted.spec.precision, adopted.device).compute
+def _compute_types(subject: ScriptModel) -> Iterator[torch.dtype]:
+    if torch.is_autocast_enabled(subject.device.type):
+        yield torch.get_autocast_dtype(subject.device.type)
+    if subject.trainer and subject.trainer.computes_in:  # its autocast begins inside the model
+        yield subject.trainer.computes_in
+    if not subject.spec.leaves("precision"):
+        yield resolve_precision(subject.spec.precision, subject.device).compute

@@ -16,7 +16,7 @@ def replay_models(target: Target) -> list[Replayer]:
         raise Unsupported("cuda_graph needs a GPU.")
     if target.spec.compile.wants_cuda_graphs:
         raise Unsupported("cuda_graph cannot hold the compiler's own graphs; use one of them.")
-    replayers = [Replayer(Cuda(target.device)) for _ in target.entries]
+    replayers = [Replayer(entry, Cuda(target.device)) for entry in target.entries]
     for entry, replayer in zip(target.entries, replayers, strict=True):
         wrap_forward(entry, replayer.wrap)
         target.undo.callback(replayer.forget)

@@ -25,7 +25,10 @@ class Cuda:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.generator: torch.Generator = torch.cuda.default_generators[device.index or 0]
-        self._stream = torch.cuda.Stream(device)  # the default stream cannot record
+
+    def take_a_new_stream(self) -> None:
+        """The default one cannot record. When a graph ends, torch frees its stream's workspaces."""
+        self._stream = torch.cuda.Stream(self.device)
 
     @contextlib.contextmanager
     def warming_up(self, *, may_wait: bool) -> Iterator[None]:
@@ -47,6 +50,9 @@ class Cuda:
     def recording(self, after: Any = None) -> Iterator[Any]:
         """It gives the graph, which shares its memory with the graph `after`."""
         graph, pool = torch.cuda.CUDAGraph(), after.pool() if after else None
-        # A loader's thread may pin memory meanwhile.
-        with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
+        # After a failure, torch would stay on our stream. A loader may pin memory meanwhile.
+        with (
+            torch.cuda.stream(self._stream),
+            torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"),
+        ):
             yield graph

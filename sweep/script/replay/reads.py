@@ -5,11 +5,12 @@ found by name: one call is traced, and each attribute and global that its code n
 """
 
 import contextlib
+import functools
 import itertools
 import operator
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from sweep.trial.state.references import is_users_code, is_users_module
 
 _PLAIN = (bool, int, float, str, bytes, type(None), torch.dtype, torch.device)
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_CALLABLES = (types.FunctionType, types.MethodType, functools.partial)
 _MOST_VALUES = 200_000  # comparing more before each call would take longer than a graph saves
 _OF_THE_HOST = ("print", "time", "time_ns", "perf_counter", "monotonic")  # built-ins
 
@@ -55,6 +57,22 @@ class Trace:
                 sys.setprofile(before)
 
 
+class _Slots(Mapping[str, Any]):
+    """The attributes of an object that has no `__dict__` for them."""
+
+    def __init__(self, owner: Any, names: set[str]) -> None:
+        self._owner, self._names = owner, names
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self._owner, name, None)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
 class Reads:
     """The state that a traced call may have read, with the values that it has now.
 
@@ -83,7 +101,12 @@ class Reads:
         self._state, self._values, self._facts = GlobalStateGuard(), *self._read()
         self.obstacle = trace.host_call and f"its forward calls `{trace.host_call}`"
         inner = (each for each in model.modules() if each is not model)
-        if any(_global_hooks()) or any(getattr(m, name) for m in inner for name in _HOOKS):
+        has_tensor_hooks = Tensor.register_hook.__code__ in self._codes
+        if (
+            has_tensor_hooks
+            or any(_global_hooks())
+            or any(getattr(m, name) for m in inner for name in _HOOKS)
+        ):
             self.obstacle = "the script has hooks inside it"
         if len(self._values) > _MOST_VALUES:
             self.obstacle = "its forward reads too much of Python's state to watch"
@@ -113,6 +136,8 @@ class Reads:
             self._by_value.append(value)
         elif kind is types.MethodType:
             return [value.__self__, value.__func__]
+        elif issubclass(kind, functools.partial):
+            return [value.func, value.args, value.keywords]
         elif kind is types.FunctionType:
             return self._closure_of(value)
         elif issubclass(kind, type | types.ModuleType):
@@ -132,9 +157,12 @@ class Reads:
         return list(value)
 
     def _attributes_of(self, value: Any) -> list[Any]:
-        if not type(value).__dictoffset__:
-            return []
-        return [*self._named_in(object.__getattribute__(value, "__dict__")), *type(value).__mro__]
+        kinds = type(value).__mro__
+        slots = _Slots(value, {name for kind in kinds for name in vars(kind).get("__slots__", ())})
+        found = self._named_in(slots) if slots else []
+        if type(value).__dictoffset__:
+            found += self._named_in(object.__getattribute__(value, "__dict__"))
+        return [*found, *kinds]
 
     def _named_in(self, namespace: Any) -> list[Any]:
         names = [name for name in namespace if name in self._names]
@@ -149,7 +177,7 @@ class Reads:
         cells = list(filter(_is_filled, function.__closure__ or ()))
         values = [cell.cell_contents for cell in cells]
         if not is_users_code(function.__code__):
-            return [each for each in values if type(each) in (types.FunctionType, types.MethodType)]
+            return [each for each in values if type(each) in _CALLABLES]
         self._cells += cells
         return [*values, function.__defaults__]
 

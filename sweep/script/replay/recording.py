@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from sweep.base.undo import Undo
 from sweep.script.replay.cuda import Cuda
 from sweep.script.replay.reads import Reads, is_plain
+from sweep.trial.state.references import is_users_function
 
 Call = Callable[[Sequence[Tensor]], Any]  # the model's forward, given the tensors of its inputs
 Gradients = Sequence[Tensor | None]
@@ -105,11 +106,12 @@ class Recording:
         self._cuda, self._used, self._token = cuda, used, StorageWeakRef(torch.UntypedStorage(1))
         self._weights = [each for each in model.parameters() if each.requires_grad]
         self._inputs = [each.detach().clone().requires_grad_(each.requires_grad) for each in inputs]
+        cuda.take_a_new_stream()
         with _keeping(reads.tensors, cuda.generator) as changed:
             for number in range(_WARM_UPS):
                 with cuda.warming_up(may_wait=not number):
                     inner = self._forward(model, call)
-                    _check_leaves(inner)
+                    _check_graph(inner)
                     self._backward(inner, self._zeros(inner))
                 del inner
             self._changed = changed()  # such as BatchNorm's statistics
@@ -193,7 +195,7 @@ def _keeping(
                 each.data.copy_(old)
 
 
-def _check_leaves(inner: _Inner) -> None:
+def _check_graph(inner: _Inner) -> None:
     waiting: list[Any] = [each.grad_fn for each in inner.outputs]
     seen: set[Any] = {None}
     ours = set(map(id, inner.leaves))
@@ -202,6 +204,8 @@ def _check_leaves(inner: _Inner) -> None:
             seen.add(node)
             if hasattr(node, "variable") and id(node.variable) not in ours:
                 raise CannotRecord("it trains a tensor that is neither its weight nor its input")
+            if is_users_function(getattr(getattr(node, "_forward_cls", None), "backward", None)):
+                raise CannotRecord("it has a backward pass of its own, written in Python")
             waiting += [each for each, _ in node.next_functions]
 
 

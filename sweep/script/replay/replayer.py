@@ -7,6 +7,7 @@ recorded. The script gets the eager results until replays have agreed with them.
 
 import functools
 import warnings
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -27,6 +28,7 @@ _RECENT_CALLS = 16  # inputs that recur within so many calls are usual, and a ca
 # A model whose state never settles must not be traced for ever.
 _FIRST_TRACES, _CALLS_FOR_A_TRACE = 8, 200
 _MOST_RECORDINGS = 4  # each holds its activations; a GAN's critic needs three
+_MOST_RECORDINGS_EVER = 8  # each needs a stream of its own, and torch has only 32
 _FIRST_AUDITS, _CALLS_FOR_AN_AUDIT = 2, 500
 # A replay runs the same kernels, but some of them add in another order each time.
 _SAME_IN_32_BITS, _SAME_IN_16_BITS = 1e-3, 2**-5
@@ -53,11 +55,11 @@ class Replayer:
         obstacle: The latest reason for which a call could not be replayed.
     """
 
-    def __init__(self, cuda: Cuda) -> None:
-        self._cuda = cuda
+    def __init__(self, model: nn.Module, cuda: Cuda) -> None:
+        self._model, self._cuda = weakref.ref(model), cuda
         self._cases: list[_Case] = []
         self._recent: deque[Any] = deque(maxlen=_RECENT_CALLS)
-        self._calls = self._traces = self.replays = 0
+        self._calls = self._traces = self._recorded = self.replays = 0
         self._is_off = self._is_running = False
         self.obstacle: str | None = None
 
@@ -67,6 +69,8 @@ class Replayer:
     def wrap(self, forward: Forward) -> Forward:
         def call(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling() or self._is_off or self._is_running or _is_special():
+                return forward(model, *args, **kwargs)
+            if model is not self._model():  # it is a copy
                 return forward(model, *args, **kwargs)
             self._is_running = True
             try:
@@ -93,7 +97,7 @@ class Replayer:
         if case.reads.obstacle:
             return eager()
         if not case.is_observed or (case.needs_gradients and not case.used):
-            return self._observe(case, inputs, eager)
+            return self._observe(case, (args, kwargs), eager)
 
         def call(tensors: Sequence[Tensor]) -> Any:
             ours = iter(tensors)
@@ -141,18 +145,22 @@ class Replayer:
     def _is_in_use(self, case: _Case) -> bool:
         return self._calls - case.last_call < _RECENT_CALLS
 
-    def _observe(self, case: _Case, inputs: Sequence[Tensor], eager: Callable[[], Any]) -> Any:
+    def _observe(self, case: _Case, arguments: Any, eager: Callable[[], Any]) -> Any:
         def drawn() -> list[bytes]:
             others = (each for each in case.reads.generators if each is not self._cuda.generator)
             return list(map(state_of, others))
 
-        versions, states = [each._version for each in inputs], drawn()
+        def given() -> tuple[Any, ...]:
+            leaves, structure = tree_flatten(arguments)
+            return structure, [(id(each), getattr(each, "_version", 0)) for each in leaves]
+
+        inputs, states = given(), drawn()
         result, case.is_observed = eager(), True
         if not case.reads.are_unchanged():
             self._give_up(f"its forward changes {case.reads.first_change()} in each call")
         elif drawn() != states:
             self._give_up("its forward draws random numbers on the host")
-        elif versions != [each._version for each in inputs]:
+        elif given() != inputs:
             self._give_up("its forward changes its input")
         if self._is_off:
             return result
@@ -175,8 +183,10 @@ class Replayer:
         if self._calls < case.records_from:
             return None
         self._cases = list(filter(self._is_in_use, self._cases))
-        if sum(len(each.recordings) for each in self._cases) >= _MOST_RECORDINGS:
+        held = sum(len(each.recordings) for each in self._cases)
+        if held >= _MOST_RECORDINGS or self._recorded >= _MOST_RECORDINGS_EVER:
             return None
+        self._recorded += 1
         note_recording()
         try:
             parts: dict[str, Any] = {"reads": case.reads, "used": set(case.used)}

@@ -4,6 +4,7 @@ That is known only if each of them is over a range or a loader, and none can be 
 """
 
 import ast
+import contextlib
 import math
 import sys
 import traceback
@@ -13,8 +14,9 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from sweep.script.seeing.source import LOOPS, nodes_around
+from sweep.script.seeing.source import LOOPS, is_called_after, nodes_around
 from sweep.script.seeing.watcher import Listener
+from sweep.trial.state.references import is_users_code
 
 _KEEPING_THE_LENGTH = ("enumerate", "tqdm", "track", "iter")  # of their first argument
 _HARMLESS = (ast.Name, ast.Attribute, ast.Subscript, ast.Constant, ast.BinOp, ast.UnaryOp)
@@ -31,21 +33,44 @@ class Length(Listener):
     def __init__(self) -> None:
         self._place: list[tuple[Any, int]] = []  # the calls that led to its first backward pass
         self._passes = self._in_the_run = 0  # from that place
+        self._is_conditional = False  # that place is under an `if` within its loop
 
     def before_backward(self) -> None:
         frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
         place = [(frame.f_code, frame.f_lineno) for frame in frames]
         if not self._place:
-            self._place = place
-            try:
+            self._place, self._is_conditional = place, any(map(_is_under_an_if, frames))
+            with contextlib.suppress(_Unknown):
                 counts = [count for frame in frames for count in _loop_lengths(frame)]
-            except _Unknown:
-                counts = []
-            self._in_the_run = math.prod(counts) if counts else 0
-        self._passes += place == self._place
+                if counts and not any(map(_trains_again, frames[1:], frames)):
+                    self._in_the_run = math.prod(counts)
+        if place == self._place:
+            self._passes += 1
+        elif self._is_conditional:  # the two places may take turns
+            self._in_the_run = 0
 
     def steps(self) -> int | None:
         return round(self._in_the_run / self._passes) or None if self._passes else None
+
+
+def _is_under_an_if(frame: FrameType) -> bool:
+    nodes = nodes_around(frame.f_code.co_filename, frame.f_lineno)
+    loops = [place for place, node in enumerate(nodes) if isinstance(node, LOOPS)]
+    is_main = frame.f_code.co_name == "<module>"
+    if not is_users_code(frame.f_code) or (is_main and not loops):
+        return False
+    return any(isinstance(node, ast.If) for node in nodes[max(loops, default=0) :])
+
+
+def _trains_again(frame: FrameType, called: FrameType) -> bool:
+    """Whether the user's code later makes the same call, as for a second phase of training."""
+    file, name = frame.f_code.co_filename, called.f_code.co_name
+    if not is_users_code(frame.f_code):
+        return False
+    loops = [node for node in nodes_around(file, frame.f_lineno) if isinstance(node, LOOPS)]
+    is_a_pass = not is_users_code(called.f_code)  # a step may have several of those
+    after = loops[0].end_lineno if loops and is_a_pass else frame.f_lineno
+    return bool(loops or not is_a_pass) and is_called_after(file, after or 0, name)
 
 
 def _loop_lengths(frame: FrameType) -> Iterator[int]:

@@ -24,7 +24,7 @@ from sweep.trial.stopwatch import compiled_graphs
 from sweep.trial.timeline import Moment, Timeline
 
 # Evaluating or saving counts as a part of training if this many steps before had it too.
-_STEPS_TO_A_HABIT = 2
+_STEPS_BEFORE_ROUTINE = 2
 # If another optimizer steps this often while the first does not, a new training has begun.
 _STEPS_TO_TAKE_OVER = 16
 
@@ -93,7 +93,7 @@ class Watcher:
     def reset(self) -> None:
         """Forget the steps so far, of which the last may have been cut off."""
         self._step, self._graphs = Step(Moment(self._device)), compiled_graphs()
-        self._earlier: deque[set[str]] = deque(maxlen=_STEPS_TO_A_HABIT)
+        self._earlier: deque[set[str]] = deque(maxlen=_STEPS_BEFORE_ROUTINE)
         self._depth: Counter[str] = Counter()  # of calls that may nest; the outermost counts
         self._lead: Callable[[], Any] = lambda: None
         self._others: Counter[int] = Counter()

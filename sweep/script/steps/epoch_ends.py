@@ -10,10 +10,10 @@ from typing import Any
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from sweep.script import link
-from sweep.script.adopted import Adopted, Observing, ScriptEnded
 from sweep.script.loaders.watching import LOADERS, Stream, stream_of
 from sweep.script.patching import around
 from sweep.script.replay.applying import MOST_STEPS_TO_A_REPLAY
+from sweep.script.script_model import Observing, ScriptEnded, ScriptModel
 from sweep.trial.stopwatch import synchronize
 
 _ENDS = 2  # the first also starts workers that may stay, and times the evaluation's kernels
@@ -21,23 +21,23 @@ _WARMING_STEPS = 2
 _EVALUATION_SECONDS = 1.5  # a longer pass is cut off here, and its rest is projected
 
 
-def time_epoch_ends(adopted: Adopted) -> Observing:
+def time_epoch_ends(subject: ScriptModel) -> Observing:
     """It sends `epoch_ends`: for each, its seconds, and the training steps that are among them."""
     cutter, ends, start, steps = _Cutter(), list[tuple[float, int]](), None, 0
 
     def send() -> None:
-        synchronize(adopted.device)
+        synchronize(subject.device)
         ends.append((time.perf_counter() - (start or 0) + cutter.left_out_seconds, steps))
-        adopted.channel.send(epoch_ends=ends)
+        subject.channel.send(epoch_ends=ends)
 
     link.undo.callback(around(_BaseDataLoaderIter, "__next__", cutter.next_batch))
     try:
         for count in range(1, MOST_STEPS_TO_A_REPLAY):
             yield
-            if count >= _WARMING_STEPS and not adopted.why_nothing_replays():
+            if count >= _WARMING_STEPS and not subject.why_nothing_replays():
                 break
         while len(ends) < _ENDS and (stream := LOADERS.training):
-            synchronize(adopted.device)
+            synchronize(subject.device)
             stream.length, cutter.left_out_seconds = stream.count, 0.0
             start, steps = time.perf_counter(), 0
             while LOADERS.training is stream:

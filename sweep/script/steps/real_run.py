@@ -11,8 +11,8 @@ from sweep.catalog.spec import TrialSpec
 from sweep.records.notes import TrainingNote
 from sweep.records.record import Block
 from sweep.script import link
-from sweep.script.adopted import Adopted, Observing, ScriptEnded
 from sweep.script.replay.applying import MOST_STEPS_TO_A_REPLAY
+from sweep.script.script_model import Observing, ScriptEnded, ScriptModel
 from sweep.script.seeing.counting import notice_growth
 from sweep.script.seeing.rhythm import Rhythm
 from sweep.script.seeing.totals import Totals
@@ -28,30 +28,30 @@ _FIRST_STEPS = 3  # they warm up, and show the batch and the memory
 _FIRST_SECONDS, _MOST_SECONDS = 1.0, 60.0
 
 
-def follow_real_run(adopted: Adopted) -> Observing:
-    meter = adopted.make_meter()
-    capped = meter if isinstance(meter, GpuMeter) and adopted.spec.memory_cap else None
+def follow_real_run(subject: ScriptModel) -> Observing:
+    meter = subject.make_meter()
+    capped = meter if isinstance(meter, GpuMeter) and subject.spec.memory_cap else None
     if capped:
         capped.hold()  # as in the trials, or the allocator would keep more than it needs
-    tally, device = _Tally(adopted.totals, meter, adopted.watcher.rhythm), adopted.device
+    tally, device = _Tally(subject.totals, meter, subject.watcher.rhythm), subject.device
     try:
         first = [tally.add((yield))]
-        _let_settings_give_way(adopted.spec)
+        _let_settings_give_way(subject.spec)
         if capped:
             capped.hold()  # the context has grown with the kernels that the step loaded
-        with adopted.watching(meter):
+        with subject.watching(meter):
             first.append(tally.add((yield)))
         first.append(tally.add((yield)))
-        adopted.learn_batch(first)
-        tally.sizes = state_sizes(adopted.found.model, adopted.optimizers)
-        while (reason := adopted.why_nothing_replays()) and len(first) < MOST_STEPS_TO_A_REPLAY:
+        subject.learn_batch(first)
+        tally.sizes = state_sizes(subject.found.model, subject.optimizers)
+        while (reason := subject.why_nothing_replays()) and len(first) < MOST_STEPS_TO_A_REPLAY:
             first.append(tally.add((yield)))
         if reason:
-            adopted.channel.warn("unused_setting", f"{reason} It runs eagerly.")
+            subject.channel.warn("unused_setting", f"{reason} It runs eagerly.")
         if capped:  # the trials saw these first steps. What the script does later must not fail.
             capped.hold_loosely()
-        adopted.watcher.restart()
-        del adopted, first  # the script may drop this model, and train another
+        subject.watcher.restart()
+        del subject, first  # the script may drop this model, and train another
         pause = _FIRST_SECONDS
         while True:
             sent = time.monotonic()

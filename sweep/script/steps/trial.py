@@ -8,11 +8,11 @@ import time
 from sweep.base.errors import Unsupported
 from sweep.records.record import Block
 from sweep.script import link
-from sweep.script.adopted import Adopted, Observing, ScriptEnded
 from sweep.script.lines.finding import find_slow_lines
 from sweep.script.loaders.longest import NONE_LONGER, longest_index
 from sweep.script.loaders.watching import LOADERS
 from sweep.script.replay.applying import MOST_STEPS_TO_A_REPLAY
+from sweep.script.script_model import Observing, ScriptEnded, ScriptModel
 from sweep.script.seeing.counting import notice_growth
 from sweep.script.seeing.length import Length
 from sweep.script.seeing.watcher import Step
@@ -37,22 +37,22 @@ _CYCLE_SECONDS, _CYCLE_TIMES = 3.0, 10
 _MEMORY_SECONDS = 0.5  # how often the ranks that do not time anything report their memory
 
 
-def run_trial(adopted: Adopted) -> Observing:
-    trial = _ScriptTrial(adopted)
+def run_trial(subject: ScriptModel) -> Observing:
+    trial = _ScriptTrial(subject)
     try:
         yield from trial.run()
     except ScriptEnded:
-        return adopted.rank == 0 and trial.finish_short()
+        return subject.rank == 0 and trial.finish_short()
     return True
 
 
 class _ScriptTrial(Trial):
-    def __init__(self, adopted: Adopted) -> None:
-        meter = adopted.make_meter()
-        super().__init__(adopted.spec, meter, Ranks(), adopted.channel, link.order().stop_below)
+    def __init__(self, subject: ScriptModel) -> None:
+        meter = subject.make_meter()
+        super().__init__(subject.spec, meter, Ranks(), subject.channel, link.order().stop_below)
         self.channel.send(memory=meter.limits)
         link.undo.callback(meter.release)
-        self._adopted, self._watcher = adopted, adopted.watcher
+        self._subject, self._watcher = subject, subject.watcher
         self._first: list[Step] = []
         self._lengths: list[int] = []  # of the whole run, as each of the first steps has it
         self._unchecked: list[Step] = []  # since the latest look at the loss
@@ -63,7 +63,7 @@ class _ScriptTrial(Trial):
         self._is_catching_up = False  # the next block waits for a loader that we have emptied
 
     def state_sizes(self) -> dict[str, int]:
-        return state_sizes(self._adopted.found.model, self._adopted.optimizers)
+        return state_sizes(self._subject.found.model, self._subject.optimizers)
 
     def _step(self) -> Steps[Step]:
         length = self._watcher.listener = Length() if 0 < self._count < _FIRST_STEPS else None
@@ -76,10 +76,10 @@ class _ScriptTrial(Trial):
             self._first.append(step)
             self.channel.send(steps_seen=self._count)
         if self._count == _FIRST_STEPS:
-            self._adopted.learn_batch(self._first)
-            trainer = self._adopted.trainer  # an epoch's short last step would give too many
+            self._subject.learn_batch(self._first)
+            trainer = self._subject.trainer  # an epoch's short last step would give too many
             steps = trainer.length() if trainer else min(self._lengths, default=None)
-            self._adopted.report(planned_steps=steps)
+            self._subject.report(planned_steps=steps)
         if "evaluation" in step.activities and self._count > 1:
             self._unseen.pop("evaluation", None)
         return step
@@ -87,7 +87,7 @@ class _ScriptTrial(Trial):
     def first_step(self) -> Steps[tuple[float, float | None]]:
         self._watcher.restart()
         first = step = yield from self._step()
-        synchronize(self._adopted.device)
+        synchronize(self._subject.device)
         while "skipped update" in step.activities:
             if self._count >= MOST_SKIPS_IN_A_ROW:
                 raise Diverged("fp16 skips every update, because gradients overflow at any scale.")
@@ -95,11 +95,11 @@ class _ScriptTrial(Trial):
         self.meter.forgive_retries()
         if not link.order().number:
             started = (link.SCRATCH / link.ORDER).stat().st_mtime
-            self._adopted.report(start_seconds=time.time() - started)
+            self._subject.report(start_seconds=time.time() - started)
         return first.seconds, first.loss
 
     def find_peak(self) -> Steps[TimingPlan]:
-        meter, trainer = self.meter, self._adopted.trainer
+        meter, trainer = self.meter, self._subject.trainer
         if trainer and trainer.evaluate:
             self.channel.enter("evaluation")
             self._watcher.optimizer.zero_grad()  # as the trainer does before it evaluates
@@ -109,8 +109,8 @@ class _ScriptTrial(Trial):
         if trainer:
             self._unseen.pop("evaluation", None)
         awaited = self._ask_for_longest()
-        timeline = MemoryTimeline(self._adopted.device)
-        with self._adopted.watching(meter):
+        timeline = MemoryTimeline(self._subject.device)
+        with self._subject.watching(meter):
             if not meter.always_on:
                 self._watcher.timeline = timeline
                 timeline.mark("data")
@@ -125,17 +125,17 @@ class _ScriptTrial(Trial):
             self.channel.send(step_memory=timeline.step_memory(meter.curve))
         yield from self._await_replay()
         self.sizes |= self.state_sizes()
-        self._adopted.limit_tokens()
+        self._subject.limit_tokens()
         meter.enforce("training")
-        while self._adopted.rank:
+        while self._subject.rank:
             yield from self._report_memory()
         while self._count < _FIRST_STEPS:
             yield from self.block(1)
         yield from self._await_rollout()
-        self._lengths_vary = lengths_vary(self._adopted, self._first)
+        self._lengths_vary = lengths_vary(self._subject, self._first)
         yield from self._drain()
         self._untimed = self._count
-        return plan_timing(self._adopted, self._first, self._count)
+        return plan_timing(self._subject, self._first, self._count)
 
     def _drain(self) -> Steps[None]:
         """Where lengths vary, the timed steps follow each other, so the loader is emptied before.
@@ -147,7 +147,7 @@ class _ScriptTrial(Trial):
             yield from self._step()
 
     def _await_replay(self) -> Steps[None]:
-        while reason := self._adopted.why_nothing_replays():
+        while reason := self._subject.why_nothing_replays():
             if self._count >= MOST_STEPS_TO_A_REPLAY:
                 raise Unsupported(reason)
             yield from self._step()
@@ -169,7 +169,7 @@ class _ScriptTrial(Trial):
         return None
 
     def _evaluate(self) -> None:
-        trainer, model = self._adopted.trainer, self._adopted.found.model
+        trainer, model = self._subject.trainer, self._subject.found.model
         assert trainer is not None and trainer.evaluate is not None
         modes = {module: module.training for module in model.modules()}
         model.eval()
@@ -186,7 +186,7 @@ class _ScriptTrial(Trial):
         if index is None:  # reading draws random numbers, and only a run's first trial reads
             with keeping_state([*global_generators(), *generators_in(stream.dataset)]):
                 index = longest_index(stream.dataset)
-        self._adopted.report(longest_index=index)
+        self._subject.report(longest_index=index)
         if index is not None:
             self._unseen.pop("the longest batch")
         if index in (None, NONE_LONGER):
@@ -204,7 +204,7 @@ class _ScriptTrial(Trial):
     def block(self, wanted: int) -> Steps[Timed]:
         """Steps that evaluate or save are left out. Each step has its own start and end."""
         steps: list[Step] = []
-        synchronize(self._adopted.device)
+        synchronize(self._subject.device)
         self._watcher.restart()
         try:
             while len(steps) < wanted:
@@ -212,19 +212,19 @@ class _ScriptTrial(Trial):
                 if step.is_usual:
                     steps.append(step)
         finally:
-            synchronize(self._adopted.device)
+            synchronize(self._subject.device)
             clean = [step for step in steps if not (step.compiled or self._is_catching_up)]
             self._is_catching_up = False
-            self._spare += [self._adopted.totals.block([step]) for step in clean]
+            self._spare += [self._subject.totals.block([step]) for step in clean]
             if steps:
                 self._check_loss(steps[-1])
-        notice_growth(self._watcher.rhythm, self._adopted.totals, steps)
+        notice_growth(self._watcher.rhythm, self._subject.totals, steps)
         is_disturbed = any(step.compiled for step in steps)
         if is_disturbed:
             yield from self._drain()
         if is_disturbed or not self.is_timing:  # timing starts again after a disturbance
             self._untimed = self._count
-        return Timed(self._adopted.totals.block(steps), is_disturbed)
+        return Timed(self._subject.totals.block(steps), is_disturbed)
 
     def _check_loss(self, step: Step) -> None:
         self.channel.send(last_loss=(loss := step.loss), steps_seen=self._count)
@@ -240,7 +240,7 @@ class _ScriptTrial(Trial):
 
     def timing_ended(self) -> None:
         untimed = self._untimed if self._lengths_vary else None
-        self._adopted.report(unseen=tuple(self._unseen), untimed_steps=untimed)
+        self._subject.report(unseen=tuple(self._unseen), untimed_steps=untimed)
         self._is_timed = True
 
     def explain(self, catch_up_steps: int) -> Steps[None]:
@@ -249,15 +249,15 @@ class _ScriptTrial(Trial):
         for _ in range(catch_up_steps):
             yield from self._step()
         yield from self._time_phases(self.blocks[-1].steps)
-        self._adopted.examine_the_data_set()
+        self._subject.examine_the_data_set()
         if self.spec.profile:
             self.channel.enter("profile")
             yield from self._profile()
         if link.order().finds_slow_lines:
-            yield from find_slow_lines(self._adopted, self._step)
+            yield from find_slow_lines(self._subject, self._step)
 
     def _time_phases(self, steps: int) -> Steps[None]:
-        device, watcher = self._adopted.device, self._watcher
+        device, watcher = self._subject.device, self._watcher
         # A pass in which the script evaluates or saves would count that time as a wait for data.
         for length in (steps, 1, 1, 1):
             synchronize(device)
@@ -275,20 +275,20 @@ class _ScriptTrial(Trial):
                     loading = min(phases["data"], (LOADERS.waited_seconds - waited) / length)
                     phases |= {"data": loading, "other": phases["data"] - loading}
                 self.channel.send(phase_seconds=phases, host_share=timeline.host_share())
-                if self.meter.always_on and not self._adopted.spec.replays:
+                if self.meter.always_on and not self._subject.spec.replays:
                     self.channel.send(step_memory=timeline.step_memory())
                 return
 
     def _profile(self) -> Steps[None]:
-        with profiler_for(self._adopted.device) as profiler:
+        with profiler_for(self._subject.device) as profiler:
             yield from self._step()
-            synchronize(self._adopted.device)
+            synchronize(self._subject.device)
         profiler.export_chrome_trace(str(link.SCRATCH / link.TRACE))
-        self.channel.send(**top_kernels(profiler, self._adopted.device))
-        model, spec, script = self._adopted.found.model, self.spec, self._adopted.facts.script
+        self.channel.send(**top_kernels(profiler, self._subject.device))
+        model, spec, script = self._subject.found.model, self.spec, self._subject.facts.script
         has_own_compiler = script and "compile" in script.own
         if not (spec.compile.scope == "model" or spec.replays or has_own_compiler):
-            costs = ModuleCosts(model, find_layers(model), self._adopted.device)
+            costs = ModuleCosts(model, find_layers(model), self._subject.device)
             with costs.watching():
                 yield from self._step()
             self.channel.send(modules=costs.costs())

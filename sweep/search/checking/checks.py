@@ -197,7 +197,7 @@ class Checks:
     def _size_that_runs_untouched(self) -> int:
         """The start's, or if that failed, one at which the start's other settings ran."""
         plan, start = self._plan, self._plan.start_point
-        good = (r for r in self._ledger.records if r.ok and r.study and not r.study.way_out)
+        good = (r for r in self._ledger.records if r.ok and r.study and not r.study.fallback)
         points = map(plan.point_of, good)
         return next((point.size for point in points if point.variant == start.variant), start.size)
 

@@ -41,6 +41,9 @@ class Graph(TorchDispatchMode):
 class SimulatedCuda:
     device, generator = torch.device("cpu"), torch.default_generator
 
+    def take_a_new_stream(self):
+        pass
+
     def warming_up(self, *, may_wait):
         return contextlib.nullcontext() if may_wait else Graph(records=False)
 

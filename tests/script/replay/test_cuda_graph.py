@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import dataclasses
+import functools
 import itertools
 import random
 import sys
@@ -48,7 +50,7 @@ class Net(nn.Module):
 
 
 def replayed(model, device):
-    replayer = Replayer(Cuda(device) if device.type == "cuda" else SimulatedCuda())
+    replayer = Replayer(model, Cuda(device) if device.type == "cuda" else SimulatedCuda())
     wrap_forward(model, replayer.wrap)
     return replayer
 
@@ -146,6 +148,44 @@ def test_a_late_change_is_recorded_again(device, late):
     assert assert_as_eager(device, habit="frozen", late=late).replays > LATE
 
 
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    gain: float = 1.0
+
+
+def test_a_late_change_behind_a_partial_and_slots_is_seen(device):
+    def inside():
+        return functools.partial(lambda model, hidden, own: hidden * own.gain, own=Slotted())
+
+    def late(model):
+        model.inside.keywords["own"].gain = 0.5
+
+    assert assert_as_eager(device, inside=inside, late=late).replays > LATE
+
+
+@pytest.mark.filterwarnings("ignore:.*is now off")
+def test_a_copy_and_a_changed_argument_are_not_replayed(device):
+    class Adding(nn.Linear):
+        def forward(self, x, losses=None):
+            if losses is not None:
+                losses.append(self.weight.square().sum())
+            return super().forward(x)
+
+    replayer, x = (
+        replayed(model := Adding(2, 2, device=device), device),
+        torch.ones(2, device=device),
+    )
+    teacher = copy.deepcopy(model)
+    nn.init.zeros_(model.weight)
+    for _ in range(8):
+        model(x).sum().backward()
+        assert torch.equal(teacher(x), F.linear(x, teacher.weight, teacher.bias))
+    assert replayer.replays
+    for _ in range(30):
+        model(x, losses := []).sum().backward()
+        assert len(losses) == 1
+
+
 def test_a_late_hook_runs_in_every_call(device):
     calls = []
 
@@ -163,6 +203,16 @@ def counting(model, hidden):
 
 def keeping(model, hidden):
     model.features = hidden.detach()
+    return hidden
+
+
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda _, hidden: hidden.clone())
+    backward = staticmethod(lambda _, gradient: -SCALE * gradient)
+
+
+def hooking(model, hidden):
+    hidden.register_hook(lambda gradient: SCALE * gradient)
     return hidden
 
 
@@ -186,6 +236,8 @@ def with_a_hidden_iterator(values):
     ("inside", "reason"),
     [
         (lambda: counting, "changes `calls`"),
+        (lambda: lambda model, hidden: Reversed.apply(hidden), "backward pass of its own"),
+        (lambda: hooking, "hooks"),
         (lambda: keeping, "changes `features`"),
         (lambda: with_a_counter(itertools.count()), "changes some state"),
         (lambda: with_a_generator(random), "random numbers on the host"),

@@ -21,7 +21,15 @@ from tests.command_line import BRIEF, ROOT, records, script, sweep
 
 @pytest.mark.parametrize(
     ("habit", "workers"),
-    [("init", 3), ("attribute", 5), ("row", 5), ("tensor", 5), ("global", 6), ("cache", 9)],
+    [
+        ("init", 3),
+        ("attribute", 5),
+        ("row", 5),
+        ("tensor", 5),
+        ("global", 6),
+        ("module", 6),
+        ("cache", 9),
+    ],
 )
 def test_kept_workers_give_the_very_data_that_new_ones_would(tmp_path, habit, workers):
     untouched = subprocess.check_output(command := script("epochs", habit), text=True)
@@ -43,6 +51,7 @@ def test_the_built_in_loop_refuses_to_drop_its_workers(command):
         ("for x in loader:\n for _ in 'ab':\n  break\n go()", 10),
         ("for x in loader:\n go()\n if args.epochs > 5:\n  break", None),
         ("for phase in ('train', 'val'):\n for x in loader:\n  go()", None),
+        ("def fit(n):\n for _ in range(n):\n  go()\nfit(3)\nfit(30)", None),
         ("while args.epochs:\n for x in loader:\n  go()", None),
         ("for _ in range(next(iter([4]))):\n go()", None),
     ],
@@ -61,6 +70,22 @@ def test_a_plain_loops_length_is_read_only_where_it_is_sure(tmp_path, loops, ste
     (thread := threading.Thread(target=run)).start()
     thread.join()
     assert length.steps() == steps
+
+
+def test_passes_that_take_turns_give_no_length(measure_script, tmp_path):
+    (tmp_path / "train.py").write_text("""
+import sys, torch
+optimizer = torch.optim.SGD((model := torch.nn.Linear(2, 1)).parameters())
+for number in range(100_000):
+    if number % 2 or sys.argv[1:]:
+        model(torch.ones(2, 2)).sum().backward()
+    else:
+        model(torch.ones(2, 2)).mean().backward()
+    if number % 2:
+        optimizer.step()
+""")
+    found = [measure_script([sys.executable, f"{tmp_path}/train.py", *x]) for x in ([], ["same"])]
+    assert [each.facts.script.planned_steps for each in found] == [None, 50_000]
 
 
 def test_a_study_keeps_workers_counts_epochs_and_only_offers_bf16(command, tmp_path):

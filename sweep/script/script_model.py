@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils._pytree import tree_map_only
 from torch.utils.data import IterableDataset
 
 from sweep.base.checking import spell
@@ -44,11 +43,12 @@ from sweep.speed.attention import facts_behind, uses_attention
 from sweep.speed.padding.backbones import find_backbones
 from sweep.speed.precision import (
     apply_precision,
+    computing_in,
     faster_than_fp32,
     resolve_precision,
     widen_weights,
 )
-from sweep.speed.structure import Forward, facts_of, find_layers, wrap_forward
+from sweep.speed.structure import facts_of, find_layers, wrap_forward
 from sweep.speed.target import Target, TokenLimit
 from sweep.trial.environment import describe_environment, package_files
 from sweep.trial.memory.loader_room import worker_counts
@@ -70,7 +70,7 @@ class ScriptEnded(Exception):
     """The script is exiting while it is still observed."""
 
 
-class Adopted:
+class ScriptModel:
     def __init__(
         self,
         found: Found,
@@ -210,7 +210,7 @@ class Adopted:
         if numerics.compute is torch.float16:
             raise Unsupported("fp16 needs a loss scaler in the script's own loop; use bf16.")
         for entry in self.found.entries:
-            wrap_forward(entry, _computing_in(numerics.compute, self.device))
+            wrap_forward(entry, computing_in(numerics.compute, self.device))
 
     def verify(self, losses: Any) -> None:
         """After the first forward pass, so that no row names a setting that did nothing."""
@@ -336,21 +336,3 @@ class Adopted:
             reason = loader_settings().examine(*parts).held_by
             self.facts = dataclasses.replace(self.facts, workers_held_by=reason)
         self.report(can_keep_workers=loader_settings().can_keep_workers(*parts))
-
-
-def _computing_in(compute: torch.dtype, device: torch.device) -> Callable[[Forward], Forward]:
-    is_mixed = compute is not torch.float32
-
-    def widened(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.float() if tensor.dtype is compute else tensor
-
-    def wrap(forward: Forward) -> Forward:
-        def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            with torch.autocast(device.type, compute if is_mixed else None, enabled=is_mixed):
-                result = forward(module, *args, **kwargs)
-            # The script's own code after the model expects fp32.
-            return tree_map_only(torch.Tensor, widened, result) if is_mixed else result
-
-        return call
-
-    return wrap

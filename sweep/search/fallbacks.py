@@ -8,7 +8,7 @@ from sweep.base.checking import spell
 from sweep.base.errors import BadInput
 from sweep.catalog.settings import SETTINGS
 from sweep.config.overrides import Setting
-from sweep.records.notes import StudyNote, WayOut
+from sweep.records.notes import Fallback, StudyNote
 from sweep.records.record import Record
 from sweep.records.verdict import Entry
 from sweep.search.ledger import Ledger
@@ -18,9 +18,9 @@ _SHORTER = (2, 4, 8)  # a sequence is divided by these
 _LEAST_SEQ_LEN = 8
 
 
-def measure_ways_out(ledger: Ledger) -> None:
+def measure_fallbacks(ledger: Ledger) -> None:
     """Stop at the first that fits. Its record says so to the report."""
-    for changes in _ways(ledger):
+    for changes in _fallbacks(ledger):
         lean, record = _leanest(ledger), _measure(ledger, changes)
         if record and record.status == "oom" and _leanest(ledger) != lean:
             record = _measure(ledger, changes)  # only now could the model be built and looked at
@@ -28,7 +28,7 @@ def measure_ways_out(ledger: Ledger) -> None:
             return
 
 
-def _ways(ledger: Ledger) -> Iterator[Changes]:
+def _fallbacks(ledger: Ledger) -> Iterator[Changes]:
     spec = ledger.plan.start.spec
     if _held_back(ledger):
         yield {}
@@ -101,7 +101,7 @@ def _measure(ledger: Ledger, changes: Changes) -> Record | None:
         return earlier.record
     needed = [Setting.of(*item) for item in (held | changes).items()]
     named = [s for s in needed if not s.key.startswith(("optimizer.", "accumulation", "global_"))]
-    way = WayOut(
+    fallback = Fallback(
         changes=" ".join(map(str, named)),
         keeps_maths=not changes,
         command=plan.command_with(needed),
@@ -114,8 +114,8 @@ def _measure(ledger: Ledger, changes: Changes) -> Record | None:
 
     def noted(record: Record) -> Record:
         rate = record.rate_at(count) if count else None
-        note = StudyNote(point={}, way_out=way, real_settings=real, projected_rate=rate)
-        # What is wrong with a way out is no fault in the user's input.
+        note = StudyNote(point={}, fallback=fallback, real_settings=real, projected_rate=rate)
+        # What is wrong with a fallback is no fault in the user's input.
         return dataclasses.replace(record, study=note, bad_input=False)
 
     attempt = dataclasses.replace(ledger.attempt("screen", point, trial), amend=noted, shown=real)

@@ -1,0 +1,7 @@
+"""A module that `epochs.py` changes."""
+
+SHIFT = 0
+
+
+def shift():
+    return SHIFT
