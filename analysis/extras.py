@@ -81,7 +81,7 @@ def describe_offer(offer: Offer) -> str:
     strayed = "its losses could not be compared"
     if offer.loss_difference is not None:
         strayed = f"its losses strayed by {offer.loss_difference:.2%}"
-    return f"{offer.overrides} is {offer.gain:.2f}x as fast again{memory}; {strayed}"
+    return f"{offer.overrides} is {offer.gain:.2f}x as fast as the winner{memory}; {strayed}"
 
 
 def describe_slow_line(slow: SlowLine, best: Entry) -> str:

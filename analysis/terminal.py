@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.padding import Padding
 from rich.text import Text
 
-from sweep.base.text import WIDTH, printable, wrapped
+from sweep.base.text import printable, width_of, wrapped
 from sweep.records.folder import attempt_path
 
 from .answer import train_command
@@ -33,7 +33,7 @@ _EXIT_INTERRUPTED = 130  # Shells report Ctrl-C as 128 plus the number of SIGINT
 
 
 def _width() -> int:
-    return min(WIDTH, Console().width) if sys.stdout.isatty() else WIDTH
+    return width_of(sys.stdout)
 
 
 def say(text: str, style: str = "") -> None:
@@ -42,7 +42,7 @@ def say(text: str, style: str = "") -> None:
 
 
 def warn(text: str) -> None:
-    print(wrapped(f"Warning: {printable(text)}"), file=sys.stderr)
+    print(wrapped(f"Warning: {printable(text)}", width_of(sys.stderr)), file=sys.stderr)
 
 
 def _print_command(title: str, command: str) -> None:

@@ -14,8 +14,9 @@ points = torch.randn(65536, 64)
 data = torch.utils.data.TensorDataset(points, points[:, :10].argmax(1))
 model = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.GELU(), torch.nn.Linear(256, 10))
 optimizer = torch.optim.AdamW(model.parameters())
-for _epoch in range(2):
-    for number, (x, y) in enumerate(torch.utils.data.DataLoader(data, options.batch_size), 1):
+loader = torch.utils.data.DataLoader(data, options.batch_size)
+for _epoch in range(6):
+    for number, (x, y) in enumerate(loader, 1):
         (F.cross_entropy(model(x), y) / options.accumulation).backward()
         if number % options.accumulation == 0:
             optimizer.step()

@@ -77,7 +77,7 @@ def _unchanged(best: Entry) -> str:
 def _maths_sentences(best: Entry) -> list[str]:
     if (note := best.record.study) is None or not (reason := why_no_proof(best)):
         return []
-    sentence = f"There is no proof over steps: {reason}."
+    sentence = f"No proof over several steps was made: {reason}."
     if note.maths and "loss" in note.maths:
         sentence += (
             f" There, the relative difference is {note.maths['loss']:.2g} in the loss and "
@@ -92,7 +92,7 @@ def _split_warning(best: Entry) -> list[str]:
         return []
     return [
         f"At the start's batch_size, a step's gradients differ by {maths['split']:.2%}, so this "
-        "is another training. Give no batch_size, or the start's alone, to keep the start's."
+        "is another training. To avoid that, leave batch_size out, or give only the baseline's."
     ]
 
 

@@ -3,6 +3,7 @@
 import io
 import json
 import re
+import shutil
 import textwrap
 from pathlib import Path
 from typing import IO, Any
@@ -38,7 +39,11 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def wrapped(line: str, width: int = WIDTH) -> str:
+def width_of(stream: IO[str]) -> int:
+    return min(WIDTH, shutil.get_terminal_size().columns) if stream.isatty() else WIDTH
+
+
+def wrapped(line: str, width: int) -> str:
     """Later lines are indented. No word is broken, so that paths and settings can be copied."""
     indent = " " * (len(line) - len(line.lstrip()) + 4)
     options: dict[str, Any] = {"break_long_words": False, "break_on_hyphens": False}

@@ -87,7 +87,7 @@ class LoopPlan(Plan):
             return True
         return bool(self.accumulation(point.size, point.variant))
 
-    def _unasked(self) -> dict[str, str]:
+    def _searched_by_default(self) -> dict[str, str]:
         return self._defaults
 
     def _choices(self, key: str, first: str, situation: Situation) -> dict[str, Any]:

@@ -66,7 +66,7 @@ class Plan(abc.ABC):
         """Settle the start and the batches, as far as they are known before any trial."""
 
     @abc.abstractmethod
-    def _unasked(self) -> dict[str, str]:
+    def _searched_by_default(self) -> dict[str, str]:
         """The keys that are searched unless they are given, and the label that leaves each off."""
 
     @abc.abstractmethod
@@ -87,7 +87,7 @@ class Plan(abc.ABC):
 
     @abc.abstractmethod
     def reviewed(self, record: Record) -> Record:
-        """Hear of each attempt, before it is saved."""
+        """It is called before each record is saved, and may add warnings to it."""
 
     @abc.abstractmethod
     def allows(self, point: Point) -> bool: ...
@@ -140,7 +140,7 @@ class Plan(abc.ABC):
 
     @property
     def may_hold_batch(self) -> bool:
-        """Sizes that the user has listed stand."""
+        """Whether the study may fix the batch size. It may not if the user listed the sizes."""
         return len(self.sizes) > 1 and not self.gives(self.size_key)
 
     def size_to_hold(self, records: Sequence[Record]) -> int:
@@ -193,7 +193,9 @@ class Plan(abc.ABC):
         return self._batches.accumulation(size, variant) if self.size_key == "batch_size" else None
 
     def _start_variant(self) -> tuple[tuple[str, str], ...]:
-        variant = {key: label for key, label in self._unasked().items() if not self.gives(key)}
+        variant = {
+            key: label for key, label in self._searched_by_default().items() if not self.gives(key)
+        }
         variant |= {key: setting.label for key, setting in self._start.items()}
         variant |= {key: values[0].label for key, values in self._lists.items() if key not in SIZES}
         return tuple(variant.items())

@@ -21,7 +21,7 @@ _PROBE_SECONDS, _TRAINER_STEPS, _LOOP_STEPS, _MOST_STEPS = 2.0, 3, 8, 24
 _STEPS_WITH_REPLAYS = 10  # where CUDA graphs may win; their first replay is in the sixth step
 _TITLE_WIDTH = 60
 # What a script has that does not turn it on.
-_UNASKED = dict.fromkeys(("optimizer.fused", "data.non_blocking", "cuda_graph"), "false")
+_OFF_LABELS = dict.fromkeys(("optimizer.fused", "data.non_blocking", "cuda_graph"), "false")
 
 
 def script_facts(facts: Facts | None) -> ScriptFacts:
@@ -66,7 +66,7 @@ class ScriptJob(Job):
         }
         for key, setting in SCRIPT_SETTINGS.items():
             if not self.spec.leaves(key):
-                unasked = setting.default_label if setting.stage else _UNASKED.get(key, SCRIPT)
+                unasked = setting.default_label if setting.stage else _OFF_LABELS.get(key, SCRIPT)
                 before = old.own.get(key, "" if unasked == SCRIPT else unasked)
                 changes[key] = before, label_of(self.spec.speed[key])
         values = start.config["script"]["values"]

@@ -21,7 +21,7 @@ from sweep.records.defaults import SCRIPT
 from sweep.records.notes import Hold
 from sweep.records.record import Facts, Record, ScriptFacts
 
-_UNASKED = tuple(key for key, setting in SCRIPT_SETTINGS.items() if setting.candidates)
+_SEARCHED_BY_DEFAULT = tuple(key for key, setting in SCRIPT_SETTINGS.items() if setting.candidates)
 # A schedule's length may differ by a step, because an epoch's last batch is rounded.
 _SAME_RATE = 0.01
 _ADD_FLAGS = (
@@ -30,26 +30,26 @@ _ADD_FLAGS = (
     "global_batch_size."
 )
 _SIZE_ALONE = (
-    "{batch_size} stands without {accumulation}, so other sizes count only where a step keeps its "
+    "Without {accumulation}, another {batch_size} can win only if a step keeps its number of "
     "samples. To let that change, give a range such as global_batch_size='[32,256]'."
 )
 
 
 class ScriptPlan(Plan):
-    """The baseline is the script as it is. Its batch is ours through placeholders or a trainer."""
+    """The baseline is the script as it is. Placeholders or a trainer let us set its batch."""
 
     def _read(self, raw: dict[str, Any], settings: Sequence[Setting]) -> None:
         request = self._request
         assert request.script is not None
         self._takes = request.script.placeholders
-        self._start = self._read_start("accumulation", *_UNASKED)
+        self._start = self._read_start("accumulation", *_SEARCHED_BY_DEFAULT)
         batches = self._batches = Batches(
             self.tune,
             ranks=request.script.ranks(raw),
             held=check(Count | None, raw["accumulation"], "accumulation"),
             totals=batch_range(raw["global_batch_size"]),
         )
-        self._is_freed = batches.totals is not None and not batches.exact_total
+        self._has_batch_range = batches.totals is not None and not batches.exact_total
         sizes = self._given_sizes(raw)
         self._listed = list(sizes) if request.gives("batch_size") else []
         self._start_batch = self._batch_to_start_with()
@@ -106,7 +106,7 @@ class ScriptPlan(Plan):
     def reviewed(self, record: Record) -> Record:
         if record.role == "baseline" and self._own is None and record.finished:
             self._learn(record.facts)
-        if not (record.ok and record.facts and record.facts.script) or self._is_freed:
+        if not (record.ok and record.facts and record.facts.script) or self._has_batch_range:
             return record
         if record.role == "baseline" and not self._baseline_is_a_point():
             return record
@@ -122,7 +122,7 @@ class ScriptPlan(Plan):
 
     @property
     def may_hold_batch(self) -> bool:
-        return super().may_hold_batch and not self._is_freed
+        return super().may_hold_batch and not self._has_batch_range
 
     def why_split_matters(self, record: Record) -> str | None:
         reason = script_facts(record.facts).split_matters
@@ -153,20 +153,20 @@ class ScriptPlan(Plan):
         if not (by_trainer or "batch_size" in self._takes):
             self._hold(f"The batch size is not searched: {script.batch_held_by}. {_ADD_FLAGS}")
             return
-        if self._is_freed and script.examples:
+        if self._has_batch_range and script.examples:
             batches.most_samples = max(
                 script.examples, batches.totals[0], size * count * batches.ranks
             )
         self._can_accumulate = by_trainer or "accumulation" in self._start_batch
         # A script that takes no accumulation may work it out from a total of its own.
-        keeps_total = self._can_accumulate or not self._is_freed
+        keeps_total = self._can_accumulate or not self._has_batch_range
         if keeps_total and not self._can_accumulate:
             self._check_total(size * count * batches.ranks if script.accumulation else None)
             self.notes.append(_SIZE_ALONE)
         has_batch_norm = facts and any("BatchNorm" in kind for kind in facts.module_kinds)
         if not keeps_total or (has_batch_norm and not self._listed):
             batches.held = batches.held or count
-            if has_batch_norm and not self._is_freed:
+            if has_batch_norm and not self._has_batch_range:
                 self.notes.append(Hold(size=size, reason="the model has BatchNorm").describe())
         if self._listed:
             self.notes += batches.allow_only(self._listed)
@@ -201,8 +201,8 @@ class ScriptPlan(Plan):
             return self._baseline_is_a_point()
         return self.point_of(record).size in self.sizes
 
-    def _unasked(self) -> dict[str, str]:
-        return {key: SCRIPT for key in _UNASKED if key not in self._takes}
+    def _searched_by_default(self) -> dict[str, str]:
+        return {key: SCRIPT for key in _SEARCHED_BY_DEFAULT if key not in self._takes}
 
     def identity(self) -> dict[str, str]:
         return super().identity() | {"sizes": str(self._listed)}
@@ -238,7 +238,7 @@ class ScriptPlan(Plan):
         return self._trial(point, batch, *extra)
 
     def reference(self, point: Point, samples: int | None = None) -> Trial:
-        """Of the point it keeps only what the user has listed, so that few of them differ."""
+        """The baseline at the point's size, with only those of its settings that the user listed."""
         listed = {key: label for key, label in point.variant if key in self._lists}
         return super().reference(self.start_point.but(point.size, **listed))
 
@@ -276,7 +276,7 @@ class ScriptPlan(Plan):
 
 
 def undoing(trial: Trial, own: Collection[str]) -> list[Setting]:
-    """What leaves the model to the script again. `own` are the keys that it turns on itself."""
+    """Overrides that set changed model settings back to `script`. It turns on `own` itself."""
     return [
         Setting.of(key, SCRIPT)
         for key, setting in SCRIPT_SETTINGS.items()

@@ -26,7 +26,7 @@ from sweep.trial.order import WorkOrder
 _CHECK_SECONDS = 24 * 3600
 _KILL_WAIT_SECONDS = 1.0  # how long to wait for killed workers to be reported as ended
 _DISMISS_SECONDS = 30.0
-_MOST_FAILURES_IN_SHARED = 2  # then the job is taken to be one that cannot be switched
+_MOST_FAILURES_IN_SHARED = 2  # after this many, each trial gets a new process
 # These decide how many launches may compile at once.
 _MAX_COMPILES = 8  # never more than this, however many cores there are
 _ASSUMED_MEMORY_SHARE = 0.25  # of the device, for a launch that comes without a guess
@@ -54,7 +54,7 @@ class LocalLauncher:
             self._held.close()
 
     def _end_kept(self) -> None:
-        """It is given time, since it keeps what a script has downloaded."""
+        """Stop the reusable worker, and give it time to save the script's downloads."""
         if self._kept:
             (worker, _), self._kept = self._kept, None
             worker.dismiss()

@@ -1,5 +1,6 @@
 """Say what is going on, on stderr: a live display on a terminal, plain lines otherwise."""
 
+import sys
 import time
 from datetime import timedelta
 
@@ -8,7 +9,7 @@ from rich.live import Live
 from rich.text import Text
 
 from sweep.base.sizes import format_size
-from sweep.base.text import number, printable, wrapped
+from sweep.base.text import number, printable, width_of, wrapped
 from sweep.records.record import Record
 
 _REDRAW_SECONDS = 0.5  # the least time between redraws of the live display
@@ -53,7 +54,9 @@ class Progress:
     def note(self, message: str, style: str = "") -> None:
         """What follows the first line is a traceback or a script's output, and stays as it is."""
         first, *rest = printable(message).split("\n")
-        self._console.print(Text("\n".join([wrapped(first), *rest]), style=style))
+        self._console.print(
+            Text("\n".join([wrapped(first, width_of(sys.stderr)), *rest]), style=style)
+        )
 
     def introduce(self, about: str | None) -> None:
         """Say what is trained, once for each kind."""

@@ -123,7 +123,7 @@ class OwnSettings:
                 wrap_forward(entry, torch.compiler.disable)
 
     def _probe(self) -> None:
-        """Two things show only in a forward pass. A compiled one would be disturbed by looking."""
+        """Hooks detect the script's own fused loss and checkpoints. Compiled code gets none."""
 
         def note_head(*_: Any) -> None:
             self._head_ran = True

@@ -99,7 +99,7 @@ class Confirmation:
         self._of_the_start: list[_Candidate] = []  # empty if the start cannot be recommended
 
     def run(self, checks: Checks) -> None:
-        """If the winner does not hold up, the next best gets its turn. A new hold ends this."""
+        """Confirm finalists until one passes its checks. Stop if the batch size gets fixed."""
         plan, ledger, candidates = self._plan, self._ledger, self._candidates()
         self._of_the_start = [c for c in candidates if self._entry(None) and self._is_the_start(c)]
         for record in [record for record in ledger.records if record.role == "confirm"]:
@@ -109,7 +109,7 @@ class Confirmation:
             candidates = self._settle_close_ones(candidates)
             leader = preferred({each: self._standing(each) for each in candidates})
             if plan.may_hold_batch and self._has_time_for(None, is_leader=False):
-                checks.look_ahead(self._screened[leader.point])
+                checks.check_split_before_confirming(self._screened[leader.point])
         while plan.sizes == self._space.sizes:
             if due := self._due(candidates):
                 if not any(record.finished for record in self._measure(due)):
@@ -136,7 +136,7 @@ class Confirmation:
         return [c for c in candidates if not (suspects and suspects <= set(c.point.variant))]
 
     def _settle_close_ones(self, candidates: list[_Candidate]) -> list[_Candidate]:
-        """Screen the leader and its rivals again, which costs no start. Gives those that held."""
+        """Screen the leader and its close rivals again. Gives the candidates that never failed."""
         for count in range(1, self._repeats):
             leader = preferred({each: self._standing(each) for each in candidates})
             if count > 1 and self._is_steady(leader):
@@ -160,7 +160,7 @@ class Confirmation:
         return [each for each in self._ledger.records if each.trial == number and each.finished]
 
     def _is_untouched(self, finalist: Entry) -> bool:
-        """Its check then takes no time."""
+        """Whether it has the baseline's batch size and model, so that its check needs no run."""
         point = self._plan.point_of(finalist.record)
         plain, changed = self._plan.to_compare(point, None)
         return point.size == self._plan.start_point.size and plain.config == changed.config
@@ -217,7 +217,7 @@ class Confirmation:
         leader = preferred({each: self._standing(each) for each in alive or waiting})
         rivals = [each for each in alive if each != leader and self._may_beat(each, leader)]
         if alive:
-            # One that has lost in the same process gets starts only if the leader fell far short.
+            # If trials share a process, a new rival must have screened 10% above the leader.
             floor = self._standing(leader).rate * _FALLS_SHORT * self._ledger.shares_processes
             hopeful = (each for each in waiting if self._standing(each).rate > floor)
             rivals += [each for each in hopeful if self._may_beat(each, leader)][:1]
@@ -230,7 +230,7 @@ class Confirmation:
     def _needs_more(self, candidate: _Candidate) -> bool:
         entry, is_given = self._entry(candidate), any(map(self._plan.gives, _REPEATS_KEYS))
         if entry and self._ledger.shares_processes and not is_given:
-            # Starts are dear. One that is behind the start gives way to it, and they share them.
+            # Starts are slow, so finalists share `repeats`. One slower than the baseline stops.
             starts = sum(each.role == "confirm" for each in self._ledger.records)
             rates = [*entry.rates, candidate.rate]
             agree = self._is_steady(candidate) and max(rates) <= min(rates) * (1 + 2 * TIE)

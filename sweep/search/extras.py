@@ -45,17 +45,17 @@ def _time_epoch_ends(ledger: Ledger, entry: Entry, trial: Trial) -> None:
 
 
 def _offer(ledger: Ledger, checks: Checks, winner: Entry, precision: str) -> Offer | None:
-    """Its probe needs a new start, and its trial follows in that."""
+    """Time the winner at `precision`, in the process of its probe. None if that gains little."""
     point, setting = ledger.plan.point_of(winner.record), Setting.of("precision", precision)
-    course = checks.course_of(point, setting)
+    trajectory = checks.trajectory_of(point, setting)
     record = ledger.run.try_out(ledger.plan.trial(point, None, setting), f"Measuring {setting}")
     gain = record.rate / winner.rate.value
     if gain < _WORTH_OFFERING or not Entry((record,)).is_sound:
         return None
-    own = checks.course_of(point) if course else None
+    own = checks.trajectory_of(point) if trajectory else None
     return Offer(
         overrides=str(setting),
         gain=gain,
         peak_bytes=record.peak_bytes,
-        loss_difference=max(loss_differences(course, own)) if course and own else None,
+        loss_difference=max(loss_differences(trajectory, own)) if trajectory and own else None,
     )

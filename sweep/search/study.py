@@ -73,7 +73,7 @@ def run_study(plan: Plan, run: Coordinator, deadline: float | None) -> None:
     if _typical(ledger, first) is first:
         search()
     if _typical(ledger, first) is not first:
-        run.progress.note("The start's first attempt was far too slow, so its later ones count.")
+        run.progress.note("The baseline's first attempt is ignored: later ones were far faster.")
         search()
     measure_extras(ledger, checks, ledger.entry("baseline", trial) or start)
 

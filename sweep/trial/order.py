@@ -9,7 +9,7 @@ class WorkOrder:
     # probe: describe the machine. check: what needs the model, before any trial.
     # lengths: find the longest example.
     # compile: fill the compile cache. trial: measure. train: the real run.
-    # gradients: the first step's loss and gradients, and the course of the next steps.
+    # gradients: the first step's loss and gradients, and the trajectory of the next steps.
     # noise: the same from weights that are changed by as much as rounding would.
     # epochs: time what a script does between two epochs.
     kind: Literal[
@@ -44,7 +44,7 @@ class WorkOrder:
     longest_index: int | None = None
     timed_samples: tuple[int, int] | None = None
     finds_slow_lines: bool = False  # after a script's trial is timed
-    keeps_streams: bool = False  # it trains on indexed data, so data.workers is not for streams
+    keeps_streams: bool = False  # leave the workers of each IterableDataset as they are
     may_go_on: bool = False  # the process may be given another order after this one
     number: int = 0  # of the orders that it has had before
 

@@ -1,4 +1,4 @@
-"""One measured trial, whoever makes its steps: weigh, warm up, time and explain.
+"""One trial of a script or the built-in loop: its peak memory, warm-up, timing and phases.
 
 `Trial.run` is a generator. A script's trial yields to let the script make a step, and its hooks
 resume it at the step's end. The built-in loop makes its own steps, and so never yields.
@@ -80,7 +80,7 @@ class Trial(abc.ABC):
 
     @abc.abstractmethod
     def explain(self, catch_up_steps: int) -> Steps[None]:
-        """Send where the time goes, after so many steps for the loader to fall back."""
+        """Send the time of each phase, after `catch_up_steps` have drained the loader's queue."""
 
     def empty_loader(self) -> None:  # noqa: B027
         """Throw away what its workers have ready, if they may have got far ahead."""

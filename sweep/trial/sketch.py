@@ -63,7 +63,7 @@ def sketches(model: nn.Module) -> dict[str, list[float]]:
     }
 
 
-class Course:
+class Trajectory:
     """Each step's loss, and how far the weights have moved since this was made."""
 
     def __init__(self, model: nn.Module) -> None:

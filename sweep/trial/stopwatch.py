@@ -21,7 +21,7 @@ def synchronize(device: torch.device) -> None:
 
 
 def compiled_graphs() -> int:
-    """With the CUDA graphs of a script's model. No step that adds to this count is timed."""
+    """It also counts CUDA graph recordings. A step that adds to this count is not timed."""
     return int(counters["stats"]["unique_graphs"] + counters["stepsweep"]["recordings"])
 
 
@@ -39,7 +39,7 @@ def compile_in_this_process(setting: Compile, device: torch.device, undo: Undo) 
 
 
 def cache_refused() -> bool:
-    """Whether it would not take a graph, as torch 2.11's will not take recomputed attention."""
+    """Whether a graph bypassed Inductor's cache, as recomputed attention does in torch 2.11."""
     return bool(counters["inductor"]["fxgraph_cache_bypass"])
 
 

@@ -219,7 +219,7 @@ def test_a_stored_answer_for_a_script_is_checked_and_then_trains(tmp_path):
     shutil.copy(ROOT / "examples/train.py", tmp_path)
     output = sweep("train", folder / "best.yaml", cwd=tmp_path, env=os.environ | {"PATH": path})
     assert "They train as the untouched script does." in output
-    assert "Trained: 2,048 steps" in output
+    assert "Trained: 6,144 steps" in output
 
 
 def test_a_stored_grid_measures_only_what_it_lacks(resume):

@@ -1,18 +1,18 @@
-"""The first step's loss, gradients and buffers, and the course of the steps for a proof."""
+"""The first step's loss, gradients and buffers, and the trajectory of the steps for a proof."""
 
 from typing import Any
 
 from sweep.loop.assembly import Assembly
 from sweep.loop.runner import Runner
 from sweep.trial.order import WorkOrder
-from sweep.trial.sketch import Course, prepare, random_state, sketches
+from sweep.trial.sketch import Trajectory, prepare, random_state, sketches
 
 
 def sketch_gradients(assembly: Assembly, order: WorkOrder) -> None:
     model, device, runner = assembly.caller.model, assembly.place.device, Runner(assembly)
     rounding = prepare(model, order, device, [assembly.numerics.compute], assembly.target.undo)
     before, found = random_state(device), dict[str, Any]()
-    course, micros = Course(model), assembly.feed.steps()
+    trajectory, micros = Trajectory(model), assembly.feed.steps()
 
     def mark(phase: str) -> None:
         if phase == "optimizer":
@@ -28,5 +28,5 @@ def sketch_gradients(assembly: Assembly, order: WorkOrder) -> None:
     for number in range(order.proof_steps):
         if number:
             runner.block(micros, 1)
-        course.add(runner.values.get("loss"))
-    assembly.channel.send(course=course.steps)
+        trajectory.add(runner.values.get("loss"))
+    assembly.channel.send(trajectory=trajectory.steps)

@@ -1,4 +1,4 @@
-"""Keep the guard out of the figures, where Python opens a file.
+"""Patch `open` so that redirecting writes does not slow the timed steps.
 
 A read of an unchanged file goes straight to it. Through an overlay, a loader of small files would
 be a fifth slower. An append to a large file goes to an empty stand-in, or the file would be copied

@@ -41,7 +41,7 @@ class Stream:
     # The batches that were asked for and have not arrived.
     asked: deque[_Asked] = field(default_factory=lambda: deque(maxlen=_MOST_KEPT))
     to_drop: int = 0  # so many of the next batches are thrown away, and asked for again
-    # A stream cannot be asked for a batch again. So many are put aside, and handed out late.
+    # An IterableDataset cannot load a batch again, so this many are buffered, and not dropped.
     to_hold: int = 0
     held: deque[Any] = field(default_factory=deque)
     drawn: deque[Counted] = field(default_factory=lambda: deque(maxlen=_MOST_KEPT))
@@ -92,7 +92,7 @@ class Loaders:
         return batches
 
     def empty(self) -> None:
-        """From now on, a batch comes only once the workers have made one. None is lost."""
+        """Drain the prefetch queue. Its batches are loaded again or buffered, so none is lost."""
         if (stream := self.training) and isinstance(stream.dataset, IterableDataset):
             stream.to_hold = len(stream.asked) - len(stream.held)
         elif stream:
@@ -229,7 +229,7 @@ def _next_batch(original: Callable[..., Any], iterator: Any) -> Any:
         if stream.fetcher:
             batch = _fetch_here(iterator, stream)
         elif stream.to_hold or stream.held:
-            batch = _behind_the_held(stream, functools.partial(original, iterator))
+            batch = _next_from_buffer(stream, functools.partial(original, iterator))
         else:
             batch = original(iterator)
     except StopIteration:
@@ -241,7 +241,7 @@ def _next_batch(original: Callable[..., Any], iterator: Any) -> Any:
     return batch
 
 
-def _behind_the_held(stream: Stream, draw: Callable[[], Any]) -> Any:
+def _next_from_buffer(stream: Stream, draw: Callable[[], Any]) -> Any:
     count, stream.to_hold = stream.to_hold + 1, 0
     try:
         for _ in range(count):

@@ -19,7 +19,14 @@ from sweep.script.script_model import Observing, ScriptEnded, ScriptModel
 from sweep.script.seeing.watcher import Listener, Step
 from sweep.speed.precision import resolve_precision
 from sweep.trial.failures import MOST_SKIPS_IN_A_ROW
-from sweep.trial.sketch import Course, local_part, prepare, random_state, saved_buffers, sketches
+from sweep.trial.sketch import (
+    Trajectory,
+    local_part,
+    prepare,
+    random_state,
+    saved_buffers,
+    sketches,
+)
 from sweep.trial.state.dataset_state import generators_in
 from sweep.trial.state.random_state import global_generators, state_of
 
@@ -65,7 +72,7 @@ class _Probe(Listener):
         self._begins_again = bool(link.order().may_go_on and subject.trainer)
         if self._begins_again:  # the next probe must begin from the same values
             _keep([*self._state.growing, *saved_buffers(self._model)], link.undo)
-        self._course: Course | None = None
+        self._trajectory: Trajectory | None = None
         self._is_moving = False
         self._still: dict[str, Any] = {}  # what the script kept when the weights began to move
         self._device_state = random_state(device)
@@ -82,7 +89,7 @@ class _Probe(Listener):
 
     @contextlib.contextmanager
     def moving(self) -> Iterator[None]:
-        self._still, self._course = self._kept_state(), Course(self._model)
+        self._still, self._trajectory = self._kept_state(), Trajectory(self._model)
         with Undo() as undo:
             if self._begins_again or link.order().ragged_epoch:
                 _keep((each for each in self._model.parameters() if each.requires_grad), undo)
@@ -144,10 +151,10 @@ class _Probe(Listener):
                 "is_random": bool(before) and before != self._random_states,
             }
         )
-        if self._course is None:
+        if self._trajectory is None:
             self._state.step_ended()
         elif self._is_moving:
-            self._course.add(step.loss)
+            self._trajectory.add(step.loss)
 
     def send(self) -> bool:
         if self._is_sent or self._subject.rank or not self.first:
@@ -163,7 +170,7 @@ class _Probe(Listener):
             left_over=left_over,
             split_matters=self._subject.trainer and self._subject.trainer.split_matters(),
             moved=sorted(self._moved),
-            course=self._course.steps if self._course else [],
+            trajectory=self._trajectory.steps if self._trajectory else [],
             **self._still or self._kept_state(),
         )
         return True

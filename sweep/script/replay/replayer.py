@@ -164,7 +164,7 @@ class Replayer:
             self._give_up("its forward changes its input")
         if self._is_off:
             return result
-        # Copies show which outputs the script itself uses, and not those that others come from.
+        # The hooks are on copies, so an output counts only if the script's own loss reads it.
         leaves, structure = tree_flatten(result)
         places = [place for place, each in enumerate(leaves) if isinstance(each, Tensor)]
         case.needs_gradients = any(leaves[place].requires_grad for place in places)

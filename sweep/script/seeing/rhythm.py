@@ -23,7 +23,7 @@ class Inference:
 
 @dataclass
 class Rhythm:
-    """A script that makes its own data does so before its first update, and then again and again.
+    """Detects periodic rollouts, which first run before any update, and a growing accumulation.
 
     Attributes:
         has_rollouts: Whether it seems to be such a script. Its rollouts are then timed too.

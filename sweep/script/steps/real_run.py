@@ -67,7 +67,7 @@ def follow_real_run(subject: ScriptModel) -> Observing:
 
 
 def _let_settings_give_way(spec: TrialSpec) -> None:
-    """Once a step has shown that they work, they yield to whatever they cannot run."""
+    """After the first step, fall back to eager code or another attention kernel where needed."""
     if spec.compile.enabled:
         torch._dynamo.config.suppress_errors = True
     if not spec.leaves("attention") and spec.speed["attention"] != "auto":

@@ -140,7 +140,7 @@ class _ScriptTrial(Trial):
     def _drain(self) -> Steps[None]:
         """Where lengths vary, the timed steps follow each other, so the loader is emptied before.
 
-        If steps wait for it, it then stays empty, unless they stand still for a compilation.
+        If the loader is the limit, its queue then stays empty until a compilation pauses the steps.
         """
         if self._lengths_vary and LOADERS.training and LOADERS.training.settings["data.workers"]:
             LOADERS.empty()

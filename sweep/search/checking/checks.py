@@ -35,15 +35,15 @@ class Checks:
         return parts
 
     def _probes(self, samples: int | None = None, process: Process = "new") -> Probes:
-        """Each has a start of its own. Unless `process` is `own`, other orders may follow it."""
+        """Each probe starts a new process, which is reused unless `process` is `own`."""
         parts = self._parts(samples)
         probes = self._fresh.setdefault(repr(parts), Probes(self._ledger.run, **parts))
         probes.process = process
         return probes
 
-    def course_of(self, point: Point, *settings: Setting) -> Fields | None:
+    def trajectory_of(self, point: Point, *settings: Setting) -> Fields | None:
         trial = self._plan.to_compare(point, None, *settings)[1]
-        return self._probes().course_of(trial, " ".join(map(str, settings)) or "the winner")
+        return self._probes().trajectory_of(trial, " ".join(map(str, settings)) or "the winner")
 
     def check_split(self) -> None:
         """Hold a script's batch before the search, if the next size would train otherwise."""
@@ -123,14 +123,14 @@ class Checks:
             warned = dataclasses.replace(record, warnings=record.warnings | warnings)
             self._ledger.replace(record, warned)
 
-    def look_ahead(self, leader: Record) -> None:
+    def check_split_before_confirming(self, leader: Record) -> None:
         """Hold the batch before any start is spent on confirming a size that trains otherwise."""
         with contextlib.suppress(BadInput):
             if (found := self._in_the_running_process(leader)) and found[1]:
                 self._ledger.hold_batch(found[1])
 
     def _in_the_running_process(self, winner: Record) -> tuple[Comparison, str | None] | None:
-        """A difference may be what earlier trials have left behind, and is then not believed."""
+        """Check in the shared process. None after a mismatch, which leftover state may cause."""
         plan, point = self._plan, self._plan.point_of(winner)
         can_run = self._ledger.shares_processes and plan.job.can_begin_again(self._start.facts)
         if can_run and point not in self._found:
@@ -168,7 +168,7 @@ class Checks:
             drifts = across.proof and not across.proof.weights_agree
             if drifts and not (reason or probes.has_random_steps(untouched)):
                 reason = _how_it_differs(across)
-        elif across.is_same or probes.is_random(untouched):  # its trials judge a random loss
+        elif across.is_same or probes.is_random(untouched):  # a random loss is not comparable
             reason = None
         else:
             reason = _how_it_differs(across)

@@ -1,4 +1,4 @@
-"""Compare the course of two probes, step by step: their losses, and how their weights moved.
+"""Compare the trajectory of two probes, step by step: their losses, and how their weights moved.
 
 Any rounding grows from step to step, in some models very fast. So each step has its own tolerance,
 from runs that differ from the untouched one by rounding alone.
@@ -13,7 +13,7 @@ from typing import Any
 from sweep.records.notes import Proof
 
 Fields = Mapping[str, Any]  # what a worker sent
-# Other kernels round otherwise. These many of the compute type's rounding steps are taken for that.
+# Kernels round differently, so this many unit roundoffs (eps / 2) of the compute type are allowed.
 _ROUNDING_STEPS = 4
 _LEAST_TOLERANCE = 1e-4  # long sums in fp32 drift by far more than one rounding step
 # In some models, such as deep ones with BatchNorm, any rounding moves the gradients far more.
@@ -39,7 +39,7 @@ def distance(ours: Sequence[float | None], theirs: Sequence[float | None]) -> fl
 
 
 def losses_in(probe: Fields) -> tuple[float | None, ...]:
-    return tuple(step["loss"] for step in probe["course"])
+    return tuple(step["loss"] for step in probe["trajectory"])
 
 
 def loss_differences(ours: Fields, theirs: Fields) -> list[float]:
@@ -50,13 +50,13 @@ def loss_differences(ours: Fields, theirs: Fields) -> list[float]:
 
 
 def _weight_differences(ours: Fields, theirs: Fields) -> list[float]:
-    pairs = zip(ours["course"], theirs["course"], strict=False)
+    pairs = zip(ours["trajectory"], theirs["trajectory"], strict=False)
     return [distance(a["moved"], b["moved"]) for a, b in pairs]
 
 
 def proof_of(ours: Fields, theirs: Fields, noisy: Sequence[Fields] = ()) -> Proof | None:
     """None if a script ended before its weights could move."""
-    if not (steps := min(len(each["course"]) for each in (ours, theirs, *noisy))):
+    if not (steps := min(len(each["trajectory"]) for each in (ours, theirs, *noisy))):
         return None
     found = {}
     for name, differences, least in (

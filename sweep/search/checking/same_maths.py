@@ -68,9 +68,9 @@ class Probes:
         noisy = (self._noisy(untouched, seed) for seed in range(_NOISY_RUNS))
         return compared(ours, theirs, filter(None, noisy))
 
-    def course_of(self, trial: Trial, what: str) -> Fields | None:
+    def trajectory_of(self, trial: Trial, what: str) -> Fields | None:
         answer = self._ask(trial, what)
-        return answer if answer["status"] == "ok" and answer["course"] else None
+        return answer if answer["status"] == "ok" and answer["trajectory"] else None
 
     def why_split_matters(self, untouched: Trial, other: Trial) -> str | None:
         """For a script at two batch sizes."""
@@ -126,7 +126,7 @@ class Probes:
         return theirs, ours
 
     def _noisy(self, untouched: Trial, seed: int = 0) -> Fields | None:
-        if self.process == "any":  # other data would pass for rounding, and excuse anything
+        if self.process == "any":  # different data would inflate the tolerance
             first, again = (self._ask(each, "untouched") for each in (untouched, _again(untouched)))
             if again["status"] != "ok" or not compared(again, first, iter(())).is_same:
                 raise Unchecked("The running process does not begin again from the same state.")

@@ -1,6 +1,6 @@
 """Which points are worth measuring next. This follows from the history alone, so it can resume.
 
-There is one principle. The cost model draws many worlds that agree with the trials so far. In each,
+This is expected improvement per second. The cost model draws posterior samples. In each,
 a point is worth its log rate, less a little for each setting that it changes. The next trial is the
 one that is expected to add most to the best worth, for each second that it takes. The search ends
 when no trial is expected to repay its time.
@@ -68,7 +68,7 @@ def _price(seconds: Any) -> Any:
 
 
 def _climb(space: Space, history: History, leader: Point) -> tuple[CostModel, np.ndarray]:
-    """A model of the variants around the good ones, and each point's worth in each world."""
+    """A model of the variants around the good ones, and each point's worth in each sample."""
     ranked = sorted(history, key=lambda point: -history[point].rate)
     promising = list(dict.fromkeys(point.variant for point in ranked if history[point].ok))
     # Once steps no longer wait for the loader, all that is left to ask is whether it was needed.

@@ -21,7 +21,7 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Part:
-    """Places count through the padded batch, row after row."""
+    """A part of a batch. `places` are indices into the flattened, padded batch."""
 
     places: Tensor  # of its tokens, in its own shape
     kept: int  # so many of its first tokens have their outputs put back

@@ -43,15 +43,15 @@ def test_a_true_setting_passes(probes):
     assert 0 < found.proof.weight_difference < 1e-4
 
 
-def course(*differences):
+def trajectory(*differences):
     steps = [{"loss": 1.0, "moved": [1.0, each]} for each in differences]
-    return {"course": steps, "rounding": 2**-24}
+    return {"trajectory": steps, "rounding": 2**-24}
 
 
 def test_late_noise_excuses_no_early_difference():
-    untouched, noisy = course(0, 0, 0), [course(1e-5, 0.05, 0.9)]
-    assert not proof_of(course(0.01, 0.01, 0.01), untouched, noisy).holds
-    proof = proof_of(course(1e-3, 0.1, 2), untouched, noisy)
+    untouched, noisy = trajectory(0, 0, 0), [trajectory(1e-5, 0.05, 0.9)]
+    assert not proof_of(trajectory(0.01, 0.01, 0.01), untouched, noisy).holds
+    proof = proof_of(trajectory(1e-3, 0.1, 2), untouched, noisy)
     assert proof.holds and proof.clear_steps == 2
 
 

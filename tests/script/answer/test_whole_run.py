@@ -13,7 +13,7 @@ import torch
 
 from sweep.base.undo import Undo
 from sweep.script.loaders.waits import copy_without_waiting
-from sweep.script.loaders.watching import Stream, _behind_the_held
+from sweep.script.loaders.watching import Stream, _next_from_buffer
 from sweep.script.replay.cuda import noticing_waits
 from sweep.script.seeing.length import Length
 from tests.command_line import BRIEF, ROOT, records, script, sweep
@@ -137,10 +137,10 @@ def test_batches_that_a_stream_had_ready_come_in_order_and_at_its_own_pace():
         drawn.append(next(source))
         return drawn[-1]
 
-    found = [(_behind_the_held(stream, draw), len(drawn)) for _ in range(8)]
+    found = [(_next_from_buffer(stream, draw), len(drawn)) for _ in range(8)]
     assert found == [(number, min(number + 4, 8)) for number in range(8)]
     with pytest.raises(StopIteration):
-        _behind_the_held(stream, draw)
+        _next_from_buffer(stream, draw)
 
 
 def test_a_trainer_logs_the_same_losses_without_waiting_for_them(tmp_path):
