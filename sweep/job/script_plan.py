@@ -238,7 +238,7 @@ class ScriptPlan(Plan):
         return self._trial(point, batch, *extra)
 
     def reference(self, point: Point, samples: int | None = None) -> Trial:
-        """The baseline at the point's size, with only those of its settings that the user listed."""
+        """The baseline at the point's size, with those of its settings that the user listed."""
         listed = {key: label for key, label in point.variant if key in self._lists}
         return super().reference(self.start_point.but(point.size, **listed))
 

@@ -9,6 +9,9 @@ import numpy as np
 from sweep.job.space import History
 
 _RIDGE = 0.01  # small; it only settles the fit where two settings always changed together
+# Each refit penalises the settings that explained little. So where one setting explains all the
+# rates, another that happened to change with it gets none of the credit.
+_REFITS, _LEAST_SHARE = 5, 0.001
 
 
 def importances(history: History, size_key: str) -> dict[str, float]:
@@ -18,13 +21,12 @@ def importances(history: History, size_key: str) -> dict[str, float]:
     pairs = sorted({pair for row in rows for pair in row.items()})
     features = np.array([[row[key] == label for key, label in pairs] for row in rows], dtype=float)
     features, rates = features - features.mean(axis=0), np.log(list(good.values()))
-    effects = np.linalg.solve(
-        features.T @ features + _RIDGE * np.eye(len(pairs)), features.T @ (rates - rates.mean())
-    )
-    spreads = {}
-    for key in rows[0]:
-        own = [effect for pair, effect in zip(pairs, effects, strict=True) if pair[0] == key]
-        if spread := float(np.var(own)):
-            spreads[key] = spread
-    total = sum(spreads.values())
-    return {key: spreads[key] / total for key in sorted(spreads, key=lambda key: -spreads[key])}
+    keys, shares = np.array([key for key, _ in pairs]), dict.fromkeys(rows[0], 1.0)
+    for _ in range(_REFITS):
+        penalties = np.diag([_RIDGE / (shares[key] + _LEAST_SHARE) for key in keys])
+        effects = np.linalg.solve(
+            features.T @ features + penalties, features.T @ (rates - rates.mean())
+        )
+        spreads = {key: float(np.var(effects[keys == key])) for key in shares}
+        shares = {key: spread / (sum(spreads.values()) or 1) for key, spread in spreads.items()}
+    return {key: shares[key] for key in sorted(shares, key=lambda k: -shares[k]) if shares[key]}
