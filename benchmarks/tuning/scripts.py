@@ -32,7 +32,7 @@ _JOBS = {  # the overrides, and the script
     "K": ("", "small_images.py"),
     "L": ("memory_cap=22GiB", "chats.py"),
     "L-lora": ("memory_cap=22GiB", "chats.py --lora"),
-    "rehearsal": ("compile=false", "small_images.py --width 4 --examples 5000"),  # on a CPU
+    "rehearsal": ("compile=false", "small_images.py --width 8 --examples 4000"),  # on a CPU
 }
 
 

@@ -1,87 +1,56 @@
-model:
-  preset: gpt2-124m
-  kind: gpt
-  layers: 12
-  width: 768
-  heads: 12
-  vocab_size: 50304
-  context: 1024
-  seq_len: 1024
-  parameters: 124475904
+# What the study changes
 optimizer:
-  preset: adamw
-  _target_: torch.optim.AdamW
-  lr: 0.0003
-  weight_decay: 0.1
-  betas:
-  - 0.9
-  - 0.95
   fused: true
-precision:
-  preset: auto
-  compute: auto
-  weights: fp32
-  tf32: auto
-  fp8_width: null
+batch_size: 64
+accumulation: 1
+
+# What it measured with these settings
+promise:
+  changes: batch_size 8 → 64, accumulation 8 → 1, optimizer.fused off → on
+  samples_per_second: 58804.718781503754
+  tokens_per_second: null
+  peak_memory_gib: 0.016554541885852814
+  device_name: AMD EPYC
+  version: 7dfd7e5511543fa9
+
+# The rest is as it was
+model: script
+data: script
 compile:
-  preset: blocks
-  scope: blocks
-  mode: default
+  preset: 'false'
+  scope: null
+  mode: null
   memory_budget: null
   options: {}
-data:
-  preset: synthetic
-  batching: pad
-  pad_multiple: 8
-  max_items: 1024
-  workers: 0
-  pin_memory: true
-  prefetch: 2
-  kind: synthetic
-  min_len: null
-scheduler:
-  preset: constant
-  kind: constant
-  warmup_steps: 0
-  start: 0.0
-  floor: 0.0
-parallel:
-  preset: none
-  kind: none
-  world_size: 1
-batch_size: 32
-accumulation: 16
-global_batch_size: 512
-token_budget: null
-seq_len: null
-seed: 0
+fused_loss: script
+attention: script
+activation_checkpointing: script
+allocator: script
+channels_last: script
+cudnn_benchmark: script
+cuda_graph: script
+padding: script
+precision: script
+parallel: script
+global_batch_size: 64
 device: auto
-devices: null
-memory_cap: 16GiB
+memory_cap: 2GiB
 memory_margin: 2%
-grad_clip: 1.0
-activation_checkpointing: false
-fused_loss: true
-attention: auto
-allocator: default
-channels_last: false
-cudnn_benchmark: false
-cuda_graph: false
 repeats: null
 profile: false
 timeout: 900
 time_budget: null
-peak_tflops: null
 out: null
 measure:
   warmup_steps: null
   steps: null
-  blocks: 2
+  blocks: 3
   seconds: 2.0
   block_seconds: 0.2
   settle_seconds: 3.0
 tune:
-  start: {}
+  start:
+    batch_size: 8
   max_batch_size: 4096
   max_accumulation: 32
   max_trials: 60
@@ -90,21 +59,40 @@ tune:
   sampler: model
   storage: null
   explain: false
-train:
-  steps: 1000
-  tokens: null
-  epochs: null
-  eval_every: 100
-  eval_examples: 256
-  checkpoint_every: 500
-  keep_checkpoints: 2
-  grace_seconds: 60
-  tensorboard: false
-  histogram_every: 500
-  save_pretrained: false
+  proof_steps: null
+  offers: true
 report:
   target_tokens:
   - 1000000000.0
   - 5000000000.0
   - 10000000000.0
   price_per_hour: null
+script:
+  command:
+  - python
+  - examples/train.py
+  - --batch-size
+  - '{batch_size}'
+  - --accumulation
+  - '{accumulation}'
+  samples_per_batch: null
+  values: {}
+  checked:
+    files:
+      examples/train.py: fe491aab0a5e6287
+      .venv/lib/python3.11/site-packages/torch-2.13.0+cpu.dist-info/METADATA: b3c7f4b3f77d06f8
+    model: 5ea5723d1a8db998
+    own_global_batch: null
+    has_indexed_data: true
+    start_batch:
+      batch_size: 8
+      accumulation: 8
+      global_batch_size: 64
+    token_limit: null
+    own:
+    - data.workers
+    - data.pin_memory
+    - data.persistent_workers
+    probe:
+      proof_steps: 20
+      probe_steps: 24
