@@ -13,6 +13,7 @@ from sweep.script.seeing.source import LOOPS, nodes_around
 
 LEAST_SHARE = 0.03  # of a step
 _LEAST_SECONDS = 2e-4  # in a step; in so short a one, every line has its share
+LEAST_STEPS = 2  # of a line that ran in only one, it is not known how often it runs
 _MOST_LINES = 5
 _ALWAYS = 0.999  # a line that is on the stack for this share of the time only starts the loop
 _OVER_WEIGHTS = re.compile(r"parameters\(|state_dict\(|\[.params.\]$|^[\w.]*params$")
@@ -70,7 +71,8 @@ def slow_lines(
         is_wait = place.line in waits or kind in ("wait", "empty_cache")
         idle += 0 if is_wait else samples.idle_seconds[place]
         waited += samples.idle_seconds[place] * (place.doing == "loader")
-        if kind and (samples.below[place.line] < total * _ALWAYS):
+        recurs = samples.steps_with[place] >= LEAST_STEPS
+        if kind and recurs and samples.below[place.line] < total * _ALWAYS:
             gains.update({(line, kind): seconds if is_wait else samples.idle_seconds[place]})
     for line, kind in [
         key for key in gains if key[0] in waits or key[1] in ("wait", "empty_cache")

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
-from sweep.script.lines.advice import LEAST_SHARE, slow_lines
+from sweep.script.lines.advice import LEAST_SHARE, LEAST_STEPS, slow_lines
 from sweep.script.lines.sampling import Line, Sampler, line_of
 from sweep.script.loaders.watching import LOADERS, Stream
 from sweep.script.replay.cuda import noticing_waits
@@ -38,7 +38,7 @@ def find_slow_lines(subject: ScriptModel, next_step: Callable[[], Steps[Step]]) 
     sampler = Sampler(lambda: _is_idle(device), lambda: subject.watcher.awaits_backward)
     with sampler.running(), _noting_waits(device) as waits:
         end = time.monotonic() + seconds
-        while not steps or time.monotonic() < end:
+        while steps < LEAST_STEPS or time.monotonic() < end:
             sampler.restart()
             if (yield from next_step()).is_usual:
                 total.add(sampler)

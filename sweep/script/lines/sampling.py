@@ -47,6 +47,7 @@ class Sampler:
         seconds: By place.
         idle_seconds: Of those, the seconds at whose end the device had nothing left to do.
         below: For each line, the seconds in which it was anywhere on the stack.
+        steps_with: For each place, how many of the added steps had it.
     """
 
     def __init__(
@@ -55,6 +56,7 @@ class Sampler:
         in_loss: Callable[[], bool] = lambda: False,
     ) -> None:
         self._is_idle, self._in_loss = is_idle, in_loss
+        self.steps_with: Counter[Place] = Counter()
         self.restart()
 
     def restart(self) -> None:
@@ -64,6 +66,8 @@ class Sampler:
         self._latest, self._is_sampling = time.perf_counter(), False
 
     def add(self, other: "Sampler") -> None:
+        """`other` has sampled one step."""
+        self.steps_with.update(list(other.seconds))
         for name in ("seconds", "idle_seconds", "below"):
             getattr(self, name).update(dict(getattr(other, name)))  # it may be sampling
 

@@ -50,6 +50,17 @@ def test_a_clean_script_gets_no_advice(lines_of):
     assert lines_of(script("slow", "none")) == ()
 
 
+def test_a_line_that_ran_once_is_not_taken_to_run_that_often():
+    samples, every, once = Sampler(), Place(("a.py", 1), "other"), Place(("a.py", 2), "other")
+    for places in ([every], [every, once], [every]):
+        step = Sampler()
+        step.seconds = step.idle_seconds = dict.fromkeys(places, 0.1)
+        samples.add(step)
+    assert [(each.line, round(each.seconds_per_step, 3)) for each in slow_lines(samples, 3)] == [
+        (1, 0.1)
+    ]
+
+
 def test_on_a_gpu_a_line_costs_the_time_that_the_device_stands_idle():
     """In a step of 100 ms, the host waits for 60, and the device then stands idle for 10."""
     wait, hidden, after, model = (("train.py", number) for number in range(1, 5))
@@ -61,6 +72,6 @@ def test_on_a_gpu_a_line_costs_the_time_that_the_device_stands_idle():
         (model, "training", 0.012, 0.002),
     ):
         samples.seconds[Place(line, doing)] = samples.below[line] = seconds
-        samples.idle_seconds[Place(line, doing)] = idle
+        samples.idle_seconds[Place(line, doing)], samples.steps_with[Place(line, doing)] = idle, 2
     found = [(s.line, s.kind, s.seconds_per_step) for s in slow_lines(samples, 1, waits={wait})]
     assert found == [(1, "wait", pytest.approx(0.01)), (3, "host", pytest.approx(0.008))]
