@@ -7,7 +7,7 @@ from runs that differ from the untouched one by rounding alone.
 import itertools
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from sweep.records.notes import Proof
@@ -58,17 +58,36 @@ def proof_of(ours: Fields, theirs: Fields, noisy: Sequence[Fields] = ()) -> Proo
     """None if a script ended before its weights could move."""
     if not (steps := min(len(each["trajectory"]) for each in (ours, theirs, *noisy))):
         return None
-    found = {}
-    for name, differences, least in (
-        ("loss", loss_differences, 0.0),
-        ("weight", _weight_differences, max(_LEAST_FOR_WEIGHTS, math.sqrt(theirs["rounding"]))),
-    ):
-        rows = [[0.0] * steps, *(differences(each, theirs) for each in noisy)]
-        noise = itertools.accumulate(map(max, zip(*rows, strict=False)), max)
-        allowed = [max(least, tolerance(theirs, each)) for each in noise]
-        pairs = zip(differences(ours, theirs), allowed, strict=False)
-        closest = max(pairs, key=lambda pair: pair[0] / pair[1])
-        found[f"{name}_difference"], found[f"{name}_allowed"] = closest
-    clear = sum(each < _TELLS_NOTHING for each in allowed)
-    untouched, losses = losses_in(theirs)[:steps], losses_in(ours)[:steps]
-    return Proof(**found, clear_steps=clear, untouched_losses=untouched, losses=losses)
+    least = max(_LEAST_FOR_WEIGHTS, math.sqrt(theirs["rounding"]))
+    for_weights = [max(least, each) for each in _allowed(_weight_differences, theirs, noisy, steps)]
+    clear = sum(each < _TELLS_NOTHING for each in for_weights)
+    # Once the weights have diverged, the losses differ by chance, and alike in every step.
+    for_losses = _allowed(loss_differences, theirs, noisy, steps)
+    for_losses[clear:] = for_losses[-1:] * (steps - clear)
+    loss, loss_allowed = _closest(loss_differences(ours, theirs), for_losses)
+    weight, weight_allowed = _closest(_weight_differences(ours, theirs), for_weights)
+    return Proof(
+        loss_difference=loss,
+        loss_allowed=loss_allowed,
+        weight_difference=weight,
+        weight_allowed=weight_allowed,
+        clear_steps=clear,
+        untouched_losses=losses_in(theirs)[:steps],
+        losses=losses_in(ours)[:steps],
+    )
+
+
+def _allowed(
+    differences: Callable[[Fields, Fields], list[float]],
+    untouched: Fields,
+    noisy: Sequence[Fields],
+    steps: int,
+) -> list[float]:
+    """For each step, by the most that rounding has done up to there."""
+    rows = [[0.0] * steps, *(differences(each, untouched) for each in noisy)]
+    noise = itertools.accumulate(map(max, zip(*rows, strict=False)), max)
+    return [tolerance(untouched, each) for each in noise]
+
+
+def _closest(differences: Sequence[float], allowed: Sequence[float]) -> tuple[float, float]:
+    return max(zip(differences, allowed, strict=False), key=lambda pair: pair[0] / pair[1])

@@ -55,6 +55,14 @@ def test_late_noise_excuses_no_early_difference():
     assert proof.holds and proof.clear_steps == 2
 
 
+def test_losses_that_agree_by_chance_after_the_weights_diverge_narrow_nothing():
+    untouched, ours, noisy = trajectory(0, 0, 0), trajectory(0, 1, 1), trajectory(0, 1, 1)
+    ours["trajectory"][1]["loss"] = noisy["trajectory"][2]["loss"] = 1.01
+    assert proof_of(ours, untouched, [noisy]).holds
+    ours["trajectory"][0]["loss"] = 1.01
+    assert not proof_of(ours, untouched, [noisy]).holds
+
+
 def test_a_study_names_the_setting_at_fault_and_proves_the_next_best(command, tmp_path):
     (tmp_path / "train.py").write_text("""
 import time, torch
