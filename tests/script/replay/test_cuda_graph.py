@@ -6,6 +6,8 @@ import dataclasses
 import functools
 import itertools
 import random
+import shutil
+import subprocess
 import sys
 import types
 
@@ -19,7 +21,8 @@ from torch.utils.checkpoint import checkpoint
 from sweep.script.replay.cuda import Cuda
 from sweep.script.replay.replayer import Replayer
 from sweep.speed.structure import wrap_forward
-from tests.command_line import ROOT, sweep
+from tests.command_line import BRIEF, ROOT, sweep
+from tests.script.replay import simulated_graphs
 from tests.script.replay.simulated_graphs import SimulatedCuda
 
 STEPS, LATE = 50, 20
@@ -297,3 +300,42 @@ def test_a_study_replays_a_script_and_proves_it(tmp_path, settings):
     fixed = ("compile=false", *settings.split(), "tune.max_trials=1", "tune.repeats=1")
     words = ("tune", "cuda_graph=true", "tune.offers=false", *fixed, f"out={tmp_path}")
     assert "Proof: the same over" in sweep(*words, "--", *command)
+
+
+SIMULATING = """
+import sys, torch
+from torch import nn
+torch.manual_seed(0)
+model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.1), nn.Linear(8, 1))
+optimizer = torch.optim.Adam(model.parameters())
+if ours := sys.modules.get("_stepsweep.script.script_model"):
+    from simulated_graphs import SimulatedCuda
+    def replay_models(target):
+        ours.wrap_forward(model, (replayer := ours.Replayer(model, SimulatedCuda())).wrap)
+        return [replayer]
+    ours.wrap_forward = sys.modules["_stepsweep.speed.structure"].wrap_forward
+    ours.replay_models = replay_models
+if sys.argv[1:]:
+    model[0].register_forward_hook(lambda *_: None)
+for step in range(300):
+    model[2].p = 0.1 if step < 200 else 0.3
+    (loss := model(torch.randn(6, 4)).square().mean()).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+torch.save(model, "model.pt")
+print(f"learnt {loss.item():.6f}")
+"""
+
+
+def test_a_replayed_script_is_measured_proved_and_trained(tmp_path):
+    shutil.copy(simulated_graphs.__file__, tmp_path)
+    (tmp_path / "train.py").write_text(SIMULATING)
+    command, graphs = (sys.executable, "train.py"), (*BRIEF, "cuda_graph=true")
+    study = ("tune", *graphs, "tune.max_trials=1", "tune.repeats=1", "out=run")
+    assert "Proof: the same over" in sweep(*study, "--", *command, cwd=tmp_path)
+    untouched = subprocess.check_output(command, cwd=tmp_path, text=True)
+    output = sweep("train", "run/best.yaml", cwd=tmp_path)
+    assert untouched in output and "eagerly" not in output
+    assert b"sweep" not in (tmp_path / "model.pt").read_bytes()
+    output = sweep(*graphs, "--", *command, "hooked", cwd=tmp_path, status=1)
+    assert "cuda_graph cannot replay this model, because the script has hooks" in output
