@@ -10,7 +10,7 @@ import tempfile
 import pytest
 
 from tests.command_line import ROOT, SCRIPT_PYTHON
-from tests.kernels import CANNOT, USER
+from tests.limited_kernel import CANNOT, USER
 
 KERNELS = ("redirect", "deny", "none")
 _PARENT = """
@@ -38,7 +38,7 @@ _WHICH = "import os; print(open(os.environ['STEPSWEEP_SCRATCH'] + '/guard.json')
 
 
 def as_on(kernel, who, *words):
-    return [sys.executable, str(ROOT / "tests/kernels.py"), kernel, who, *map(str, words)]
+    return [sys.executable, str(ROOT / "tests/limited_kernel.py"), kernel, who, *map(str, words)]
 
 
 def _run(words, folder, kernel, who, allow, variables):

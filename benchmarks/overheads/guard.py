@@ -1,7 +1,7 @@
 """What the guard adds to a script's start, and to a loader that reads one small file a sample.
 
 python -m benchmarks guard            with the best guard that this kernel has
-python tests/kernels.py deny root python -m benchmarks guard
+python tests/limited_kernel.py deny root python -m benchmarks guard
 """
 
 import contextlib

@@ -14,7 +14,7 @@ import pytest
 
 from tests.command_line import BRIEF, records, script, start, sweep, wait_for
 from tests.guarded import KERNELS, as_on, guarded, needs
-from tests.kernels import USER
+from tests.limited_kernel import USER
 
 # Seeded operations on a few names, so that they keep meeting. Each outcome is printed.
 OPERATIONS = """

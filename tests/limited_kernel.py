@@ -1,6 +1,6 @@
 """Run a command as on a system whose kernel offers less, or as an ordinary user.
 
-python tests/kernels.py redirect|deny|none root|user COMMAND...
+python tests/limited_kernel.py redirect|deny|none root|user COMMAND...
 """
 
 import ctypes
