@@ -5,11 +5,11 @@ import linecache
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping
-from pathlib import Path
 
 from sweep.records.record import SlowLine
 from sweep.script.lines.sampling import Line, Place, Sampler
 from sweep.script.seeing.source import LOOPS, nodes_around
+from sweep.trial.state.user_code import short_path
 
 LEAST_SHARE = 0.03  # of a step
 _LEAST_SECONDS = 2e-4  # in a step; in so short a one, every line has its share
@@ -82,7 +82,7 @@ def slow_lines(
     least = max(LEAST_SHARE * total, _LEAST_SECONDS * steps)
     return [
         SlowLine(
-            file=_short(file),
+            file=str(short_path(file)),
             line=number,
             kind=kind,
             seconds_per_step=seconds / steps,
@@ -91,8 +91,3 @@ def slow_lines(
         for ((file, number), kind), seconds in gains.most_common(_MOST_LINES)
         if seconds >= least
     ]
-
-
-def _short(file: str) -> str:
-    path, here = Path(file).resolve(), Path.cwd().resolve()
-    return str(path.relative_to(here) if path.is_relative_to(here) else path)

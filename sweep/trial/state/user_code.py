@@ -27,6 +27,12 @@ def is_users_file(path: object) -> bool:
     return Path(path).is_file()
 
 
+def short_path(file: str) -> Path:
+    """Relative if the file is in the current folder, and absolute otherwise."""
+    path, here = Path(file).resolve(), Path.cwd().resolve()
+    return path.relative_to(here) if path.is_relative_to(here) else path
+
+
 def code_files(named: Iterable[str]) -> dict[str, str]:
     """The version of each file in `named`, and of each of the user's modules that is loaded.
 
@@ -38,7 +44,5 @@ def code_files(named: Iterable[str]) -> dict[str, str]:
         if isinstance(module, ModuleType) and name.partition(".")[0] != sweep.__name__
     )
     loaded = (object.__getattribute__(each, "__dict__").get("__file__") for each in modules)
-    paths = {Path(each).resolve() for each in (*named, *loaded) if is_users_file(each)}
-    here = Path.cwd().resolve()
-    names = (path.relative_to(here) if path.is_relative_to(here) else path for path in paths)
-    return {str(name): fingerprint(name) for name in sorted(names)}
+    paths = {short_path(each) for each in (*named, *loaded) if is_users_file(each)}
+    return {str(name): fingerprint(name) for name in sorted(paths)}
