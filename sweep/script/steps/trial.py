@@ -66,7 +66,8 @@ class _ScriptTrial(Trial):
         return state_sizes(self._subject.found.model, self._subject.optimizers)
 
     def _step(self) -> Steps[Step]:
-        length = self._watcher.listener = Length() if 0 < self._count < _FIRST_STEPS else None
+        reads_loops = 0 < self._count < _FIRST_STEPS and not self._subject.trainer
+        length = self._watcher.listener = Length() if reads_loops else None
         step = yield
         self._watcher.listener = None
         self._count += 1
