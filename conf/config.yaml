@@ -50,7 +50,7 @@ tune:
   max_accumulation: 32    # bounds the search when global_batch_size is not given
   max_trials: 60          # most screening trials, the baseline included
   finalists: 3            # most settings to confirm
-  repeats: 3              # fresh processes that confirm the winner; if not given, two may do
+  repeats: 3              # fresh processes that confirm each finalist; if not given, they share these
   sampler: model          # what chooses the screening trials: model, tpe, random or grid
   storage: null           # an Optuna storage URL; null: optuna.journal in the run folder
   explain: false          # also measure what each of the winner's changes gave

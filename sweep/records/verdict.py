@@ -13,6 +13,7 @@ from sweep.records.record import Record
 TIE = 0.01  # of finalists this close, the simplest wins, and then the one with less memory
 SMALL_BATCH_TOLERANCE = 0.02  # what a smaller global batch may cost, if the user left it open
 SAME_MEMORY = 1.01  # peaks this close count as equal
+FEWEST_TO_WIN = 2  # confirmations, unless the user allows fewer
 _FAR_FASTER = 1.25  # far beyond the drift of a host-bound run
 _WIDEST_TIE = 0.03  # however noisy the rates are, a change that gains this much is kept
 Key = TypeVar("Key")
@@ -217,4 +218,5 @@ def best_finalist(entries: Iterable[Entry]) -> Entry | None:
 
 def _attempts_needed(record: Record) -> int:
     config = record.config
-    return 1 if config["time_budget"] else min(2, config["repeats"] or config["tune"]["repeats"])
+    repeats: int = config["repeats"] or config["tune"]["repeats"]
+    return 1 if config["time_budget"] else min(FEWEST_TO_WIN, repeats)

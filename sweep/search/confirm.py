@@ -12,6 +12,7 @@ from sweep.config.request import Trial
 from sweep.job.space import History, Point, Space
 from sweep.records.record import HOST_BOUND, Record
 from sweep.records.verdict import (
+    FEWEST_TO_WIN,
     SMALL_BATCH_TOLERANCE,
     TIE,
     Entry,
@@ -95,6 +96,7 @@ class Confirmation:
         self._larger_cap = functools.cache(functools.partial(larger_cap, space, history, model))
         self._trial = functools.cache(self._trial_of)
         self._repeats = self._plan.start.spec.repeats or self._plan.tune.repeats
+        self._are_repeats_given = any(map(self._plan.gives, _REPEATS_KEYS))
         self._start = self._plan.baseline()
         self._of_the_start: list[_Candidate] = []  # empty if the start cannot be recommended
 
@@ -216,26 +218,32 @@ class Confirmation:
             return []
         leader = preferred({each: self._standing(each) for each in alive or waiting})
         rivals = [each for each in alive if each != leader and self._may_beat(each, leader)]
-        if alive:
+        if alive and self._starts_left() >= FEWEST_TO_WIN:
             # If trials share a process, a new rival must have screened 10% above the leader.
             floor = self._standing(leader).rate * _FALLS_SHORT * self._ledger.shares_processes
             hopeful = (each for each in waiting if self._standing(each).rate > floor)
             rivals += [each for each in hopeful if self._may_beat(each, leader)][:1]
         due: list[_Candidate | None] = [c for c in (leader, *rivals) if self._needs_more(c)]
+        if self._starts_left() <= 0 and best_finalist(entries_of(self._ledger.records)):
+            due = []
         if self._trial(leader).varied != self._start.varied and self._start_needs_more():
             due.append(None)
         due = [each for each in due if self._has_time_for(self._entry(each), each == leader)]
         return sorted(due, key=self._count)[: self._ledger.run.launcher.slots]
 
+    def _starts_left(self) -> float:
+        """Starts are slow, so where trials share a process, the finalists share `repeats`."""
+        if not self._ledger.shares_processes or self._are_repeats_given:
+            return math.inf
+        return self._repeats - sum(each.role == "confirm" for each in self._ledger.records)
+
     def _needs_more(self, candidate: _Candidate) -> bool:
-        entry, is_given = self._entry(candidate), any(map(self._plan.gives, _REPEATS_KEYS))
+        entry, is_given = self._entry(candidate), self._are_repeats_given
         if entry and self._ledger.shares_processes and not is_given:
-            # Starts are slow, so finalists share `repeats`. One slower than the baseline stops.
-            starts = sum(each.role == "confirm" for each in self._ledger.records)
             rates = [*entry.rates, candidate.rate]
             agree = self._is_steady(candidate) and max(rates) <= min(rates) * (1 + 2 * TIE)
-            is_enough = len(entry.attempts) > 1 and (
-                starts >= self._repeats or (agree and not entry.creeps)
+            is_enough = len(entry.attempts) >= FEWEST_TO_WIN and (
+                self._starts_left() <= 0 or (agree and not entry.creeps)
             )
             if is_enough or (entry.is_sound and entry.loses_to(self._entry(None))):
                 return False

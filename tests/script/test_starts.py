@@ -155,12 +155,17 @@ def test_the_built_in_loop_shares_a_worker_but_not_with_the_users_code(in_turn):
     assert outcomes(in_turn((), "", "", both=own)) == [("ok", 2), ("ok", 3)]
 
 
-@pytest.mark.parametrize(("name", "total"), [("with_trainer", 8), ("with_lightning", 12)])
-def test_a_study_starts_a_trainer_at_most_four_times(command, tmp_path, name, total):
+@pytest.mark.parametrize(
+    ("name", "total", "pauses_ms"),
+    [("with_trainer", 8, [1]), ("with_lightning", 12, [1, 1.3, 1.4, 2.4])],
+)
+def test_a_study_starts_a_trainer_at_most_four_times(command, tmp_path, name, total, pauses_ms):
+    """Also on a host that gets slower with each start, where every rival looks better."""
     (counts := tmp_path / "counts").mkdir()
     counting = (
-        f"import time; print(file=open('{counts}/starts', 'a'))\n"
-        "torch.nn.modules.module.register_module_forward_pre_hook(lambda *_: time.sleep(0.001))\n"
+        f"import time; print(file=open('{counts}/starts', 'a'), flush=True)\n"
+        f"pause = {pauses_ms}[:len(open('{counts}/starts').read())][-1] / 1000\n"
+        "torch.nn.modules.module.register_module_forward_pre_hook(lambda *_: time.sleep(pause))\n"
     )
     words = with_edits(name, tmp_path, ("parser = ", counting + "parser = "))
     limits = ("compile=false", "data.workers=0", f"script.allow=[{counts}]", f"out={tmp_path}/run")
@@ -169,12 +174,12 @@ def test_a_study_starts_a_trainer_at_most_four_times(command, tmp_path, name, to
     best = json.loads((tmp_path / "run/best.json").read_text())
     assert best["batch_size"] == total
     found = records(tmp_path / "run")
-    starts = [each["script_start"] for each in found if each["trial"] == best["trial"]]
-    assert starts == [2, 3, 4]
+    confirmations = [each for each in found if each["role"] == "confirm"]
+    assert sorted(each["script_start"] for each in confirmations) == [2, 3, 4]
+    winners = [each for each in confirmations if each["trial"] == best["trial"]]
+    assert len(winners) >= len(confirmations) - 1  # a rival may have had one
     assert {each["script_start"] for each in found if each["role"] == "screen"} == {1}
-    assert all(
-        each["study"]["maths"]["gradients"] < 1e-4 for each in found if each["role"] == "confirm"
-    )
+    assert all(each["study"]["maths"]["gradients"] < 1e-4 for each in winners)
 
 
 def test_a_trainer_whose_loss_follows_the_batch_is_held_without_more_starts(command, tmp_path):
