@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 import torch._functorch.config
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from sweep.base.errors import BadInput, Unsupported, nearest
 from sweep.catalog.groups import Compile
@@ -20,13 +21,12 @@ from sweep.speed.target import Target
 
 def apply(setting: Compile, target: Target) -> None:
     model = target.model
+    unpadded = find_backbones(model) if "padding" in target.spec.turned_on else []
     if setting.scope == "blocks":
         layers = target.needed_layers("compile=blocks")
         parts = [*layers, *_python_norms(model, set(layers))]
     else:
-        entries = target.entries or [model]
-        if "padding" in target.spec.turned_on:  # it is taken out eagerly, around these
-            entries = find_backbones(model)
+        entries = unpadded or target.entries or [model]  # padding is taken out eagerly
         parts = list(dict.fromkeys(part for each in entries for part in _traceable(each, target)))
     _check_toolchain(setting, target.device)
     # Past this limit torch would run eagerly and only log it. Each part may need its own graphs.
@@ -52,12 +52,34 @@ def apply(setting: Compile, target: Target) -> None:
         return torch.compile(call, dynamic=False if target.static else None, options=options)
 
     inner = {module for part in parts for child in part.children() for module in child.modules()}
+    of_any_length = {module for backbone in unpadded for module in backbone.modules()}
     for part in parts:
         wrap_forward(part, compiled)
         if part in inner:  # torch 2.11 would break the outer graph at a compiled method
             wrap_forward(part, _caller_of)
-        elif is_users_loop and not can_guard_weights:
+            continue
+        if part in of_any_length:
+            wrap_forward(part, _with_open_lengths)
+        if is_users_loop and not can_guard_weights:
             wrap_forward(part, functools.partial(_noticing_frozen_weights, [*part.parameters()]))
+
+
+def _with_open_lengths(forward: Forward) -> Forward:
+    """torch would first compile for the first batch's shape, which hardly comes again."""
+    has_trained = False
+
+    def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        nonlocal has_trained
+        if not has_trained:
+            has_trained = torch.is_grad_enabled()
+            tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+            sizes = next((each.shape[:2] for each in tensors if each.ndim in (2, 3)), ())
+            for each in tensors:
+                axes = [axis for axis, size in enumerate(each.shape) if size in sizes and size > 1]
+                torch._dynamo.maybe_mark_dynamic(each, axes)
+        return forward(module, *args, **kwargs)
+
+    return call
 
 
 def _noticing_frozen_weights(weights: Sequence[nn.Parameter], forward: Forward) -> Forward:

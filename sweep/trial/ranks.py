@@ -17,7 +17,7 @@ class Ranks:
         if self.size == 1:
             return list(values)
         # On the host, through gloo, so that agreeing never waits for a device.
-        tensor = torch.tensor(values, dtype=torch.float64)
+        tensor = torch.tensor(values, dtype=torch.float64, device="cpu")
         dist.all_reduce(tensor, operation)
         return tensor.tolist()
 

@@ -145,7 +145,7 @@ def _signs(like: Tensor, seed: int) -> Tensor:
 
 @torch.no_grad()
 def _sketch(tensors: Iterable[Tensor | None]) -> list[float]:
-    total = torch.zeros(_SKETCH_SIZE)
+    total = torch.zeros(_SKETCH_SIZE, device="cpu")
     for number, tensor in enumerate(tensors):
         if tensor is not None and tensor.is_floating_point():
             values = local_part(tensor).to_dense().flatten()

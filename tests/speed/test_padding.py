@@ -13,6 +13,7 @@ from sweep.config.request import Request
 from sweep.speed.applying import speed_up, verify
 from sweep.speed.structure import find_head, find_layers
 from sweep.speed.target import Target, TokenLimit
+from sweep.trial.sketch import _sketch
 from sweep.trial.stopwatch import compiled_graphs
 from tests import architectures as models
 from tests.command_line import script
@@ -149,6 +150,17 @@ def test_only_training_loses_its_padding(unpad, way):
     assert counts == [6 * 70] * 2
 
 
+@pytest.mark.parametrize("way", ["none", "sorted"])
+def test_a_script_may_have_another_default_device(unpad, way):
+    plain, batch = model_of("llama"), batch_of()
+    target = unpad(model := copy.deepcopy(plain), f"padding={way}")
+    with torch.device("meta"):
+        found, sketch = step(model, batch), _sketch(each.grad for each in model.parameters())
+    verify(target)
+    assert_alike(found, step(plain, batch))
+    assert sketch == pytest.approx(_sketch(each.grad for each in plain.parameters()), abs=1e-5)
+
+
 def test_a_row_beyond_the_window_is_sorted_in_mid_run(unpad):
     plain = model_of("mistral", sliding_window=16)
     target = unpad(model := copy.deepcopy(plain), "padding=none")
@@ -281,7 +293,7 @@ def test_other_lengths_are_not_compiled_again(unpad, device, settings):
             assert_alike(step(model, batch), step(plain, batch), 2e-4 if device == "cpu" else 3e-2)
         graphs.append(compiled_graphs())
     verify(target)
-    assert graphs[1] == graphs[-1]
+    assert graphs[0] == graphs[-1]
 
 
 @pytest.mark.parametrize("name", ["llama", "bert", "t5"])

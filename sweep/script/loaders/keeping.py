@@ -1,7 +1,7 @@
 """Keep a loader's workers between epochs, with the very data that new workers would give.
 
 torch's own persistent workers go on with their random numbers, and never see a change to the data
-set. Ours are seeded anew in each epoch, and are replaced once the script has changed the data set.
+set. Ours are seeded anew in each epoch, and are given up once the script has changed the data set.
 """
 
 import contextlib

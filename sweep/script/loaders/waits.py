@@ -21,11 +21,11 @@ def copy_without_waiting(device: torch.device, undo: Undo) -> None:
             places = (*args, *kwargs.values())
             if not (_is_a_batch(tensor) and (is_to_gpu or any(map(_names_a_gpu, places)))):
                 return copy(tensor, *args, **kwargs)
-            is_decided = "non_blocking" in kwargs or any(type(each) is bool for each in args)
+            is_decided = kwargs.get("non_blocking") or any(type(each) is bool for each in args)
             if is_decided or torch.cuda.current_stream(device) != torch.cuda.default_stream(device):
                 return copy(tensor, *args, **kwargs)
             pinned = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
-            return copy(pinned, *args, **kwargs, non_blocking=True)
+            return copy(pinned, *args, **kwargs | {"non_blocking": True})
 
         return call
 

@@ -60,7 +60,7 @@ def call_in_parts(
             for key, value in inputs.items()
         }
         if part.offsets:
-            offsets = torch.tensor(part.offsets).to(mask.device, non_blocking=True)
+            offsets = torch.tensor(part.offsets, device="cpu").to(mask.device, non_blocking=True)
             own["attention_mask"] = as_mask(offsets, part.longest)
         return forward(backbone, **own)
 

@@ -32,9 +32,13 @@ class Part:
         return max(end - start for start, end in itertools.pairwise(self.offsets or ()))
 
 
+def _columns(start: int, end: int) -> Tensor:
+    return torch.arange(start, end, device="cpu")  # a script may have another default device
+
+
 def rows_of(mask: Tensor) -> list[Row] | None:
     """None unless each row is one run of ones. Other numbers mark the examples of a packed row."""
-    is_real, columns = mask == 1, torch.arange(mask.shape[1])
+    is_real, columns = mask == 1, _columns(0, mask.shape[1])
     starts, lengths = is_real.int().argmax(1), is_real.sum(1)
     runs = (columns >= starts.unsqueeze(1)) & (columns < (starts + lengths).unsqueeze(1))
     if not (lengths.all() and torch.equal(runs, mask != 0)):
@@ -55,12 +59,12 @@ def packed(rows: Sequence[Row], width: int, most_tokens: float, multiple: int) -
 
 
 def _end_to_end(rows: Sequence[Row], width: int, multiple: int) -> Part:
-    real = [torch.arange(row.start, row.end) + row.number * width for row in rows]
+    real = [_columns(row.start, row.end) + row.number * width for row in rows]
     before = [row.number * width + row.start - 1 for row in rows if row.start]
     offsets = [0, *itertools.accumulate(row.length for row in rows)]
     kept = offsets[-1] + len(before)
     rest = [int(real[0][0])] * (-kept % multiple)
-    places = torch.cat([*real, torch.tensor(before + rest, dtype=torch.long)])
+    places = torch.cat([*real, torch.tensor(before + rest, dtype=torch.long, device="cpu")])
     return Part(places.unsqueeze(0), kept, [*offsets, len(places)])
 
 
@@ -83,5 +87,5 @@ def by_length(
 
 
 def _side_by_side(rows: Sequence[Row], width: int, start: int, end: int) -> Part:
-    places = torch.tensor([[row.number * width] for row in rows]) + torch.arange(start, end)
+    places = torch.stack([_columns(start, end) + row.number * width for row in rows])
     return Part(places, places.numel())

@@ -27,8 +27,8 @@ class Exact(NamedTuple):
 def exact_method(backbone: Any, forward: Callable[..., Any], packs: bool) -> Exact | str:
     """Or else why there is none."""
     device = next(backbone.parameters()).device
-    columns = torch.arange(_WIDTH)
-    mask = torch.stack([(columns >= row.start) & (columns < row.end) for row in _ROWS]).to(device)
+    columns = torch.arange(_WIDTH, device=device)
+    mask = torch.stack([(columns >= row.start) & (columns < row.end) for row in _ROWS])
     pad = getattr(backbone.config, "pad_token_id", None) or 0
     words = torch.arange(mask.numel(), device=device).view_as(mask) * 7 % 13 + 4
     words = words.where(words != pad, 3) % backbone.config.vocab_size

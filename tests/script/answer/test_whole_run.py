@@ -168,5 +168,6 @@ def test_a_copy_does_not_wait_and_its_source_may_change_at_once():
         with noticing_waits("error"):
             busy @ busy
             copies = source.to("cuda"), source.cuda(), source.to(device="cuda", dtype=torch.half)
+            copies += (source.to("cuda", non_blocking=False),)  # as Accelerate calls it
             source.zero_()
-    assert [each.sum().item() for each in copies] == [1000] * 3
+    assert [each.sum().item() for each in copies] == [1000] * 4
