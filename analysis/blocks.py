@@ -124,4 +124,5 @@ def settings_of(entry: Entry) -> str:
         varied = {key: value for key, value in varied.items() if key != "accumulation"}
     if varied:
         return " ".join(f"{key}={value}" for key, value in varied.items())
-    return job_of(entry.record).label()
+    job = job_of(entry.record)
+    return job.title if note else job.label()  # in a study, other rows leave the fixed settings out

@@ -80,7 +80,8 @@ def describe_offer(offer: Offer) -> str:
     memory = f", in {format_size(offer.peak_bytes)}" if offer.peak_bytes else ""
     strayed = "its losses could not be compared"
     if offer.loss_difference is not None:
-        strayed = f"its losses strayed by {offer.loss_difference:.2%}"
+        share = f"{offer.loss_difference:.2%}"
+        strayed = f"its losses strayed by {'under 0.01%' if share == '0.00%' else share}"
     return f"{offer.overrides} is {offer.gain:.2f}x as fast as the winner{memory}; {strayed}"
 
 

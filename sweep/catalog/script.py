@@ -1,5 +1,6 @@
 """The user's own training command, and the placeholders in its words."""
 
+import itertools
 import os
 import re
 import shutil
@@ -23,7 +24,8 @@ _MOST_CONFIG_BYTES = 2**20  # a larger file is data
 # A word with one of these endings is code or a config. Other files may be the script's output.
 _SOURCE_SUFFIXES = (".py", ".sh", ".yaml", ".yml", ".toml")
 # Python ignores PYTHONPATH or sitecustomize under -E, -I and -S, alone or among other letters.
-_DEAF_FLAG = re.compile(r"-[A-VYZabd-ln-z]*[EIS][A-Za-z]*")
+_ISOLATING_FLAG = re.compile(r"-[A-VYZabd-ln-z]*[EIS][A-Za-z]*")
+_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _LAUNCHERS = ("env", "nice", "numactl", "taskset", "srun", "uv")  # they only start what follows
 _FIRST_LINE_BYTES = 512
 
@@ -68,10 +70,10 @@ class Script:
 
     def words(self, config: Mapping[str, object]) -> list[str]:
         """The command to run. Braces around anything but a given key stay as they are."""
-        values = self.given(config)
+        values, sets_variables = self.given(config), _ASSIGNMENT.fullmatch(self.command[0])
         return [
             _PLACEHOLDER.sub(lambda match: values.get(match[1], match[0]), word)
-            for word in self.command
+            for word in (("env", *self.command) if sets_variables else self.command)
         ]
 
     def filled(self, template: bytes, config: Mapping[str, object]) -> bytes:
@@ -112,6 +114,15 @@ def templates_in(command: Sequence[str]) -> dict[str, tuple[str, ...]]:
     return {path: names for path, names in found.items() if names}
 
 
+def split_variables(words: Sequence[str]) -> tuple[dict[str, str], list[str]]:
+    """The variables that `A=1 python x.py` or `env A=1 python x.py` sets, and what it runs."""
+    after_env = words[1:] if Path(words[0]).name == "env" else words
+    matches = list(itertools.takewhile(bool, map(_ASSIGNMENT.fullmatch, after_env)))
+    if not matches:
+        return {}, list(words)
+    return {each[1]: each[2] for each in matches if each}, list(after_env[len(matches) :])
+
+
 def is_python(program: str) -> bool:
     return Path(program).name.startswith("python")
 
@@ -131,6 +142,6 @@ def isolating_flag(words: Sequence[str]) -> str | None:
     for word in words[1:]:
         if not word.startswith("-") or word in ("-m", "-c"):
             return None
-        if _DEAF_FLAG.fullmatch(word):
+        if _ISOLATING_FLAG.fullmatch(word):
             return word
     return None

@@ -19,6 +19,7 @@ from sweep.catalog.script import (
     is_python,
     isolating_flag,
     placeholders_in,
+    split_variables,
     templates_in,
 )
 from sweep.catalog.settings import SCRIPT_SETTINGS
@@ -172,7 +173,10 @@ class ScriptRequest:
 
 def check_command(words: Sequence[str]) -> None:
     """Refuse a command that cannot start, or that stepsweep could not get into."""
-    if shutil.which(words[0]) is None:
+    variables, words = split_variables(words)
+    if not words:
+        raise BadInput("The command only sets variables; add the program that trains your model.")
+    if shutil.which(words[0], path=variables.get("PATH")) is None:
         if os.path.isfile(words[0]):
             runner = "python" if words[0].endswith(".py") else "bash"
             raise BadInput(f"{words[0]} cannot be run by itself; write `{runner} {words[0]}`.")

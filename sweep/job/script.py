@@ -9,7 +9,7 @@ from typing import Any
 
 from sweep.base.secrets import masked
 from sweep.catalog.declaration import label_of
-from sweep.catalog.script import BATCH_KEYS, Checked, Script
+from sweep.catalog.script import BATCH_KEYS, Checked, Script, split_variables
 from sweep.catalog.settings import SCRIPT_SETTINGS
 from sweep.job.protocol import Job
 from sweep.records.defaults import SCRIPT
@@ -47,7 +47,7 @@ class ScriptJob(Job):
 
     def _own_words(self) -> list[str]:
         """The script's name and its flags, without the Python or the launcher before them."""
-        words = list(self._script.command)
+        _, words = split_variables(self._script.command)
         for place, word in enumerate(words):
             if word.endswith((".py", ".sh")):
                 return [os.path.basename(word), *words[place + 1 :]]

@@ -53,8 +53,10 @@ def _part(name: str) -> ModuleType:
 
 
 def _watch_torch(torch: ModuleType) -> None:
+    manual_updates = _part("seeing.manual_updates").ManualUpdates()
     if link.order().kind != "train":
         torch.manual_seed(_SEED)
+        around(torch.autograd, "backward", manual_updates.backward)
     _part("loaders.watching").watch_loaders(keeps_indices=link.order().may_go_on)
     _part("loaders.settings").apply_to_loaders()
     _part("saving").watch_torch()
@@ -63,6 +65,7 @@ def _watch_torch(torch: ModuleType) -> None:
         original: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any
     ) -> None:
         original(optimizer, *args, **kwargs)
+        manual_updates.has_optimizer = True
         _part("training").training().add(optimizer)
 
     around(torch.optim.Optimizer, "__init__", make_optimizer)

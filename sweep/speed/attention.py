@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 import torch.compiler.config
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.attention import SDPBackend
-from torch.utils._pytree import tree_leaves
 
 from sweep.base.errors import Unsupported
 from sweep.base.undo import Undo
+from sweep.speed.structure import nodes_behind
 from sweep.speed.target import Target
 
 KERNELS = {"cudnn": "cudnn", "flash": "flash", "efficient": "mem_efficient", "math": "math"}
@@ -33,12 +33,7 @@ def uses_attention(model: nn.Module, files: Iterable[str]) -> bool:
 
 def facts_behind(losses: Any) -> dict[str, Any]:
     """The `Facts` that the losses' autograd graph shows. Compiled code hides its own part."""
-    waiting = [each.grad_fn for each in tree_leaves(losses) if isinstance(each, Tensor)]
-    nodes = set()
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in nodes:
-            nodes.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
+    nodes = nodes_behind(losses)
     found = filter(None, (_BACKWARD.match(node.name()) for node in nodes))
     types = {each.dtype for node in nodes for each in getattr(node, "_input_metadata", ())}
     is_hidden = not types or any("Compiled" in node.name() for node in nodes)

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import MethodType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from sweep.records.record import Facts
 
@@ -117,3 +118,14 @@ def wrap_forward(module: nn.Module, wrap: Callable[[Forward], Forward]) -> None:
     bound = module.forward
     plain = getattr(bound, "__func__", None) or (lambda _, *args, **kwargs: bound(*args, **kwargs))
     module.forward = MethodType(functools.wraps(plain, updated=())(wrap(plain)), module)
+
+
+def nodes_behind(outputs: Any) -> list[Any]:
+    """The nodes of the autograd graph that made the tensors in `outputs`."""
+    waiting = [each.grad_fn for each in tree_leaves(outputs) if isinstance(each, Tensor)]
+    nodes: dict[Any, None] = {}
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in nodes:
+            nodes[node] = None
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return list(nodes)

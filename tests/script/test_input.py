@@ -71,6 +71,8 @@ def test_the_ranks_of_a_launcher_count_towards_the_global_batch():
         (["python", "train.py"], "Put `--` before"),
         (["--", "no-such-program"], "was not found"),
         (["--", sys.executable, "missing.py"], "missing.py is not a file"),
+        (["--", "A=1", sys.executable, "missing.py"], "missing.py is not a file"),
+        (["--", "env", "A=1"], "only sets variables"),
         (["--", sys.executable, "-uI", PLAIN[1]], "keeps stepsweep out"),
         (["--", "bash", "-c", "PYTHONPATH=. python train.py"], "replaces PYTHONPATH"),
         (["model=tiny", "--", *PLAIN], "model is a setting of the built-in loop"),

@@ -33,6 +33,19 @@ def oldest(monkeypatch):
     return str(OLDEST / "bin/python")
 
 
+@pytest.mark.parametrize("first", [(), ("env",)])
+def test_variables_may_stand_before_the_program(tmp_path, first):
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib/rows.py").write_text("import os; ROWS = int(os.environ['ROWS'])")
+    steps = LOOP.replace("while True", "for _ in range(2000)").replace("ones(2", "ones(ROWS")
+    (tmp_path / "train.py").write_text(f"from rows import ROWS{steps}")
+    command = [*first, "PYTHONPATH=lib", "ROWS={rows}", sys.executable, "train.py"]
+    for kind, settings in (("grid", BRIEF), ("train", ("train",))):
+        sweep(*settings, "+rows=7", f"out={kind}", "--", *command, cwd=tmp_path)
+        (record,) = records(tmp_path / kind)
+        assert (record["status"], record["facts"]["samples_per_step"]) == ("ok", 7)
+
+
 @pytest.mark.parametrize(
     ("name", "arguments", "setting"),
     [

@@ -13,6 +13,11 @@ from tests.command_line import script
 
 OPTIMIZER = "import torch; w = torch.nn.Linear(2, 1); o = torch.optim.SGD(w.parameters())\n"
 STEP = "w(torch.ones(3, 2)).sum().backward(); o.step()\n"
+BY_HAND = """import torch; w = torch.nn.Linear(2, 1); print('last words')
+while True:
+    w.zero_grad(); w(torch.ones(3, 2)).sum().backward()
+    for p in w.parameters(): p.data.add_(p.grad, alpha=-0.1)
+"""
 
 
 def per_step(record):
@@ -185,6 +190,7 @@ def test_skipped_fp16_updates_are_steps_but_not_timed(measure_script):
         ("print('last words'); 1 / 0", "exit status 1: ZeroDivisionError"),
         ("print('last words'); input()", "waits for input"),
         ("print('last words')", "without stepping a torch optimizer"),
+        (BY_HAND, "changes its weights without a torch optimizer"),
         (OPTIMIZER + "print('last words')", "without calling its step"),
         (OPTIMIZER + STEP + "print('last words')", "after 1 optimizer step,"),
     ],
@@ -194,6 +200,13 @@ def test_a_script_that_does_not_train_is_bad_input(measure_script, code, cause):
     assert (record.status, record.bad_input) == ("error", True)
     assert cause in record.message
     assert "last words" in record.traceback
+
+
+def test_backward_passes_before_the_optimizer_are_allowed(measure_script):
+    ranking = "import torch; m = torch.nn.Linear(2, 1)\n"
+    ranking += "for _ in range(200): m(torch.ones(5, 2)).sum().backward()\n"
+    record = measure_script([sys.executable, "-c", f"{ranking}{OPTIMIZER}while True: {STEP}"])
+    assert per_step(record) == (3, 1, None)
 
 
 def test_a_script_that_hangs_ends_with_its_output(measure_script):

@@ -78,7 +78,9 @@ def slow_lines(
         key for key in gains if key[0] in waits or key[1] in ("wait", "empty_cache")
     ]:
         gains[line, kind] = min(gains[line, kind], idle)  # type: ignore[assignment]
-    gains.update({(line, "data"): min(waited, share * total) for line, share in in_workers.items()})
+    for line, share in sorted(in_workers.items(), key=lambda each: -each[1]):
+        gains.update({(line, "data"): (gain := min(waited, share * total))})
+        waited -= gain  # the same wait cannot be won back twice
     least = max(LEAST_SHARE * total, _LEAST_SECONDS * steps)
     return [
         SlowLine(

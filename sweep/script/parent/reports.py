@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sweep.base.host import only_gpus
+from sweep.catalog.script import split_variables
 from sweep.catalog.spec import TrialSpec
 from sweep.script.link import ORDER
 from sweep.trial.memory import nvml
@@ -21,16 +22,18 @@ def prepare(order: WorkOrder, spec: TrialSpec) -> tuple[list[str], dict[str, str
     """Leave the first order for the script. Gives its command, and variables that lead it there."""
     assert order.scratch is not None and spec.script is not None
     leave_order(order, spec)
-    paths = [SITE, *filter(None, [os.environ.get("PYTHONPATH")])]
-    variables = {"PYTHONPATH": os.pathsep.join(paths), "STEPSWEEP_SCRATCH": order.scratch}
+    assigned, words = split_variables(spec.script.words(order.configs[0]))
+    variables = dict(os.environ) | assigned
+    paths = [SITE, *filter(None, [variables.get("PYTHONPATH")])]
+    variables |= {"PYTHONPATH": os.pathsep.join(paths), "STEPSWEEP_SCRATCH": order.scratch}
     variables[nvml.FILE_VARIABLE] = nvml.library_file()
     # The profiler that measures a CPU's memory would announce itself in the script's output.
-    variables["KINETO_LOG_LEVEL"] = os.environ.get("KINETO_LOG_LEVEL", "6")
+    variables.setdefault("KINETO_LOG_LEVEL", "6")
     if spec.device == "cpu":
         variables["CUDA_VISIBLE_DEVICES"] = ""
-    elif ":" in spec.device:
+    elif ":" in spec.device and "CUDA_VISIBLE_DEVICES" not in assigned:
         variables["CUDA_VISIBLE_DEVICES"] = only_gpus([int(spec.device.partition(":")[2])])
-    return spec.script.words(order.configs[0]), dict(os.environ) | variables
+    return words, variables
 
 
 def leave_order(order: WorkOrder, spec: TrialSpec) -> None:

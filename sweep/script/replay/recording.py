@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from sweep.base.undo import Undo
 from sweep.script.replay.cuda import Cuda
 from sweep.script.replay.reads import Reads, is_plain
+from sweep.speed.structure import nodes_behind
 from sweep.trial.state.references import is_users_function
 
 Call = Callable[[Sequence[Tensor]], Any]  # the model's forward, given the tensors of its inputs
@@ -196,17 +197,12 @@ def _keeping(
 
 
 def _check_graph(inner: _Inner) -> None:
-    waiting: list[Any] = [each.grad_fn for each in inner.outputs]
-    seen: set[Any] = {None}
     ours = set(map(id, inner.leaves))
-    while waiting:
-        if (node := waiting.pop()) not in seen:
-            seen.add(node)
-            if hasattr(node, "variable") and id(node.variable) not in ours:
-                raise CannotRecord("it trains a tensor that is neither its weight nor its input")
-            if is_users_function(getattr(getattr(node, "_forward_cls", None), "backward", None)):
-                raise CannotRecord("it has a backward pass of its own, written in Python")
-            waiting += [each for each, _ in node.next_functions]
+    for node in nodes_behind(list(inner.outputs)):
+        if hasattr(node, "variable") and id(node.variable) not in ours:
+            raise CannotRecord("it trains a tensor that is neither its weight nor its input")
+        if is_users_function(getattr(getattr(node, "_forward_cls", None), "backward", None)):
+            raise CannotRecord("it has a backward pass of its own, written in Python")
 
 
 def tensors_among(values: Sequence[Any]) -> list[Tensor]:

@@ -42,6 +42,6 @@ def fullest_memory(meter: Meter, ranks: Ranks, channel: Channel, sizes: dict[str
         channel.warn(
             "memory_growth",
             f"Memory grew in every block of steps, by {memory.growth:.1%} in all, so a long run "
-            "would run out; look for tensors that are kept from step to step.",
+            "may run out; look for tensors that are kept from step to step.",
         )
     return memory

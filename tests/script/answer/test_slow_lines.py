@@ -61,6 +61,18 @@ def test_a_line_that_ran_once_is_not_taken_to_run_that_often():
     ]
 
 
+def test_lines_in_workers_share_the_wait_for_the_loader():
+    samples = Sampler()
+    for place, seconds in (
+        (Place(("a.py", 1), "loader"), 0.4),
+        (Place(("a.py", 2), "training"), 0.6),
+    ):
+        samples.seconds[place] = samples.idle_seconds[place] = seconds
+    shares = {("data.py", 1): 0.2, ("data.py", 2): 0.3, ("data.py", 3): 0.15}
+    found = [(s.line, s.seconds_per_step) for s in slow_lines(samples, 1, in_workers=shares)]
+    assert found == [(2, pytest.approx(0.3)), (1, pytest.approx(0.1))]
+
+
 def test_on_a_gpu_a_line_costs_the_time_that_the_device_stands_idle():
     """In a step of 100 ms, the host waits for 60, and the device then stands idle for 10."""
     wait, hidden, after, model = (("train.py", number) for number in range(1, 5))
