@@ -103,6 +103,14 @@ def test_a_study_holds_the_batch_and_tries_no_other_size_unless_they_are_listed(
     assert json.loads((tmp_path / "listed/best.json").read_text())["batch_size"] == 8
 
 
+def test_a_size_that_would_drop_an_epochs_last_step_is_found_before_the_search(command, tmp_path):
+    """At 2 and 4, the last 4 examples make a step. At 8 they are dropped."""
+    habits = ("drop_last", "steps_on_the_rest", "--examples", 8 * 500 + 4, "--pause", 0.004)
+    output = command(*STUDY, f"out={tmp_path}", "--", *script("habits", *FLAGS, *habits))
+    assert "would end with other steps" in " ".join(output.split())
+    assert set(rows(tmp_path).batch_size) == {4}
+
+
 def test_a_size_that_fails_only_as_the_winner_is_ruled_out_in_the_table(command, tmp_path):
     source = (ROOT / "tests/scripts/habits.py").read_text()
     (tmp_path / "train.py").write_text(source.replace('has("contrastive")', "size == 8"))

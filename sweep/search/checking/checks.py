@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -54,6 +55,11 @@ class Checks:
         place = plan.sizes.index(plan.start_point.size)
         # The smaller size is sure to fit. If the start does not, the two smallest stand for it.
         pairs = [(plan.sizes[place], plan.sizes[place - 1 if place else 1]), plan.sizes[1::-1]]
+        if rest := operator.mod(*(self._parts(None).get("ragged_epoch") or (0, 1))):
+            # Under drop_last, only a size that keeps other examples of the last step would differ.
+            own = plan.sizes[place]
+            others = [size for size in plan.sizes if rest % size != rest % own]
+            pairs = [*((own, size) for size in others[:1]), *pairs]
         probes = self._probes(process="own")
         for sizes in pairs:
             untouched, other = (plan.reference(plan.start_point.but(size)) for size in sizes)
