@@ -10,18 +10,16 @@ import torch
 from torch import nn
 from torch._dynamo import OptimizedModule
 
-from sweep.speed.structure import find_head, parts_beside
+from sweep.speed.structure import find_head, has_forward, parts_beside
 from sweep.trial.state.references import instances
 from sweep.trial.state.user_code import is_users_file
 
-_WRAPPERS = ("DistributedDataParallel", "DataParallel", "FullyShardedDataParallel")
+_WRAPPERS = ("DistributedDataParallel", "DataParallel", "FullyShardedDataParallel", "_FabricModule")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Found:
-    roots: Sequence[
-        nn.Module
-    ]  # as the script holds them, maybe inside DDP or the compiler's wrapper
+    roots: Sequence[nn.Module]  # as the script holds them, maybe in a wrapper such as DDP
     model: nn.Module  # all of them as one, without wrappers
     entries: Sequence[nn.Module]  # the parts of `model` that the script calls
     watched: Sequence[nn.Module]  # the same, with their wrappers
@@ -38,7 +36,8 @@ class Found:
         """The user's own files that define its classes."""
         files = set()
         for kind in {type(module) for module in self.model.modules()}:
-            if code := getattr(inspect.unwrap(kind.forward), "__code__", None):
+            forward = inspect.getattr_static(kind, "forward")
+            if code := getattr(inspect.unwrap(forward), "__code__", None):
                 files.add(str(Path(code.co_filename).resolve()))
         return sorted(filter(is_users_file, files))
 
@@ -79,7 +78,7 @@ def find_model(parameters: Sequence[torch.Tensor], called: nn.Module | None) -> 
 def _is_called(root: nn.Module, first_called: nn.Module | None) -> bool:
     """Whether the script calls `root` itself, and not only its parts."""
     inner = unwrapped(root)
-    if type(inner).forward is nn.Module.forward:
+    if not has_forward(inner):
         return False
     if first_called is root:  # under DDP, Lightning sends this call on to `training_step`
         return inner is root or not hasattr(inner, "training_step")

@@ -84,8 +84,10 @@ def _let_views_copy(undo: Undo) -> None:
 
 
 def _is_plain_1d(module: nn.Module) -> bool:
+    if not isinstance(module, nn.Conv1d):
+        return False
     runs_as_torchs = getattr(module.forward, "__func__", None) is nn.Conv1d.forward
-    has_own_kernel = getattr(type(module), "_conv_forward", None) is not nn.Conv1d._conv_forward
+    has_own_kernel = type(module)._conv_forward is not nn.Conv1d._conv_forward
     return runs_as_torchs and not has_own_kernel and module.padding_mode == "zeros"
 
 

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 from sweep.base.errors import BadInput, Unsupported, nearest
 from sweep.catalog.groups import Compile
 from sweep.speed.padding.backbones import find_backbones
-from sweep.speed.structure import Forward, parts_beside, wrap_forward
+from sweep.speed.structure import Forward, has_forward, parts_beside, wrap_forward
 from sweep.speed.target import Target
 
 
@@ -104,7 +104,7 @@ def _caller_of(forward: Forward) -> Forward:
 def _traceable(module: nn.Module, target: Target) -> Iterable[nn.Module]:
     if module is target.eager_part:
         return []
-    if target.eager_part in set(module.modules()) or type(module).forward is nn.Module.forward:
+    if target.eager_part in set(module.modules()) or not has_forward(module):
         return parts_beside(module, target.eager_part)
     return [module]
 

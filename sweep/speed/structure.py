@@ -1,12 +1,14 @@
 """Find a model's repeated layers and its head, and change what a module's forward does."""
 
 import functools
+import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 from torch.utils._pytree import tree_leaves
 
 from sweep.records.record import Facts
@@ -96,7 +98,12 @@ def named_head(model: nn.Module) -> nn.Module | None:
         head = getter()
     else:
         head = getattr(model, "lm_head", None) or getattr(model, "head", None)
-    return head if isinstance(head, nn.Module) else None
+    return head if isinstance(head, nn.Module) and not isinstance(head, ScriptModule) else None
+
+
+def has_forward(module: nn.Module) -> bool:
+    """A container has none. The class of a TorchScript module raises if it is asked for its own."""
+    return inspect.getattr_static(type(module), "forward") is not nn.Module.forward
 
 
 def parts_beside(model: nn.Module, head: nn.Module | None) -> Iterator[nn.Module]:
@@ -104,7 +111,7 @@ def parts_beside(model: nn.Module, head: nn.Module | None) -> Iterator[nn.Module
     for child in model.children():
         if child is head:
             continue
-        if head in set(child.modules()) or type(child).forward is nn.Module.forward:
+        if head in set(child.modules()) or not has_forward(child):
             yield from parts_beside(child, head)
         else:
             yield child
@@ -117,7 +124,8 @@ def wrap_forward(module: nn.Module, wrap: Callable[[Forward], Forward]) -> None:
     """
     bound = module.forward
     plain = getattr(bound, "__func__", None) or (lambda _, *args, **kwargs: bound(*args, **kwargs))
-    module.forward = MethodType(functools.wraps(plain, updated=())(wrap(plain)), module)
+    # Not by setattr, which a wrapper such as Fabric's passes on to the module inside it.
+    vars(module)["forward"] = MethodType(functools.wraps(plain, updated=())(wrap(plain)), module)
 
 
 def nodes_behind(outputs: Any) -> list[Any]:

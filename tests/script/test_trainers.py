@@ -1,10 +1,13 @@
 """What transformers' Trainer and Lightning do by the batch size, beside their steps."""
 
+import subprocess
+
 import pytest
 import yaml
 
 from sweep.script.trainers import transformers_trainer
 from tests.command_line import ROOT, SCRIPT_PYTHON, sweep
+from tests.script.test_real_run import results
 
 
 @pytest.fixture
@@ -57,6 +60,29 @@ def test_lightning_validates_after_its_hooks_and_drops_other_examples(measure_sc
     assert record.ok, record.message + record.traceback
     assert record.memory.evaluation_bytes
     assert "under drop_last" in record.facts.script.split_matters
+
+
+@pytest.mark.parametrize("inner", ["model", "torch.compile(model, backend='aot_eager')"])
+def test_a_fabric_script_is_measured_and_trains_as_it_does_untouched(
+    measure_script, edited, tmp_path, inner
+):
+    command = edited(
+        "language",
+        "for _ in range(options.steps):",
+        "from lightning.fabric import Fabric\n"
+        f"call, optimizer = (fabric := Fabric(accelerator='cpu')).setup({inner}, optimizer)\n"
+        "for _ in range(options.steps):",
+        *("loss.backward()", "fabric.backward(loss)"),
+        *('print("trained")', 'print(f"result loss {loss.item()}")'),
+    )
+    settings = ["activation_checkpointing=true", *["fused_loss=true"] * (inner == "model")]
+    record = measure_script(command, *settings)
+    assert record.ok, record.message + record.traceback
+    assert (record.facts.samples_per_step, record.facts.has_head) == (8, True)
+    command += ["--steps", "30"]
+    expected = results(subprocess.check_output(command, text=True))["loss"]
+    output = sweep("train", *settings, "--", *command, cwd=tmp_path)
+    assert results(output)["loss"] == pytest.approx(expected, rel=1e-5)
 
 
 def test_a_trainer_neither_shrinks_its_batch_nor_keeps_logits_on_the_device(

@@ -202,6 +202,21 @@ def test_a_script_that_does_not_train_is_bad_input(measure_script, code, cause):
     assert "last words" in record.traceback
 
 
+@pytest.mark.parametrize(
+    "model",
+    [
+        "torch.jit.script(nn.Sequential(OrderedDict(head=nn.Linear(2, 1))))",
+        "torch.jit.trace(nn.Linear(2, 1), torch.ones(3, 2))",
+        "nn.Sequential(torch.jit.script(nn.Linear(2, 1)))",
+    ],
+)
+def test_torchscript_is_measured(measure_script, model):
+    start = "from collections import OrderedDict; from torch import nn\n"
+    start += OPTIMIZER.replace("torch.nn.Linear(2, 1)", model)
+    record = measure_script([sys.executable, "-c", f"{start}while True: {STEP}"], "profile=true")
+    assert per_step(record) == (3, 1, None)
+
+
 def test_backward_passes_before_the_optimizer_are_allowed(measure_script):
     ranking = "import torch; m = torch.nn.Linear(2, 1)\n"
     ranking += "for _ in range(200): m(torch.ones(5, 2)).sum().backward()\n"

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from sweep.records.record import ModuleCost
+from sweep.speed.structure import has_forward
 from sweep.trial.memory.meters import tensor_bytes
 from sweep.trial.stopwatch import synchronize
 from sweep.trial.timeline import Timeline
@@ -24,9 +25,9 @@ def _parts(module: nn.Module, layers: set[nn.Module], path: str) -> Iterator[tup
     for name, child in module.named_children():
         if child in layers:
             yield f"{path}*", child
-        elif layers & set(child.modules()) or type(child).forward is nn.Module.forward:
+        elif layers & set(child.modules()) or not has_forward(child):
             yield from _parts(child, layers, f"{path}{name}.")
-        else:
+        elif not isinstance(child, torch.jit.ScriptModule):  # which takes no hooks
             yield f"{path}{name}", child
 
 
