@@ -52,6 +52,7 @@ class Training:
         self._stop_waiting: Callable[[], None] | None = None
         self._watcher, self._device = Watcher(self._backward, self._tell), torch.device("cpu")
         self._is_in_trainer = False
+        self._lazy_until: int | None = None  # the step by which lazy layers have their weights
         self._begin_order()
         # A script that compiles its whole step calls its model only inside the compiler.
         torch._dynamo.on_compile_start(lambda *_: self._attach(None, compiles_a_function=True))
@@ -86,7 +87,7 @@ class Training:
         return original(module, *args, **kwargs)
 
     def _attach(self, called: nn.Module | None, compiles_a_function: bool = False) -> None:
-        if self._stop_waiting is None or self._is_done:
+        if self._stop_waiting is None or self._is_done or self._awaits_lazy_weights():
             return
         self._stop_waiting()
         is_first = not self._seen
@@ -114,6 +115,14 @@ class Training:
             if is_first:  # a later model, as in cross-validation, is only changed
                 self._observing = _OBSERVERS[link.order().kind](subject)
                 next(self._observing)
+
+    def _awaits_lazy_weights(self) -> bool:
+        """Lazy layers make their weights in their first call, so that step runs untouched."""
+        if self._lazy_until is None and any(map(nn.parameter.is_lazy, self._parameters())):
+            self._lazy_until = self._steps + 1
+        if self._lazy_until is not None and self._steps >= self._lazy_until:
+            self._lazy_until = None
+        return self._lazy_until is not None
 
     def _backward(self, losses: Any) -> None:
         self._attach(None)

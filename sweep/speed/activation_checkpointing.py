@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from sweep.speed.structure import Forward, wrap_forward
+from sweep.speed.structure import Forward, is_under_a_transform, wrap_forward
 from sweep.speed.target import Target
 
 _CACHES = ("past_key_values", "past_key_value", "layer_past")  # as transformers' layers name it
@@ -31,7 +31,8 @@ def apply(share: float, target: Target) -> None:
 def _recomputed(forward: Forward) -> Forward:
     def recomputed(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         # A second pass would add to a cache of keys and values again.
-        if not torch.is_grad_enabled() or any(kwargs.get(name) is not None for name in _CACHES):
+        has_cache = any(kwargs.get(name) is not None for name in _CACHES)
+        if has_cache or not torch.is_grad_enabled() or is_under_a_transform():
             return forward(module, *args, **kwargs)
         if not torch.compiler.is_compiling():  # a compiled graph changes its buffers only once
             kwargs["context_fn"] = functools.partial(_contexts, module)

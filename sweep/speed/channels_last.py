@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from sweep.base.errors import Unsupported
 from sweep.base.undo import Undo
-from sweep.speed.structure import Forward, wrap_forward
+from sweep.speed.structure import Forward, is_under_a_transform, wrap_forward
 from sweep.speed.target import Target
 
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}  # by a weight's number of axes
@@ -48,7 +48,8 @@ def apply(value: bool, target: Target) -> None:
 
 def _with_converted_input(forward: Forward) -> Forward:
     def call(conv: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if input.ndim == len(conv.kernel_size) + 2:  # it has an axis for the batch
+        has_batch_axis = input.ndim == len(conv.kernel_size) + 2
+        if has_batch_axis and not is_under_a_transform():
             input = input.to(memory_format=_FORMATS[input.ndim])
         return forward(conv, input, *args, **kwargs)
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import MethodType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 from torch.utils._pytree import tree_leaves
@@ -95,7 +96,10 @@ def find_head(model: nn.Module) -> nn.Module | None:
 
 def named_head(model: nn.Module) -> nn.Module | None:
     if callable(getter := getattr(model, "get_output_embeddings", None)):
-        head = getter()
+        try:
+            head = getter()
+        except NotImplementedError:
+            return None
     else:
         head = getattr(model, "lm_head", None) or getattr(model, "head", None)
     return head if isinstance(head, nn.Module) and not isinstance(head, ScriptModule) else None
@@ -126,6 +130,11 @@ def wrap_forward(module: nn.Module, wrap: Callable[[Forward], Forward]) -> None:
     plain = getattr(bound, "__func__", None) or (lambda _, *args, **kwargs: bound(*args, **kwargs))
     # Not by setattr, which a wrapper such as Fabric's passes on to the module inside it.
     vars(module)["forward"] = MethodType(functools.wraps(plain, updated=())(wrap(plain)), module)
+
+
+def is_under_a_transform() -> bool:
+    """Those of `torch.func`, such as `vmap`, allow neither checkpoints nor other memory formats."""
+    return not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
 
 
 def nodes_behind(outputs: Any) -> list[Any]:

@@ -42,8 +42,8 @@ class Target:
 
     def needed_layers(self, setting: str) -> Sequence[nn.Module]:
         if not self.layers:
+            remedy = "keep them in a ModuleList" if self.is_foreign else "name them in `layers`"
             raise Unsupported(
-                f"{setting} needs the model's repeated layers, and none were found; "
-                "name them in `layers`."
+                f"{setting} needs the model's repeated layers, and none were found; {remedy}."
             )
         return self.layers

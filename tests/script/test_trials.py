@@ -9,10 +9,11 @@ import pytest
 from sweep.analysis.findings.diagnosis import diagnose
 from sweep.analysis.table import row_of
 from sweep.base.sizes import MIB
-from tests.command_line import script
+from tests.command_line import script, sweep
 
 OPTIMIZER = "import torch; w = torch.nn.Linear(2, 1); o = torch.optim.SGD(w.parameters())\n"
 STEP = "w(torch.ones(3, 2)).sum().backward(); o.step()\n"
+NO_BACKWARD = STEP.replace(".backward()", "")
 BY_HAND = """import torch; w = torch.nn.Linear(2, 1); print('last words')
 while True:
     w.zero_grad(); w(torch.ones(3, 2)).sum().backward()
@@ -190,6 +191,10 @@ def test_skipped_fp16_updates_are_steps_but_not_timed(measure_script):
         ("print('last words'); 1 / 0", "exit status 1: ZeroDivisionError"),
         ("print('last words'); input()", "waits for input"),
         ("print('last words')", "without stepping a torch optimizer"),
+        (
+            f"{OPTIMIZER}print('last words')\nwhile True: {NO_BACKWARD}",
+            "without a call of `backward`",
+        ),
         (BY_HAND, "changes its weights without a torch optimizer"),
         (OPTIMIZER + "print('last words')", "without calling its step"),
         (OPTIMIZER + STEP + "print('last words')", "after 1 optimizer step,"),
@@ -214,6 +219,24 @@ def test_torchscript_is_measured(measure_script, model):
     start = "from collections import OrderedDict; from torch import nn\n"
     start += OPTIMIZER.replace("torch.nn.Linear(2, 1)", model)
     record = measure_script([sys.executable, "-c", f"{start}while True: {STEP}"], "profile=true")
+    assert per_step(record) == (3, 1, None)
+
+
+def test_lazy_layers_are_measured_and_trained(measure_script, tmp_path):
+    model = "torch.nn.Sequential(torch.nn.LazyConv1d(4, 1), torch.nn.LazyLinear(1))"
+    start = OPTIMIZER.replace("torch.nn.Linear(2, 1)", model)
+    step = STEP.replace("ones(3, 2)", "ones(3, 2, 5)")
+    record = measure_script(
+        [sys.executable, "-c", f"{start}while True: {step}"], "channels_last=true"
+    )
+    assert (per_step(record), record.facts.parameters) == ((3, 1, None), 18)
+    command = [sys.executable, "-c", f"{start}for _ in range(9): {step}"]
+    assert "Trained: 9 steps" in sweep("train", "channels_last=true", "--", *command, cwd=tmp_path)
+
+
+def test_a_model_may_refuse_to_name_its_head(measure_script):
+    refusal = "def refuse(): raise NotImplementedError\nw.get_output_embeddings = refuse\n"
+    record = measure_script([sys.executable, "-c", f"{OPTIMIZER}{refusal}while True: {STEP}"])
     assert per_step(record) == (3, 1, None)
 
 

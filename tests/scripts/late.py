@@ -37,6 +37,8 @@ def images():
     (slope,) = torch.autograd.grad(model(real).sum(), real, create_graph=True)
     slope.square().mean().backward()
     show("penalty", layers[0].weight.grad.view(-1)[3])
+    slopes = torch.vmap(torch.func.grad(lambda image: model(image[None]).sum()))(batch)
+    show("for_each_example", slopes.reshape(-1)[150])
     torch.save(model, io.BytesIO())
     show("copy", copy.deepcopy(model)(batch).view(-1)[2])
 
@@ -56,6 +58,9 @@ def language():
         optimizer.step()
         optimizer.zero_grad()
     show("logits", F.log_softmax(out.logits, -1)[0, 3, 5])
+    vectors = torch.randn(1, 8, 16)
+    slope = torch.func.grad(lambda x: model(inputs_embeds=x, use_cache=False).logits[0, 3, 5])
+    show("slope", slope(vectors)[0, 2, 1])
     model.eval()
     cache = model(ids).past_key_values
     show("cached", model(ids[:, :1], past_key_values=cache).logits[0, 0, 1])

@@ -70,6 +70,7 @@ class Watcher:
     Attributes:
         timeline: If set, it is told of each phase.
         listener: If set, it is told before and after each backward pass and each update.
+        steps: How many have ended in this process.
         rhythm: How its steps differ from each other.
         scaler: The loss scaler that the script last used.
         optimizer: The first optimizer to step. Others belong to its step, as in a GAN.
@@ -78,7 +79,7 @@ class Watcher:
     def __init__(self, on_backward: Callable[[Any], None], on_step: Callable[[Step], None]) -> None:
         self._on_backward, self._on_step = on_backward, on_step
         self._device = torch.device("cpu")
-        self._updates = 0
+        self._updates = self.steps = 0
         self.scaler: Any = None
         self.reset()
         # In a training step that the script compiles, the compiler must pass these by.
@@ -258,7 +259,7 @@ class Watcher:
         self._mark("data")
 
     def _end_step(self, optimizer: Any) -> None:
-        step = self._step
+        step, self.steps = self._step, self.steps + 1
         step.end = Moment(self._device)
         step.batches, drew_from_others = LOADERS.take(step.backward_passes)
         if self.rhythm.step_ended(step.inference.is_rollout(step.inputs) and not drew_from_others):

@@ -14,9 +14,8 @@ from sweep.script import link
 from sweep.script.replay.applying import MOST_STEPS_TO_A_REPLAY
 from sweep.script.script_model import Observing, ScriptEnded, ScriptModel
 from sweep.script.seeing.counting import notice_growth
-from sweep.script.seeing.rhythm import Rhythm
 from sweep.script.seeing.totals import Totals
-from sweep.script.seeing.watcher import Step
+from sweep.script.seeing.watcher import Step, Watcher
 from sweep.speed.attention import allow_other_kernels
 from sweep.trial.memory.footprint import state_sizes
 from sweep.trial.memory.meters import GpuMeter, Meter
@@ -33,7 +32,7 @@ def follow_real_run(subject: ScriptModel) -> Observing:
     capped = meter if isinstance(meter, GpuMeter) and subject.spec.memory_cap else None
     if capped:
         capped.hold()  # as in the trials, or the allocator would keep more than it needs
-    tally, device = _Tally(subject.totals, meter, subject.watcher.rhythm), subject.device
+    tally, device = _Tally(subject.totals, meter, subject.watcher), subject.device
     try:
         first = [tally.add((yield))]
         _let_settings_give_way(subject.spec)
@@ -75,13 +74,13 @@ def _let_settings_give_way(spec: TrialSpec) -> None:
 
 
 class _Tally:
-    def __init__(self, totals: Totals, meter: Meter, rhythm: Rhythm) -> None:
-        self._totals, self._meter, self._rhythm = totals, meter, rhythm
+    def __init__(self, totals: Totals, meter: Meter, watcher: Watcher) -> None:
+        self._totals, self._meter, self._rhythm = totals, meter, watcher.rhythm
         self._recent: deque[Step] = deque(maxlen=_FIRST_STEPS)
         self._running: deque[Step] = deque()  # the device may not have ended these yet
         self._timed: Block | None = None
         self._seconds: Counter[str] = Counter()
-        self._count = 0
+        self._count = watcher.steps
         self.sizes: dict[str, int] = {}
 
     def add(self, step: Step) -> Step:

@@ -187,8 +187,9 @@ def _until_one_runs(space: Space, history: History) -> Iterator[Point]:
     elif "error" in statuses:  # BatchNorm and contrastive losses fail on small batches
         larger = [size for size in sizes if size >= base.size * _FALLBACK_JUMP]
         yield base.but(min(larger, default=sizes[-1]))
-    for key, values in space.choices.items():
-        for label, value in values.items():
+    refused = {seen.refused for seen in history.values()}
+    for key in sorted(space.choices, key=lambda key: key not in refused):
+        for label, value in space.choices[key].items():
             may_fit = space.declaration(key).may_fit(value)
             if "unsupported" in statuses or ("oom" in statuses and may_fit):
                 yield base.but(None, **{key: label})

@@ -25,7 +25,8 @@ def can_fuse(optimizer: Any) -> bool:
 def fuse(optimizer: Any, fused: bool, undo: Undo) -> None:
     if fused and not can_fuse(optimizer):
         raise Unsupported(
-            f"{type(optimizer).__name__} has no fused kernel; torch's Adam, AdamW and SGD have."
+            f"This {type(optimizer).__name__} has no fused kernel. torch's Adam, AdamW and SGD "
+            "have one, for weights of real numbers and without dampening."
         )
     for group in (group for group in optimizer.param_groups if "fused" in group):
         undo.callback(group.update, fused=group["fused"], foreach=group.get("foreach"))
