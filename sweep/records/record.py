@@ -217,6 +217,11 @@ class Record:
         return self.status == "ok"
 
     @property
+    def place(self) -> tuple[int, int]:
+        """It tells an attempt from the others of its run."""
+        return self.trial, self.attempt
+
+    @property
     def on_gpu(self) -> bool:
         return self.environment.get("device_type") == "cuda"
 

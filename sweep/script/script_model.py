@@ -92,6 +92,7 @@ class ScriptModel:
             stated_samples=self._stated_samples(),
             reads_tokens=any(isinstance(each, nn.Embedding) for each in found.model.modules()),
             is_causal="CausalLM" in classes or "LMHeadModel" in classes,
+            trainers_batch_size=self.trainer.batch_size if self.trainer else None,
         )
         self.channel.send(rank=self.rank, environment=describe_environment(self.device))
         if self.spec.device.startswith("cuda") and self.device.type != "cuda":
@@ -292,7 +293,7 @@ class ScriptModel:
             warn_if_unsure(self.found, fullest, size, len(self.optimizers))
         if not (self.trainer and self.trainer.batch_size):  # or its adapter has set them
             check_batch(size, count, samples)
-        elif reason := why_loader_is_held(self.trainer, size):
+        elif reason := why_loader_is_held(self.trainer, size, totals.has_larger_batches(fullest)):
             self.report(batch_held_by=reason)
         try:
             self._check_loader()

@@ -31,8 +31,7 @@ def measure_extras(ledger: Ledger, checks: Checks, start: Entry) -> None:
 
 def _latest(ledger: Ledger, entry: Entry) -> Record:
     """Its first attempt, with the notes that it has by now."""
-    first = entry.attempts[0]
-    return next(r for r in ledger.records if (r.trial, r.attempt) == (first.trial, first.attempt))
+    return next(each for each in ledger.records if each.place == entry.attempts[0].place)
 
 
 def _time_epoch_ends(ledger: Ledger, entry: Entry, trial: Trial) -> None:

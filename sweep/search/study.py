@@ -84,10 +84,6 @@ def _typical(ledger: Ledger, first: Record) -> Record:
     return entry.record if first.ok and (entry := Entry(tuple(own))).started_slowly else first
 
 
-def _is_same_attempt(one: Record, other: Record) -> bool:
-    return (one.trial, one.attempt) == (other.trial, other.attempt)
-
-
 class _Study:
     def __init__(self, ledger: Ledger, start: Record, storage: BaseStorage) -> None:
         self._ledger, self._plan, self._run = ledger, ledger.plan, ledger.run
@@ -104,7 +100,7 @@ class _Study:
         self._was_misled = typical is not start
         for record in ledger.records:
             if (point := self._point_of(record)) and point not in self._screened:
-                self._tell(point, typical if _is_same_attempt(record, start) else record)
+                self._tell(point, typical if record.place == start.place else record)
 
     def run(self, checks: Checks) -> None:
         # A study that a limit cut short may go on, once the user has raised the limit.
@@ -121,7 +117,7 @@ class _Study:
             return
         self._ledger.cut_short = bool(self._upcoming())
         if not self._leader():
-            last = max(self._ledger.records, key=lambda record: (record.trial, record.attempt))
+            last = max(self._ledger.records, key=lambda record: record.place)
             self._ledger.note(last, cut_short=self._ledger.cut_short, larger_cap={})
             return
         try:

@@ -7,6 +7,7 @@ A user's script may `view` any weight or activation at any time, which fails in 
 weights keep theirs, each convolution's input is converted instead, and `view` copies where it must.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -66,13 +67,15 @@ def _with_contiguous_outputs(forward: Forward) -> Forward:
 
 
 def _is_converted(value: Any) -> bool:
-    is_dense = isinstance(value, Tensor) and value.layout is torch.strided
+    """A subclass is left alone, since the fused loss's placeholder would compute its logits."""
+    is_dense = type(value) is Tensor and value.layout is torch.strided
     return is_dense and value.ndim > 2 and not value.is_contiguous()
 
 
 def _let_views_copy(undo: Undo) -> None:
     view = Tensor.view
 
+    @functools.wraps(view)  # a subclass may know the methods by their names
     def view_or_copy(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         try:
             return view(tensor, *args, **kwargs)

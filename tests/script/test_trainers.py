@@ -120,3 +120,33 @@ def test_an_edited_global_batch_stands(edited, tmp_path):
 def test_trls_kto_pairs_its_examples_by_the_batch_size():
     kto = pytest.importorskip("trl").KTOTrainer
     assert "compares the examples" in transformers_trainer._split_matters(kto.__new__(kto))
+
+
+GRPO = """
+import datasets, tokenizers, transformers, trl
+words = tokenizers.models.WordLevel({word: place for place, word in enumerate("abcdefgh")}, "a")
+tokenizer = transformers.PreTrainedTokenizerFast(
+    tokenizer_object=tokenizers.Tokenizer(words), pad_token="a", eos_token="b"
+)
+sizes = {"hidden_size": 16, "intermediate_size": 32, "vocab_size": 8}
+config = transformers.LlamaConfig(**sizes, num_hidden_layers=1, num_attention_heads=2)
+arguments = trl.GRPOConfig(
+    "out", per_device_train_batch_size=4, gradient_accumulation_steps=3, num_generations=2,
+    max_completion_length=3, use_cpu=True, bf16=False, report_to="none",
+)
+trl.GRPOTrainer(
+    transformers.LlamaForCausalLM(config),
+    lambda completions, **_: list(map(len, completions)),
+    arguments,
+    datasets.Dataset.from_dict({"prompt": ["c"] * 6000}),
+    processing_class=tokenizer,
+).train()
+"""
+
+
+def test_a_trainer_that_generates_ahead_counts_what_it_trains_on(measure_script):
+    pytest.importorskip("trl")
+    record = measure_script([SCRIPT_PYTHON, "-c", GRPO])
+    assert record.ok, record.message + record.traceback
+    assert record.facts.samples_per_step == 12
+    assert "a way of its own" in record.facts.script.batch_held_by

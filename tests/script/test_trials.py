@@ -240,6 +240,28 @@ def test_a_model_may_refuse_to_name_its_head(measure_script):
     assert per_step(record) == (3, 1, None)
 
 
+def test_the_fused_loss_works_beside_channels_last(measure_script):
+    code = """
+import torch
+from torch import nn
+class Listener(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.ear, self.lm_head = nn.Conv1d(2, 4, 1), nn.Linear(4, 2**15)
+    def forward(self, sound, words):
+        logits = self.lm_head(self.ear(sound).mT)
+        return nn.functional.cross_entropy(logits.view(-1, 2**15), words.view(-1)), logits
+model = Listener()
+optimizer = torch.optim.SGD(model.parameters())
+while True:
+    model(torch.ones(8, 2, 512), torch.ones(8, 512).long())[0].backward()
+    optimizer.step()
+"""
+    record = measure_script([sys.executable, "-c", code], "fused_loss=true", "channels_last=true")
+    assert record.ok, record.message + record.traceback
+    assert record.peak_bytes < 8 * 512 * 2**15 * 4  # the logits
+
+
 def test_backward_passes_before_the_optimizer_are_allowed(measure_script):
     ranking = "import torch; m = torch.nn.Linear(2, 1)\n"
     ranking += "for _ in range(200): m(torch.ones(5, 2)).sum().backward()\n"

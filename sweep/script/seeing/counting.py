@@ -56,11 +56,11 @@ def check_batch(size: int, count: int, total: int) -> None:
         )
 
 
-def why_loader_is_held(trainer: Trainer, size: int) -> str | None:
+def why_loader_is_held(trainer: Trainer, size: int, draws_more: bool) -> str | None:
     """A trainer's own loader must make plain batches of the size that its arguments say."""
     stream = LOADERS.training
     if not trainer.has_own_loader or (
-        stream and stream.has_plain_batches and size == trainer.batch_size
+        stream and stream.has_plain_batches and size == trainer.batch_size and not draws_more
     ):
         return None
     reason = "its trainer makes its batches in a way of its own"

@@ -16,6 +16,13 @@ class Totals:
     stated_samples: int | None  # script.samples_per_batch
     reads_tokens: bool = True  # an image model's batches may hold captions for another model
     is_causal: bool = False  # it is one of transformers' models that shift their `labels`
+    trainers_batch_size: int | None = None
+
+    def has_larger_batches(self, step: Step) -> bool:
+        """Whether a trainer draws more than it trains on, as GRPO does to generate ahead."""
+        drawn = (each.samples or 0 for batches in step.batches for each in batches)
+        trained = max((each.samples or 0 for each in step.inputs), default=0)
+        return 0 < trained <= (self.trainers_batch_size or 0) < max(drawn, default=0)
 
     def micro_batches(self, step: Step) -> int:
         if step.batches:
@@ -38,7 +45,7 @@ class Totals:
             return None
         drawn = [each for batches in step.batches for each in batches]
         for counted, ranks in (
-            (drawn, self.ranks // self._drawn_for(step)),
+            ([] if self.has_larger_batches(step) else drawn, self.ranks // self._drawn_for(step)),
             (step.inputs, self.ranks),
         ):
             values = [getattr(each, name) for each in counted]

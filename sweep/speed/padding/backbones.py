@@ -88,7 +88,7 @@ def why_left_alone(backbone: Any, inputs: dict[str, Any]) -> str | None:
     for key, value in inputs.items():
         is_plain = value is None or isinstance(value, bool | int | float | str)
         if not (is_plain or is_by_token(key, value, mask) or getattr(value, "ndim", None) == 0):
-            return f"it is called with {key}"
+            return f"it is called with {key} in a form that does not match its attention_mask"
     if mask.shape[1] > (unscaled_length(config) or mask.shape[1]):
         return TOO_WIDE
     trained = (inputs.get("inputs_embeds"), *backbone.parameters())
