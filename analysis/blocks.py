@@ -125,4 +125,5 @@ def settings_of(entry: Entry) -> str:
     if varied:
         return " ".join(f"{key}={value}" for key, value in varied.items())
     job = job_of(entry.record)
-    return job.title if note else job.label()  # in a study, other rows leave the fixed settings out
+    # A label lists the user's fixed settings, as if a study's other rows lacked them.
+    return job.title if note else job.label()

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import sweep
 from sweep.base.errors import BadInput, RunError, nearest, refuse_other_systems
 from sweep.base.text import printable
+from sweep.catalog.script import placeholders_in, split_variables
 from sweep.commands import help_text
 
 if TYPE_CHECKING:
@@ -119,6 +120,10 @@ def _measure(command: str, words: list[str]) -> int:
         # Hydra's overrides may follow `--` too, and no program's name has an equals sign.
         if all("=" in word or _is_config_file(word) for word in script_command):
             words, script_command = [*words, *script_command], []
+    if script_command:  # so that the GPUs that are locked are those which the script uses
+        gpus = split_variables(script_command)[0].get("CUDA_VISIBLE_DEVICES")
+        if gpus is not None and not placeholders_in([gpus]):
+            os.environ["CUDA_VISIBLE_DEVICES"] = gpus
     options = parser.parse_intermixed_args(words)
     request = _request(options, script_command, searches=command == "tune")
     if options.help:

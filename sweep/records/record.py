@@ -218,7 +218,7 @@ class Record:
 
     @property
     def place(self) -> tuple[int, int]:
-        """It tells an attempt from the others of its run."""
+        """Identifies this attempt within its run."""
         return self.trial, self.attempt
 
     @property

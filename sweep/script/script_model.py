@@ -266,7 +266,7 @@ class ScriptModel:
         fullest = max(usual, key=lambda step: totals.samples(step) or 0)
         samples, count = totals.samples(fullest), totals.micro_batches(fullest)
         if not (samples and count):
-            cause = "It steps without a call of `backward`, as after torch.autograd.grad."
+            cause = "Its optimizer steps without a call of `backward`; use that for the gradients."
             cause = STATE_IT if fullest.backward_passes else cause
             raise BadInput(f"The samples in the script's batches cannot be counted. {cause}")
         verify(self._target)  # some things show only in a backward pass

@@ -52,7 +52,7 @@ class Training:
         self._stop_waiting: Callable[[], None] | None = None
         self._watcher, self._device = Watcher(self._backward, self._tell), torch.device("cpu")
         self._is_in_trainer = False
-        self._lazy_until: int | None = None  # the step by which lazy layers have their weights
+        self._awaits_lazy_weights = self._has_awaited_them = False
         self._begin_order()
         # A script that compiles its whole step calls its model only inside the compiler.
         torch._dynamo.on_compile_start(lambda *_: self._attach(None, compiles_a_function=True))
@@ -69,6 +69,9 @@ class Training:
     def add(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizers[optimizer] = None
         self._waiting.append(weakref.ref(optimizer))
+        self._wait_for_a_call()
+
+    def _wait_for_a_call(self) -> None:
         if self._stop_waiting is None:
             self._stop_waiting = around(nn.Module, "__call__", self._call)
 
@@ -87,9 +90,14 @@ class Training:
         return original(module, *args, **kwargs)
 
     def _attach(self, called: nn.Module | None, compiles_a_function: bool = False) -> None:
-        if self._stop_waiting is None or self._is_done or self._awaits_lazy_weights():
+        if self._stop_waiting is None or self._is_done:
             return
         self._stop_waiting()
+        if not self._has_awaited_them and any(map(nn.parameter.is_lazy, self._parameters())):
+            # Lazy layers make their weights in their first call, so that step runs untouched.
+            self._stop_waiting, self._awaits_lazy_weights = None, True
+            return
+        self._has_awaited_them = False
         is_first = not self._seen
         if is_first and link.order().number:
             release_memory(self._device)
@@ -116,14 +124,6 @@ class Training:
                 self._observing = _OBSERVERS[link.order().kind](subject)
                 next(self._observing)
 
-    def _awaits_lazy_weights(self) -> bool:
-        """Lazy layers make their weights in their first call, so that step runs untouched."""
-        if self._lazy_until is None and any(map(nn.parameter.is_lazy, self._parameters())):
-            self._lazy_until = self._steps + 1
-        if self._lazy_until is not None and self._steps >= self._lazy_until:
-            self._lazy_until = None
-        return self._lazy_until is not None
-
     def _backward(self, losses: Any) -> None:
         self._attach(None)
         if subject := self._unverified:
@@ -133,6 +133,10 @@ class Training:
 
     def _tell(self, step: Step) -> None:
         self._steps += 1
+        if self._awaits_lazy_weights:
+            self._awaits_lazy_weights, self._has_awaited_them = False, True
+            torch._dynamo.reset_code_caches()  # what it has compiled would not notice our changes
+            self._wait_for_a_call()
         if self._observing is not None and self._resume(self._observing.send, step):
             self._finish({"status": "ok"})
         if self._is_done:

@@ -67,7 +67,7 @@ def _with_contiguous_outputs(forward: Forward) -> Forward:
 
 
 def _is_converted(value: Any) -> bool:
-    """A subclass is left alone, since the fused loss's placeholder would compute its logits."""
+    """Not a subclass: asking the fused loss's logits for their layout would compute them."""
     is_dense = type(value) is Tensor and value.layout is torch.strided
     return is_dense and value.ndim > 2 and not value.is_contiguous()
 

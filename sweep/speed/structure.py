@@ -128,13 +128,28 @@ def wrap_forward(module: nn.Module, wrap: Callable[[Forward], Forward]) -> None:
     """
     bound = module.forward
     plain = getattr(bound, "__func__", None) or (lambda _, *args, **kwargs: bound(*args, **kwargs))
+    wrapped = functools.wraps(plain, updated=())(wrap(plain))
+    function = _LikeScriptMethod(wrapped, bound) if isinstance(module, ScriptModule) else wrapped
     # Not by setattr, which a wrapper such as Fabric's passes on to the module inside it.
-    vars(module)["forward"] = MethodType(functools.wraps(plain, updated=())(wrap(plain)), module)
+    vars(module)["forward"] = MethodType(function, module)
+
+
+class _LikeScriptMethod:
+    """TorchScript reads a module's `code` and `graph` from its forward."""
+
+    def __init__(self, function: Forward, method: Any) -> None:
+        self._function, self._method = function, method
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._method, name)
 
 
 def is_under_a_transform() -> bool:
     """Those of `torch.func`, such as `vmap`, allow neither checkpoints nor other memory formats."""
-    return not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
+    return torch._C._are_functorch_transforms_active()
 
 
 def nodes_behind(outputs: Any) -> list[Any]:

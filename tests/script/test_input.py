@@ -1,5 +1,6 @@
 """How a script's command and settings are read. No script runs here."""
 
+import os
 import shlex
 import sys
 
@@ -89,6 +90,12 @@ def test_the_ranks_of_a_launcher_count_towards_the_global_batch():
 def test_bad_input_is_named_before_anything_runs(words, cause, capsys):
     assert command(*words) == 2
     assert cause in capsys.readouterr().err
+
+
+def test_the_gpus_that_a_command_names_are_also_ours(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    assert command("--cfg", "job", "--", "CUDA_VISIBLE_DEVICES=3", *PLAIN) == 0
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == "3"
 
 
 def test_a_command_from_python_is_a_list():

@@ -218,13 +218,15 @@ def test_a_script_that_does_not_train_is_bad_input(measure_script, code, cause):
 def test_torchscript_is_measured(measure_script, model):
     start = "from collections import OrderedDict; from torch import nn\n"
     start += OPTIMIZER.replace("torch.nn.Linear(2, 1)", model)
-    record = measure_script([sys.executable, "-c", f"{start}while True: {STEP}"], "profile=true")
+    step = f"w.code; {STEP}" if model.startswith("torch.jit") else STEP
+    record = measure_script([sys.executable, "-c", f"{start}while True: {step}"], "profile=true")
     assert per_step(record) == (3, 1, None)
 
 
-def test_lazy_layers_are_measured_and_trained(measure_script, tmp_path):
+@pytest.mark.parametrize("compiling", ["", "w = torch.compile(w, backend='aot_eager')\n"])
+def test_lazy_layers_are_measured_and_trained(measure_script, tmp_path, compiling):
     model = "torch.nn.Sequential(torch.nn.LazyConv1d(4, 1), torch.nn.LazyLinear(1))"
-    start = OPTIMIZER.replace("torch.nn.Linear(2, 1)", model)
+    start = OPTIMIZER.replace("torch.nn.Linear(2, 1)", model) + compiling
     step = STEP.replace("ones(3, 2)", "ones(3, 2, 5)")
     record = measure_script(
         [sys.executable, "-c", f"{start}while True: {step}"], "channels_last=true"

@@ -38,7 +38,8 @@ class ManualUpdates:
             link.give_up(
                 BadInput(
                     "The script changes its weights without a torch optimizer, so its steps "
-                    "cannot be seen. Update them with one, such as torch.optim.SGD."
+                    "cannot be seen. Update them with one, such as torch.optim.SGD. If it has one "
+                    "for later, make that before these backward passes."
                 )
             )
         leaves = (getattr(node, "variable", None) for node in nodes_behind(loss))

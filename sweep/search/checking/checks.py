@@ -56,7 +56,7 @@ class Checks:
         # The smaller size is sure to fit. If the start does not, the two smallest stand for it.
         pairs = [(plan.sizes[place], plan.sizes[place - 1 if place else 1]), plan.sizes[1::-1]]
         if rest := operator.mod(*(self._parts(None).get("ragged_epoch") or (0, 1))):
-            # Under drop_last, only a size that keeps other examples of the last step would differ.
+            # Under drop_last, a size can differ only if it drops more or fewer examples.
             own = plan.sizes[place]
             others = [size for size in plan.sizes if rest % size != rest % own]
             pairs = [*((own, size) for size in others[:1]), *pairs]
