@@ -150,8 +150,10 @@ class Trial(abc.ABC):
             watts = (self._joules() - joules) / seconds
         self.channel.send(watts=self.ranks.sum(watts)[0] or None)
         self._warn(clean)
-        # A short, fixed measurement must still show whether memory grows.
-        while self._stop_below is None and len(self._held_bytes) < _GROWTH_READINGS:
+        # A short measurement must still show whether memory grows. Fixed steps make more blocks on
+        # a slower machine, so those do not count: `last_loss` must come from the same step.
+        readings = 1 if self.spec.measure.steps else len(self._held_bytes)
+        for _ in range(_GROWTH_READINGS - readings if self._stop_below is None else 0):
             yield from self.block(period)
             self._held_bytes.append(self.meter.held_bytes())
         self.meter.enforce("timing")

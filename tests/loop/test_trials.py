@@ -257,6 +257,13 @@ def test_the_examples_run(measure):
     assert record.evaluation.keys() == {"loss", "accuracy"}
 
 
+def test_fixed_steps_end_at_the_same_loss_however_many_blocks_they_make(measure):
+    fixed = (*workload("linear"), "measure.steps=3")
+    many, one = (measure(*fixed, f"measure.block_seconds={each}") for each in (1e-9, 60))
+    assert (len(many.blocks), len(one.blocks)) == (3, 1)
+    assert many.last_loss == one.last_loss != many.first_loss
+
+
 @pytest.mark.slow
 def test_the_compile_cache_does_not_carry_one_attention_kernel_to_another(measure):
     def kernels(attention):
