@@ -78,7 +78,8 @@ NON_BLOCKING = SpeedSetting(
     candidates=lambda situation: [True] if situation.on_gpu else [],
     priors={"data.non_blocking=true": Effect((-0.005, 0.012), (-0.03, 0.06), (0, 0.001))},
     drivers="script",
-    **_PART,
+    stage=None,
+    changes_graph=False,
 )
 RESHARD = SpeedSetting(
     key="parallel.reshard",

@@ -7,7 +7,6 @@ A user's script may `view` any weight or activation at any time, which fails in 
 weights keep theirs, each convolution's input is converted instead, and `view` copies where it must.
 """
 
-import functools
 from typing import Any
 
 import torch
@@ -75,7 +74,6 @@ def _is_converted(value: Any) -> bool:
 def _let_views_copy(undo: Undo) -> None:
     view = Tensor.view
 
-    @functools.wraps(view)  # a subclass may know the methods by their names
     def view_or_copy(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         try:
             return view(tensor, *args, **kwargs)
@@ -84,7 +82,9 @@ def _let_views_copy(undo: Undo) -> None:
                 raise
         return view(tensor.contiguous(), *args, **kwargs)
 
-    undo.set(Tensor, view=view_or_copy, view_as=lambda tensor, other: tensor.view(other.shape))
+    undo.set_methods(
+        Tensor, view=view_or_copy, view_as=lambda tensor, other: tensor.view(other.shape)
+    )
 
 
 def _is_plain_1d(module: nn.Module) -> bool:

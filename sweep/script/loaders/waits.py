@@ -29,7 +29,9 @@ def copy_without_waiting(device: torch.device, undo: Undo) -> None:
 
         return call
 
-    undo.set(Tensor, to=without_waiting(Tensor.to, False), cuda=without_waiting(Tensor.cuda, True))
+    undo.set_methods(
+        Tensor, to=without_waiting(Tensor.to, False), cuda=without_waiting(Tensor.cuda, True)
+    )
 
 
 def _is_a_batch(tensor: Tensor) -> bool:

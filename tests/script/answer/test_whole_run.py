@@ -16,6 +16,8 @@ from sweep.script.loaders.waits import copy_without_waiting
 from sweep.script.loaders.watching import Stream, _next_from_buffer
 from sweep.script.replay.cuda import noticing_waits
 from sweep.script.seeing.length import Length
+from sweep.speed.channels_last import _let_views_copy
+from sweep.speed.fused_loss import fuse_head, fused_calls
 from tests.command_line import BRIEF, ROOT, records, script, sweep
 
 
@@ -158,6 +160,30 @@ print("losses", [each.get("loss") for each in trainer.state.log_history])""",
     output = sweep("train", "data.non_blocking=true", "--", *words, cwd=tmp_path)
     ours, theirs = (re.search(r"losses (.*)", each)[1] for each in (output, untouched))
     assert ours == theirs and len(ast.literal_eval(ours)) == 4
+
+
+def test_copies_that_do_not_wait_leave_subclasses_of_tensor_alone():
+    class Mask(torch.Tensor):  # as torchvision's, which know the methods from before our change
+        keeping = (torch.Tensor.to, torch.Tensor.view)
+
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            with torch._C.DisableTorchFunctionSubclass():
+                result = function(*args, **kwargs or {})
+            return result.as_subclass(cls) if function in cls.keeping else result
+
+    mask = torch.ones(2).as_subclass(Mask)
+    with Undo() as undo:
+        copy_without_waiting(torch.device("cuda:0"), undo)
+        _let_views_copy(undo)
+        assert type(mask.to(torch.float64)) is type(mask.view(1, 2)) is Mask
+        assert torch.nn.LazyLinear(3).to(torch.float64).weight.dtype is torch.float64
+        fuse_head(head := torch.nn.Linear(4, 9))
+        logits = head(torch.ones(1, 2, 4)).to(torch.float32).view(2, 9)
+        torch.nn.functional.cross_entropy(logits, torch.tensor([1, 2]))
+        assert fused_calls(head) == 1
+        compiled = torch.compile(lambda x: x.to(torch.float64), backend="aot_eager", fullgraph=True)
+        assert compiled(torch.ones(2)).dtype is torch.float64
 
 
 @pytest.mark.gpu
