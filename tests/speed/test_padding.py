@@ -1,16 +1,21 @@
 """Taking the padding out keeps every loss and gradient, or is refused."""
 
 import copy
+import functools
+import re
 
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from sweep.base.errors import Unsupported
 from sweep.base.undo import Undo
 from sweep.config.request import Request
 from sweep.speed.applying import speed_up, verify
+from sweep.speed.padding.backbones import find_backbones
+from sweep.speed.padding.trying import Exact, exact_method
 from sweep.speed.structure import find_head, find_layers
 from sweep.speed.target import Target, TokenLimit
 from sweep.trial.sketch import _sketch
@@ -125,6 +130,51 @@ def test_no_example_notices_another(unpad, name):
     )
     assert before[1] != after[1]
     torch.testing.assert_close(after[[0, 2, 3]], before[[0, 2, 3]], rtol=1e-6, atol=0)
+
+
+class BadIndices(TorchDispatchMode):
+    """A CPU raises for these. A GPU asserts, and cannot be used any more."""
+
+    def __init__(self):
+        super().__init__()
+        self.found = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        try:
+            return function(*args, **kwargs or {})
+        except (IndexError, RuntimeError) as error:
+            self.found += re.findall(".*out of (?:range|bounds).*", str(error))
+            raise
+
+
+@pytest.mark.parametrize("name", ["gpt2", "opt", "bert", "distilbert", "llama"])
+@pytest.mark.parametrize("pad", [-1, 130])
+def test_finding_the_exact_method_reads_no_index_outside_a_table(unpad, name, pad):
+    unpad(model := model_of(name, max_position_embeddings=64), "padding=none")
+    model.config.pad_token_id = pad
+    (backbone,) = find_backbones(model)
+    with BadIndices() as bad:
+        found = [exact_method(backbone, type(backbone).forward, packs) for packs in (True, False)]
+    assert bad.found == []
+    assert isinstance(found[1], Exact)
+
+
+@pytest.mark.parametrize("name", ["bert", "roberta", "distilbert", "gpt2", "opt"])
+def test_a_packed_row_may_be_longer_than_the_table_of_positions(unpad, name):
+    plain, batch = model_of(name, max_position_embeddings=80), batch_of()
+    target = unpad(model := copy.deepcopy(plain), "padding=none")
+    assert_alike(step(model, batch), step(plain, batch))
+    assert name not in PACKED or not is_refused(target)
+
+
+@pytest.mark.parametrize("name", ["bert", "roberta", "bloom"])
+def test_a_wide_tolerance_does_not_pass_off_the_token_before_a_row(unpad, name):
+    """In 16 bits, a small model's outputs for it may be within rounding, and still be others."""
+    unpad(model := model_of(name), "padding=none")
+    (backbone,) = find_backbones(model)
+    find = functools.partial(exact_method, backbone, type(backbone).forward, name != "bloom")
+    with torch.autocast("cpu", torch.bfloat16):
+        assert not find().keeps_token_before
 
 
 def tokens_read(model):
@@ -289,6 +339,8 @@ def test_other_lengths_are_not_compiled_again(unpad, device, settings):
     graphs = []
     for lengths in ((70, 3, 9), (12, 9, 2), (9, 8, 200), (33, 41, 7, 5), (5, 100, 60)):
         batch = batch_of(lengths, "left" if len(lengths) == 4 else "right", device)
+        if device == "cuda":  # under cuDNN, the padding that predicts a first token sees its row
+            batch["labels"][batch["attention_mask"].cumsum(1) == 1] = -100
         with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
             assert_alike(step(model, batch), step(plain, batch), 2e-4 if device == "cpu" else 3e-2)
         graphs.append(compiled_graphs())

@@ -16,6 +16,7 @@ from sweep.speed.padding.parts import Row, by_length
 _WIDTH, _ROWS = 12, (Row(0, 0, 12), Row(1, 0, 5), Row(2, 7, 12), Row(3, 0, 8), Row(4, 3, 12))
 # Other kernels round otherwise, by up to this share in fp32 on a CPU, and anywhere else.
 _FP32_ROUNDING, _ROUNDING = 1e-4, 4e-2
+_LIKE_THE_OTHERS = 4  # rounding moves one token by at most so many times as much as it moves all
 _NEIGHBOUR = 1e-5  # other tokens in another example leave the arithmetic as it was
 
 
@@ -29,23 +30,27 @@ def exact_method(backbone: Any, forward: Callable[..., Any], packs: bool) -> Exa
     device = next(backbone.parameters()).device
     columns = torch.arange(_WIDTH, device=device)
     mask = torch.stack([(columns >= row.start) & (columns < row.end) for row in _ROWS])
-    pad = getattr(backbone.config, "pad_token_id", None) or 0
+    # On a GPU, an index outside a table cannot be caught: it ends all use of CUDA.
+    pad = (getattr(backbone.config, "pad_token_id", None) or 0) % backbone.config.vocab_size
     words = torch.arange(mask.numel(), device=device).view_as(mask) * 7 % 13 + 4
     words = words.where(words != pad, 3) % backbone.config.vocab_size
     inputs = {"input_ids": words.where(mask, pad), "attention_mask": mask.long()}
     inputs |= {"use_cache": False} if hasattr(backbone.config, "use_cache") else {}
     try:
         with _evaluating(backbone):
-            return _best(backbone, forward, inputs, _methods(packs, pad))
+            return _best(backbone, forward, inputs, _methods(packs, backbone))
     except torch.OutOfMemoryError:
         raise
     except (RuntimeError, TypeError, ValueError, IndexError, KeyError) as error:
         return f"it cannot be tried on a small batch ({error!r})"
 
 
-def _methods(packs: bool, pad: int) -> list[Method]:
+def _methods(packs: bool, backbone: Any) -> list[Method]:
     """Most models count positions by the column, OPT from 0, and RoBERTa on from its padding."""
-    told = [Method(packs, first_position=each) for each in ("column", 0, pad + 1)]
+    tables = (module for name, module in backbone.named_modules() if "position" in name)
+    pads = {getattr(each, "padding_idx", None) for each in tables}
+    firsts: list[int | str] = ["column", 0, *(pad + 1 for pad in pads if pad is not None)]
+    told = [Method(packs, first_position=each) for each in firsts]
     return told if packs else [Method(packs), *told, Method(packs, False)]
 
 
@@ -68,7 +73,8 @@ def _best(
         if error <= allowed and _keeps_rows_apart(run, inputs, outputs):
             before = mask.roll(-1, 1) & ~mask
             before[:, -1] = False
-            is_kept = _distance(outputs["last_hidden_state"][before], states[before]) <= allowed
+            apart = _distance(outputs["last_hidden_state"][before], states[before])
+            is_kept = apart <= min(allowed, max(_FP32_ROUNDING, _LIKE_THE_OTHERS * error))
             found.append((not method.cuts_left, not is_kept, error, Exact(method, is_kept)))
     if not found:
         return "on a small batch, its examples then get other outputs, or see each other"
