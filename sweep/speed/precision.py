@@ -65,6 +65,8 @@ def faster_than_fp32(device: torch.device) -> tuple[str, ...]:
 
 def apply_precision(numerics: Numerics, target: Target, *, casts_weights: bool = True) -> None:
     if target.device.type == "cuda":
+        if torch.__version__ >= "2.9":  # it would outweigh the flags below; transformers sets it
+            torch.backends.fp32_precision = "none"  # type: ignore[attr-defined]
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = numerics.tf32
     if numerics.weights is not torch.float32 and casts_weights:
         _cast_weights(target.model, numerics.weights)

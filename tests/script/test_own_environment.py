@@ -68,6 +68,18 @@ def test_the_oldest_versions_are_tuned_and_trained(oldest, tmp_path, name, argum
     assert "stepsweep" not in before
 
 
+def test_the_oldest_trainers_accelerator_is_told_of_the_precision(oldest, tmp_path):
+    """On a GPU, nothing else turns autocast on."""
+    source = Path(script("with_trainer")[1]).read_text()
+    (tmp_path / "train.py").write_text(f"{source}print('in', trainer.accelerator.mixed_precision)")
+    command = oldest, "train.py", "--steps", "4"
+    assert "in bf16\n" in sweep("train", "precision=bf16", "--", *command, cwd=tmp_path)
+    earlier = "import accelerate; accelerate.Accelerator(cpu=True)\ntrainer = "
+    (tmp_path / "train.py").write_text(source.replace("trainer = ", earlier))
+    output = sweep("train", "precision=bf16", "--", *command, cwd=tmp_path, status=2)
+    assert "keeps mixed_precision=no" in output
+
+
 def test_the_oldest_compiler_notices_an_unfrozen_layer(oldest, tmp_path):
     command = [oldest, *script("late", "images")[1:]]
     plain = results(subprocess.check_output(command, text=True))

@@ -1,6 +1,8 @@
 """Applying a setting and taking it back leaves the model and the process as they were."""
 
 import copy
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -122,3 +124,15 @@ def test_no_setting_is_left_out_above():
     """The loader's are tested in real scripts, and a precision needs a new start."""
     keys = {key for key in SCRIPT_SETTINGS if SCRIPT_SETTINGS[key].stage}
     assert keys <= {each.partition("=")[0] for each in (*ANYWHERE, *ON_A_GPU)}
+
+
+def test_fp32_turns_off_the_tf32_that_transformers_turned_on():
+    code = """
+import types, torch
+from sweep.speed.precision import Numerics, apply_precision
+torch.backends.fp32_precision = "tf32"
+fp32 = Numerics(name="", compute=torch.float32, weights=torch.float32, tf32=False, emulated=False)
+spec = types.SimpleNamespace(precision=types.SimpleNamespace(fp8_width=None))
+apply_precision(fp32, types.SimpleNamespace(device=torch.device("cuda"), spec=spec))
+print(torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32)"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False False\n"

@@ -2,12 +2,14 @@
 
 import functools
 import inspect
+import os
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import torch
 
+from sweep.base.errors import Unsupported
 from sweep.base.undo import Undo
 from sweep.script import link
 from sweep.script import trainer as trainers
@@ -30,6 +32,7 @@ def adapt(module: ModuleType) -> None:
         if keeps_logits and link.spec().memory_cap and not arguments.eval_accumulation_steps:
             arguments.eval_accumulation_steps = 1  # they then wait on the host, not on the device
         original(*bound.args, **bound.kwargs)
+        _check_precision(args[0])
 
     def train(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
         def once() -> Any:
@@ -112,9 +115,18 @@ def _change(arguments: Any) -> None:
         compute = trainers.compute_type(arguments.device)
         arguments.bf16, arguments.fp16 = compute == "bf16", compute == "fp16"
         arguments.mixed_precision = "no" if compute == "fp32" else compute
+        os.environ["ACCELERATE_MIXED_PRECISION"] = arguments.mixed_precision  # for transformers 4
     if link.order().kind != "train":
         arguments.report_to, arguments.push_to_hub = [], False
         arguments.auto_find_batch_size = False
+
+
+def _check_precision(trainer: Any) -> None:
+    """DeepSpeed's config, or an Accelerator that was made earlier, may have decided it."""
+    used = trainer.accelerator.mixed_precision
+    if not link.spec().leaves("precision") and used != trainer.args.mixed_precision:
+        message = f"The script's Accelerator keeps mixed_precision={used}; change that there."
+        link.give_up(Unsupported(message))
 
 
 def _evaluate(trainer: Any) -> None:
