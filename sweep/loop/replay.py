@@ -18,6 +18,7 @@ from sweep.catalog.spec import TrialSpec
 from sweep.loop.data.nested import map_tensors, tensors_in
 from sweep.loop.feed import Micro
 from sweep.loop.step import Mark, Step, Tally, named
+from sweep.trial.capture import capturing
 from sweep.trial.state.references import counters_in
 
 _CAPTURABLE = (torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD)  # where they are fused
@@ -134,8 +135,7 @@ class ReplayedStep:
         pool = self._graphs["forward"].pool() if self._graphs else None
         compilations = counters["frames"]["total"]  # those that fail count too
         try:
-            # A loader's thread may pin memory meanwhile.
-            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+            with capturing(graph, pool, stream):
                 yield
         except RuntimeError as error:
             cause = _COMPILES if counters["frames"]["total"] > compilations else _WAITS

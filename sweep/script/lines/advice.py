@@ -18,7 +18,7 @@ _MOST_LINES = 5
 _ALWAYS = 0.999  # a line that is on the stack for this share of the time only starts the loop
 _OVER_WEIGHTS = re.compile(r"parameters\(|state_dict\(|\[.params.\]$|^[\w.]*params$")
 _ADVICE = {
-    "wait": "It waits for the GPU, which then stands idle; read such values only now and then.",
+    "wait": "It waits for the GPU, which then stands idle; do this less often, or without waiting.",
     "empty_cache": "It gives back memory that the next step must ask for again; remove it.",
     "data": "Steps wait for it to load examples; do this once ahead, or on the GPU.",
     "graph_break": "The compiled code stops here for Python; move this out of the model.",

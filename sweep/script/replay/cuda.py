@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from sweep.trial.capture import capturing
+
 
 @contextlib.contextmanager
 def noticing_waits(mode: str) -> Iterator[None]:
@@ -50,9 +52,6 @@ class Cuda:
     def recording(self, after: Any = None) -> Iterator[Any]:
         """It gives the graph, which shares its memory with the graph `after`."""
         graph, pool = torch.cuda.CUDAGraph(), after.pool() if after else None
-        # After a failure, torch would stay on our stream. A loader may pin memory meanwhile.
-        with (
-            torch.cuda.stream(self._stream),
-            torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"),
-        ):
+        # After a failure, torch would stay on our stream.
+        with torch.cuda.stream(self._stream), capturing(graph, pool, self._stream):
             yield graph

@@ -114,7 +114,7 @@ class Recording:
                     inner = self._forward(model, call)
                     _check_graph(inner)
                     self._backward(inner, self._zeros(inner))
-                del inner
+                del inner, self._results  # they hold its activations
             self._changed = changed()  # such as BatchNorm's statistics
             with cuda.recording() as self._graph:
                 self._inner = self._forward(model, call)

@@ -16,9 +16,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 from sweep.script.replay.cuda import Cuda
+from sweep.script.replay.recording import Recording
 from sweep.script.replay.replayer import Replayer
 from sweep.speed.structure import wrap_forward
 from tests.command_line import BRIEF, ROOT, sweep
@@ -339,3 +341,19 @@ def test_a_replayed_script_is_measured_proved_and_trained(tmp_path):
     assert b"sweep" not in (tmp_path / "model.pt").read_bytes()
     output = sweep(*graphs, "--", *command, "hooked", cwd=tmp_path, status=1)
     assert "cuda_graph cannot replay this model, because the script has hooks" in output
+
+
+def test_a_recording_holds_no_activations_of_its_warm_ups(device):
+    made, alive = [], []
+
+    class Saving(torch.nn.Tanh):
+        def forward(self, x):
+            alive.append(sum(not each.expired() for each in made))
+            made.append(StorageWeakRef((hidden := x.tanh()).untyped_storage()))
+            return hidden * 2
+
+    model = nn.Sequential(nn.Linear(4, 4), Saving()).to(device)
+    reads, cuda = types.SimpleNamespace(tensors=[]), replayed(nn.Tanh(), device)._cuda
+    inputs = [torch.ones(2, 4, device=device)]
+    Recording(model, lambda given: model(*given), inputs, reads=reads, used={0}, cuda=cuda)
+    assert alive == [0, 0, 0]
