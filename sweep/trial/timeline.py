@@ -27,9 +27,10 @@ class Moment:
         return self._event is None or bool(self._event.query())
 
     def since(self, earlier: "Moment") -> float:
-        """Seconds on the device. Both moments must have passed."""
+        """Seconds on the device. It waits until this moment has passed."""
         if self._event is None:
             return self.host_seconds - earlier.host_seconds
+        self._event.synchronize()
         return float(earlier._event.elapsed_time(self._event) / 1000)
 
 

@@ -57,7 +57,6 @@ class Totals:
         return self._total(step, "tokens")
 
     def block(self, steps: Sequence[Step]) -> Block:
-        """The steps must have ended on the device."""
         return Block(
             steps=len(steps),
             seconds=sum(step.seconds for step in steps),
