@@ -1,5 +1,6 @@
 """A model's gradients, buffers and weights in a form that can be compared between processes."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,7 +17,7 @@ from sweep.trial.order import WorkOrder
 _SKETCH_SIZE = 4096
 _SKETCH_STRIDE = 389  # any odd number; it keeps small tensors from all landing on the first places
 _SAMPLED_VALUES = 2**15  # of a larger weight, about so many are followed from step to step
-_DROPOUT_NAMES = ("dropout", "drop_prob", "pdrop")
+_DROPOUT_NAME = re.compile(r"(dropout|pdrop|drop(out|_path)?_(p|prob|rate|ratio))$")
 _TF32_ROUNDING = 2**-11
 # Moving one weight in this many by its last digit changes the gradients about as bf16 does. In
 # fp32, long sums drift further, so there all weights are moved, by so many last digits.
@@ -107,7 +108,7 @@ def _turn_off_dropout(model: nn.Module, undo: Undo) -> None:
         if isinstance(module, nn.modules.dropout._DropoutNd):
             undo.set(module, p=0.0)
         for name, value in vars(module).items():
-            if isinstance(value, float) and name.endswith(_DROPOUT_NAMES):
+            if isinstance(value, float) and _DROPOUT_NAME.search(name):
                 undo.set(module, **{name: 0.0})
 
 

@@ -30,10 +30,14 @@ from sweep.trial.sketch import (
 from sweep.trial.state.dataset_state import generators_in
 from sweep.trial.state.random_state import global_generators, state_of
 
+# An fp16 scaler starts too high on purpose. Two probes would then skip different steps.
+_MOST_SCALE = 2.0**10
+
 
 def follow_steps(subject: ScriptModel) -> Observing:
     order, probe = link.order(), _Probe(subject)
     subject.watcher.listen(probe)
+    link.undo.callback(around(torch.amp.GradScaler, "scale", torch.compiler.disable(_scale_less)))
     length = order.probe_steps + order.proof_steps
 
     def begin_epoch(original: Callable[..., Any], loader: Any) -> Any:
@@ -60,6 +64,14 @@ def follow_steps(subject: ScriptModel) -> Observing:
         if order.ragged_epoch:
             probe.step_ended((yield))
     return probe.send()
+
+
+def _scale_less(original: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
+    if scaler.is_enabled():
+        scaler._init_scale = min(scaler._init_scale, _MOST_SCALE)
+        if scaler._scale is not None:
+            scaler._scale.clamp_(max=_MOST_SCALE)
+    return original(scaler, outputs)
 
 
 class _Probe(Listener):
@@ -130,7 +142,9 @@ class _Probe(Listener):
         self._left, self._final_norm = None, self._norms()[0]
 
     def step_ended(self, step: Step) -> None:
-        is_skipped, self._left = "skipped update" in step.activities, None
+        # A fused optimizer is called even then, and skips the update itself.
+        overflows = self._subject.watcher.scaler and not math.isfinite(self._final_norm)
+        is_skipped, self._left = bool(overflows or "skipped update" in step.activities), None
         device_state = random_state(self._subject.device)
         if not (self.first or is_skipped):
             draws = device_state != self._device_state
@@ -151,6 +165,7 @@ class _Probe(Listener):
                 "is_random": bool(before) and before != self._random_states,
             }
         )
+        self._final_norm = 0.0
         if self._trajectory is None:
             self._state.step_ended()
         elif self._is_moving:

@@ -4,12 +4,15 @@ import json
 import sys
 
 import pytest
+import torch
 
+from sweep.base.undo import Undo
 from sweep.config.request import Request
 from sweep.launch.progress import Progress
 from sweep.runs.coordinator import Coordinator
 from sweep.search.checking.proof import proof_of
 from sweep.search.checking.same_maths import Probes
+from sweep.trial.sketch import _turn_off_dropout
 from tests.command_line import BRIEF, script
 
 
@@ -41,6 +44,43 @@ def test_a_true_setting_passes(probes):
     found = probes.compare(trial("none"), trial("none", "optimizer.fused=true"))
     assert found.is_same and found.proof.steps == found.proof.clear_steps == 20
     assert 0 < found.proof.weight_difference < 1e-4
+
+
+LANGUAGE = """
+import torch, torch.nn.functional as F
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.lm_head = torch.nn.Embedding(64, 16), torch.nn.Linear(16, 64)
+    def forward(self, x):
+        return F.cross_entropy(self.lm_head(self.words(x)).float().view(-1, 64), x.view(-1))
+optimizer = torch.optim.AdamW((model := Model()).parameters(), fused={fused})
+scaler = torch.amp.GradScaler("cpu", init_scale=2.0**20)
+for x in torch.randint(64, (999, 2, 4)):
+    with torch.autocast("cpu", torch.float16):
+        loss = model(x)
+    scaler.scale(loss).backward()
+    scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
+"""
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_true_setting_passes_where_fp16_would_overflow_at_first(probes, tmp_path, fused):
+    (tmp_path / "train.py").write_text(LANGUAGE.format(fused=fused))
+    command = [sys.executable, f"{tmp_path}/train.py"]
+    both = (Request([*BRIEF, *each], script_command=command) for each in ([], ["fused_loss=true"]))
+    found = probes.compare(*(each.trial(each.first) for each in both))
+    assert found.is_same and found.maths["gradients"] < 0.01
+
+
+@pytest.mark.parametrize(
+    "name", ["dropout", "attn_pdrop", "dropout_prob", "dropout_p", "drop_rate"]
+)
+def test_a_probe_turns_off_each_rate_of_dropout(name):
+    vars(module := torch.nn.Identity()).update({name: 0.1, "dropout_keep_prob": 0.9})
+    with Undo() as undo:
+        _turn_off_dropout(module, undo)
+        assert (getattr(module, name), module.dropout_keep_prob) == (0, 0.9)
 
 
 def trajectory(*differences):
