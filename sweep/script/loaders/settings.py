@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from sweep.script import link
@@ -98,7 +99,15 @@ class _Settings:
 loader_settings = functools.cache(_Settings)
 
 
+def _pin_if_possible(original: Callable[..., Any], data: Any, *args: Any, **kwargs: Any) -> Any:
+    """Another of the script's loaders may give tensors that are on the GPU already."""
+    if isinstance(data, torch.Tensor) and not (data.is_cpu and data.layout is torch.strided):
+        return data
+    return original(data, *args, **kwargs)
+
+
 def apply_to_loaders() -> None:
     order = link.order()
     if order.is_probe or order.may_go_on or any(link.given(k) is not None for k in LOADER_KEYS):
         around(DataLoader, "_get_iterator", loader_settings().begin_epoch)
+        around(torch.utils.data._utils.pin_memory, "pin_memory", _pin_if_possible)

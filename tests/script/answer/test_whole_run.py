@@ -197,3 +197,18 @@ def test_a_copy_does_not_wait_and_its_source_may_change_at_once():
             copies += (source.to("cuda", non_blocking=False),)  # as Accelerate calls it
             source.zero_()
     assert [each.sum().item() for each in copies] == [1000] * 4
+
+
+@pytest.mark.gpu
+def test_pinning_leaves_a_loader_of_gpu_tensors_alone(tmp_path):
+    (tmp_path / "train.py").write_text("""
+import torch
+from torch.utils.data import DataLoader
+optimizer = torch.optim.SGD((model := torch.nn.Linear(2, 2).cuda()).parameters())
+for x in DataLoader(torch.ones(32, 2), 4):
+    model(x.cuda()).sum().backward()
+    optimizer.step()
+print("pinned", x.is_pinned(), "evaluated", len([*DataLoader(torch.ones(8, 2).cuda(), 4)]))
+""")
+    output = sweep("train", "data.pin_memory=true", "--", sys.executable, "train.py", cwd=tmp_path)
+    assert "pinned True evaluated 2" in output
