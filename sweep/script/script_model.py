@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import sys
-from collections.abc import Callable, Generator, Sequence, Sized
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator, Sequence, Sized
 from typing import Any
 
 import torch
@@ -230,10 +231,13 @@ class ScriptModel:
     def why_nothing_replays(self) -> str | None:
         return why_nothing_replays(self._replayers) if "cuda_graph" in self.spec.turned_on else None
 
-    def limit_tokens(self) -> None:
-        """Call this once the peak has been seen."""
+    @contextlib.contextmanager
+    def limiting_tokens(self) -> Iterator[None]:
+        """Later calls keep no more tokens than those within, which show the peak."""
         limit = self._target.token_limit
-        limit.most = limit.seen or None
+        seen = limit.seen = Counter()
+        yield
+        limit.most, limit.seen = seen[True] or seen[False] or None, None
         self.report(token_limit=limit.most)
 
     def make_meter(self) -> Meter:

@@ -1,5 +1,6 @@
 """What a speed setting is applied to."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -18,10 +19,14 @@ class TokenLimit:
 
     So a call keeps the activations of at most as many tokens as the trial saw. It recomputes the
     others in its backward pass.
+
+    Attributes:
+        seen: While a trial looks for its peak, the most tokens in one call, by whether an earlier
+            micro-batch had left gradients.
     """
 
     most: int | None = None
-    seen: int = 0  # in one call
+    seen: Counter[bool] | None = None
 
 
 @dataclass(kw_only=True)

@@ -1,7 +1,9 @@
 """Taking the padding out keeps every loss and gradient, or is refused."""
 
+import collections
 import copy
 import functools
+import itertools
 import re
 
 import pytest
@@ -238,6 +240,30 @@ def test_tokens_beyond_the_limit_are_recomputed(unpad, way, reentrant):
     (all_kept, _), (kept, found) = kept_and_found(whole), kept_and_found(limited)
     assert_alike(found, step(plain, batch))
     assert kept < 0.35 * all_kept
+
+
+def peak_of(model, batch):
+    with torch.profiler.profile(profile_memory=True) as profiler:
+        model(**batch, use_cache=False).loss.backward()
+    events = profiler.profiler.kineto_results.events()
+    changes = sorted(
+        (each.start_ns(), each.nbytes()) for each in events if each.name() == "[memory]"
+    )
+    return max(itertools.accumulate(size for _, size in changes))
+
+
+@pytest.mark.parametrize("way", ["none", "sorted"])
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_a_trials_peak_covers_a_batch_with_more_tokens(unpad, way, checkpointing):
+    plain = model_of("llama", num_hidden_layers=8, hidden_size=256, intermediate_size=512).train()
+    if checkpointing:
+        plain.gradient_checkpointing_enable({"use_reentrant": False})
+    limit = unpad(model := copy.deepcopy(plain), f"padding={way}").token_limit
+    limit.seen, batch = collections.Counter(), batch_of((40, 10, 10, 10, 10, 10))
+    assert_alike(step(model, batch), step(plain, batch))
+    seen = peak_of(model, batch)
+    limit.most, limit.seen = limit.seen[True], None
+    assert peak_of(model, batch_of((40,) * 6)) < 1.02 * seen
 
 
 def test_a_loss_that_reads_padding_is_refused_and_ends_the_setting(unpad):

@@ -111,7 +111,7 @@ class _ScriptTrial(Trial):
             self._unseen.pop("evaluation", None)
         awaited = self._ask_for_longest()
         timeline = MemoryTimeline(self._subject.device)
-        with self._subject.watching(meter):
+        with self._subject.watching(meter), self._subject.limiting_tokens():
             if not meter.always_on:
                 self._watcher.timeline = timeline
                 timeline.mark("data")
@@ -126,7 +126,6 @@ class _ScriptTrial(Trial):
             self.channel.send(step_memory=timeline.step_memory(meter.curve))
         yield from self._await_replay()
         self.sizes |= self.state_sizes()
-        self._subject.limit_tokens()
         meter.enforce("training")
         while self._subject.rank:
             yield from self._report_memory()

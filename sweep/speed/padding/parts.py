@@ -23,6 +23,7 @@ class Row(NamedTuple):
 class Part:
     """A part of a batch. `places` are indices into the flattened, padded batch."""
 
+    rows: list[int]  # their numbers
     places: Tensor  # of its tokens, in its own shape
     kept: int  # so many of its first tokens have their outputs put back
     offsets: list[int] | None = None  # if it is packed: where each example and the filler begin
@@ -65,7 +66,7 @@ def _end_to_end(rows: Sequence[Row], width: int, multiple: int) -> Part:
     kept = offsets[-1] + len(before)
     rest = [int(real[0][0])] * (-kept % multiple)
     places = torch.cat([*real, torch.tensor(before + rest, dtype=torch.long, device="cpu")])
-    return Part(places.unsqueeze(0), kept, [*offsets, len(places)])
+    return Part([row.number for row in rows], places.unsqueeze(0), kept, [*offsets, len(places)])
 
 
 def by_length(
@@ -88,4 +89,4 @@ def by_length(
 
 def _side_by_side(rows: Sequence[Row], width: int, start: int, end: int) -> Part:
     places = torch.stack([_columns(start, end) + row.number * width for row in rows])
-    return Part(places, places.numel())
+    return Part([row.number for row in rows], places, places.numel())

@@ -1,5 +1,6 @@
 """One backbone whose training calls run without their padding."""
 
+import dataclasses
 import inspect
 import math
 import warnings
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from sweep.speed.padding.backbones import TOO_WIDE, why_left_alone, window_of
-from sweep.speed.padding.calling import Inputs, call_in_parts
+from sweep.speed.padding.calling import Inputs, Method, call_in_parts
 from sweep.speed.padding.parts import Part, Row, rows_of
 from sweep.speed.padding.trying import Exact, exact_method
 from sweep.speed.structure import Forward
@@ -20,6 +21,7 @@ _NOT_IN_ONE_RUN = (
     "its attention_mask has gaps or empty rows, or marks examples that are packed already"
 )
 OF_ONE_BATCH = (TOO_WIDE, _NOT_IN_ONE_RUN)  # obstacles that the next batch may not have
+_RECOMPUTED_SHARE = 0.25  # of the token limit; the size of a recomputed part, or else one row
 
 
 class Unpadded:
@@ -72,13 +74,30 @@ class Unpadded:
             return exact
         if "use_cache" in self._names:
             inputs = inputs | {"use_cache": False}
-        most = self._limit.most or math.inf
-        dealt = sorted(exact.method.parts(rows, mask, most), key=_tokens)
-        self._limit.seen = max(self._limit.seen, sum(map(_tokens, dealt)))
-        recomputed = next(n for n in range(len(dealt)) if _fits(dealt[n:], most))
-        outputs = call_in_parts(backbone, forward, inputs, exact.method, dealt, recomputed)
+        recomputed, kept = self._dealt(backbone, exact.method, rows, mask)
+        dealt = [*recomputed, *kept]
+        outputs = call_in_parts(backbone, forward, inputs, exact.method, dealt, len(recomputed))
         self._watch_gradients(outputs, mask, exact.keeps_token_before)
         return outputs
+
+    def _dealt(
+        self, backbone: Any, method: Method, rows: Sequence[Row], mask: Tensor
+    ) -> tuple[list[Part], list[Part]]:
+        """The parts that are recomputed, and those that keep their activations."""
+        most, seen = self._limit.most or math.inf, self._limit.seen
+        parts = sorted(method.parts(rows, mask, most), key=_tokens)
+        first_kept = next(n for n in range(len(parts)) if _fits(parts[n:], most))
+        if excess := [rows[number] for part in parts[:first_kept] for number in part.rows]:
+            return method.parts(excess, mask, most * _RECOMPUTED_SHARE), parts[first_kept:]
+        if seen is None:
+            return [], parts
+        tokens = sum(map(_tokens, parts))
+        has_gradients = any(each.grad is not None for each in backbone.parameters())
+        seen[has_gradients] = max(seen[has_gradients], tokens)
+        # Autograd holds one part's gradients until the last part has given its own. So that the
+        # peak includes them, a trial recomputes one more part, whose outputs it leaves out.
+        largest = max(method.parts(rows, mask, tokens * _RECOMPUTED_SHARE), key=_tokens)
+        return [dataclasses.replace(largest, kept=0)] if len(rows) > 1 else [], parts
 
     def _method(self, backbone: Any, forward: Forward, rows: Sequence[Row]) -> Exact | str:
         """A packed row has no sliding window, so rows that are longer than one are sorted."""
