@@ -2,14 +2,17 @@
 
 A graph keeps the Python values and the tensors' addresses that it was recorded with. Those are
 found by name: one call is traced, and each attribute and global that its code names is watched.
+If the user's code may work a name out, every attribute is.
 """
 
 import contextlib
+import ctypes
 import functools
 import itertools
 import operator
 import sys
 import types
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -26,6 +29,8 @@ _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backw
 _CALLABLES = (types.FunctionType, types.MethodType, functools.partial)
 _MOST_VALUES = 200_000  # comparing more before each call would take longer than a graph saves
 _OF_THE_HOST = ("print", "time", "time_ns", "perf_counter", "monotonic")  # built-ins
+_BY_ANY_NAME = {"getattr", "vars", "__dict__", "attrgetter", "asdict"}
+_SHARED = (ctypes._SimpleCData, ctypes.Array)  # as behind multiprocessing's values
 
 
 def is_plain(value: Any) -> bool:
@@ -90,6 +95,8 @@ class Reads:
             for name in (*code.co_names, *code.co_consts)
             if type(name) is str
         }
+        own_names = {name for code in filter(is_users_code, self._codes) for name in code.co_names}
+        self._reads_any_name = bool(own_names & _BY_ANY_NAME)
         self.tensors: list[Tensor] = []
         self.generators = global_generators()
         self._slots: list[tuple[Any, str]] = []  # a namespace, and a name in it
@@ -108,6 +115,8 @@ class Reads:
             or any(getattr(m, name) for m in inner for name in _HOOKS)
         ):
             self.obstacle = "the script has hooks inside it"
+        if "grad" in own_names:
+            self.obstacle = "its forward reads gradients"
         if len(self._values) > _MOST_VALUES:
             self.obstacle = "its forward reads too much of Python's state to watch"
 
@@ -117,6 +126,10 @@ class Reads:
                 if name in namespace:
                     self._slots.append((namespace, name))
                     yield namespace[name]
+                else:  # it may be imported within the function
+                    yield from map(
+                        sys.modules.get, (name, f"{namespace.get('__package__')}.{name}")
+                    )
 
     def _follow(self, waiting: list[Any]) -> None:
         seen: dict[int, Any] = {}
@@ -130,9 +143,16 @@ class Reads:
         kind = type(value)
         if issubclass(kind, Tensor):
             (self.tensors if value.device == self._device else self._by_value).append(value)
-        elif is_generator(value):
+            return self._named_in(vars(value)) if vars(value).keys() & self._names else []
+        if kind in weakref.ProxyTypes:
+            with contextlib.suppress(ReferenceError):
+                return [value.__repr__.__self__]
+            return []
+        if kind is weakref.ref:
+            return [value()]
+        if is_generator(value):
             self.generators.append(value)
-        elif kind is itertools.count or kind.__name__ == "ndarray":
+        elif kind is itertools.count or kind.__name__ == "ndarray" or issubclass(kind, _SHARED):
             self._by_value.append(value)
         elif kind is types.MethodType:
             return [value.__self__, value.__func__]
@@ -165,7 +185,7 @@ class Reads:
         return [*found, *kinds]
 
     def _named_in(self, namespace: Any) -> list[Any]:
-        names = [name for name in namespace if name in self._names]
+        names = [name for name in namespace if self._reads_any_name or name in self._names]
         self._sized.append(namespace)
         self._slots += [(namespace, name) for name in names]
         return [namespace[name] for name in names]
@@ -221,6 +241,8 @@ def _is_same(new: Any, old: Any) -> bool:
 def _value_of(each: Any) -> Any:
     if isinstance(each, Tensor):
         return each.tolist() if each.numel() == 1 else each._version
+    if isinstance(each, _SHARED):
+        return bytes(each)
     return repr(each) if type(each) is itertools.count else each.tobytes()
 
 

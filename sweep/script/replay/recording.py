@@ -129,6 +129,8 @@ class Recording:
         So fresh leaves stand in for them. They share their memory.
         """
         fresh = {id(each): nn.Parameter(each.data) for each in self._weights}
+        for each in self._weights:
+            vars(fresh[id(each)]).update(vars(each))
         torch.clear_autocast_cache()  # a cast from outside the graph would never be made again
         with Undo() as undo:
             undo.callback(torch.clear_autocast_cache)
@@ -169,6 +171,17 @@ class Recording:
         copies = iter(_Bridge.apply(self._inner, token, *_trained(inputs), *self._weights))
         results = [next(copies) if isinstance(each, Tensor) else each for each in self._results]
         return tree_unflatten(results, self._structure)
+
+    def gradients_both_ways(self) -> tuple[list[Tensor], list[Tensor]]:
+        """Replayed and eager, after a replay and for random gradients of its outputs."""
+        inner, generator = self._inner, torch.Generator(self._cuda.device).manual_seed(0)
+        if not self._used:
+            return [], []
+        for each in _present(inner.given):
+            each.normal_(generator=generator)
+        eager = _present(self._backward(inner, inner.given))
+        inner.graph.replay()
+        return _present(inner.found), eager
 
     def dry_run(self, inputs: Sequence[Tensor]) -> list[Any]:
         """The leaves of a replay's results. Nothing else of it remains."""

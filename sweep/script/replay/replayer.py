@@ -6,6 +6,9 @@ recorded. The script gets the eager results until replays have agreed with them.
 """
 
 import functools
+import itertools
+import math
+import re
 import warnings
 import weakref
 from collections import deque
@@ -20,8 +23,9 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from sweep.script.replay.cuda import Cuda
 from sweep.script.replay.reads import Reads, Trace, is_plain
 from sweep.script.replay.recording import Call, CannotRecord, Recording, tensors_among
-from sweep.speed.structure import Forward
+from sweep.speed.structure import Forward, nodes_behind
 from sweep.trial.state.random_state import state_of
+from sweep.trial.state.user_code import users_code_has
 from sweep.trial.stopwatch import note_recording
 
 _RECENT_CALLS = 16  # inputs that recur within so many calls are usual, and a case is still in use
@@ -32,6 +36,7 @@ _MOST_RECORDINGS_EVER = 8  # each needs a stream of its own, and torch has only 
 _FIRST_AUDITS, _CALLS_FOR_AN_AUDIT = 2, 500
 # A replay runs the same kernels, but some of them add in another order each time.
 _SAME_IN_32_BITS, _SAME_IN_16_BITS = 1e-3, 2**-5
+_READS_A_GRADIENT = re.compile(rb"register_hook|retain_grad\b|\bgrad\(|backward\(.*inputs")
 
 
 @dataclass
@@ -110,7 +115,7 @@ class Replayer:
             return eager()
         case.runs += 1
         if not free or case.runs <= _FIRST_AUDITS or case.runs % _CALLS_FOR_AN_AUDIT == 0:
-            return self._audit(recording, inputs, eager)
+            return self._audit(recording, inputs, eager, is_new=not free)
         self.replays += 1
         return recording(inputs)
 
@@ -162,6 +167,8 @@ class Replayer:
             self._give_up("its forward draws random numbers on the host")
         elif given() != inputs:
             self._give_up("its forward changes its input")
+        elif _are_linked(tensors_among(tree_leaves(result))) and users_code_has(_READS_A_GRADIENT):
+            self._give_up("one output is made from another, whose gradient the script may read")
         if self._is_off:
             return result
         # The hooks are on copies, so an output counts only if the script's own loss reads it.
@@ -184,6 +191,8 @@ class Replayer:
             return None
         self._cases = list(filter(self._is_in_use, self._cases))
         held = sum(len(each.recordings) for each in self._cases)
+        if self._recorded >= _MOST_RECORDINGS_EVER and not held:
+            self._give_up(f"the model has changed {self._recorded} times")
         if held >= _MOST_RECORDINGS or self._recorded >= _MOST_RECORDINGS_EVER:
             return None
         self._recorded += 1
@@ -191,19 +200,24 @@ class Replayer:
         try:
             parts: dict[str, Any] = {"reads": case.reads, "used": set(case.used)}
             case.recordings.append(Recording(model, call, inputs, cuda=self._cuda, **parts))
-        except (CannotRecord, RuntimeError) as error:
+        except Exception as error:  # the eager call raises it too, if the fault is the model's
             self._give_up(_reason_for(error))
         if not case.reads.are_unchanged():
             self._give_up(f"its forward changes {case.reads.first_change()}")
         return None if self._is_off else case.recordings[-1]
 
     def _audit(
-        self, recording: Recording, inputs: Sequence[Tensor], eager: Callable[[], Any]
+        self, recording: Recording, inputs: Sequence[Tensor], eager: Callable[[], Any], is_new: bool
     ) -> Any:
         """This also shows a trial the memory of an eager call beside the graphs' own."""
-        replayed, result = recording.dry_run(inputs), eager()
-        expected = tree_leaves(result)
         is_narrow = torch.is_autocast_enabled(self._cuda.device.type)
+        replayed = recording.dry_run(inputs)
+        # In a model that amplifies rounding, the proof could not tell wrong gradients from noise.
+        if is_new and not _are_close(*recording.gradients_both_ways(), is_narrow):
+            self._give_up("a replay gave other gradients than an eager pass")
+        if is_new:
+            torch.cuda.empty_cache()  # that pass ran on a stream with a cache of its own
+        expected = tree_leaves(result := eager())
         agrees = functools.partial(_agrees, is_narrow=is_narrow)
         if len(replayed) != len(expected) or not all(map(agrees, replayed, expected)):
             self._give_up("a replay gave other results than an eager call")
@@ -213,6 +227,14 @@ class Replayer:
         if self.replays:
             warnings.warn(f"stepsweep: cuda_graph is now off, because {reason}.", stacklevel=1)
         self._is_off, self.obstacle, self._cases = True, reason, []
+
+
+def _are_linked(outputs: Sequence[Tensor]) -> bool:
+    """Their copies would not be, so no gradient would flow from one through the other."""
+    made = [each for each in outputs if each.grad_fn]
+    pairs = itertools.permutations(made, 2)
+    behind = {id(each): set(nodes_behind(each)) for each in made}
+    return any(early.grad_fn in behind[id(late)] for early, late in pairs)
 
 
 def _is_special() -> bool:
@@ -238,7 +260,8 @@ def _reason_for(error: Exception) -> str:
         return "its graphs do not fit"
     if "synchroniz" in str(error):
         return "it waits for the GPU or copies from the host, as `.item()` does"
-    return f"recording it failed ({str(error).strip().splitlines()[0].rstrip('.')})"
+    first_line = (str(error).strip() or repr(error)).splitlines()[0]
+    return f"recording it failed ({first_line.rstrip('.')})"
 
 
 def _agrees(replayed: Any, eager: Any, is_narrow: bool) -> bool:
@@ -246,6 +269,19 @@ def _agrees(replayed: Any, eager: Any, is_narrow: bool) -> bool:
         return type(replayed) is type(eager) and bool(replayed == eager)
     if replayed.shape != eager.shape or not eager.is_floating_point():
         return torch.equal(replayed, eager)
-    ours, theirs = (each.detach().float().nan_to_num(0, 0, 0) for each in (replayed, eager))
-    share = _SAME_IN_16_BITS if is_narrow or eager.element_size() < 4 else _SAME_IN_32_BITS
-    return bool((ours - theirs).norm() <= share * theirs.norm())
+    return _are_close([replayed], [eager], is_narrow)
+
+
+def _are_close(replayed: Sequence[Tensor], eager: Sequence[Tensor], is_narrow: bool) -> bool:
+    """Taken together, since a single gradient may be nothing but rounding."""
+    apart, whole = [], []
+    for pair in zip(replayed, eager, strict=True):
+        dense = (each.detach().to_dense() for each in pair)
+        ours, theirs = (
+            x.to(torch.promote_types(x.dtype, torch.float32)).nan_to_num(0, 0, 0) for x in dense
+        )
+        apart.append(float((ours - theirs).norm()))
+        whole.append(float(theirs.norm()))
+    is_narrow = is_narrow or any(each.element_size() < 4 for each in eager)
+    share = _SAME_IN_16_BITS if is_narrow else _SAME_IN_32_BITS
+    return math.hypot(*apart) <= share * math.hypot(*whole)

@@ -1,5 +1,6 @@
 """Tell the user's own code from that of libraries."""
 
+import re
 import sys
 import sysconfig
 from collections.abc import Iterable
@@ -46,3 +47,8 @@ def code_files(named: Iterable[str]) -> dict[str, str]:
     loaded = (object.__getattribute__(each, "__dict__").get("__file__") for each in modules)
     paths = {short_path(each) for each in (*named, *loaded) if is_users_file(each)}
     return {str(name): fingerprint(name) for name in sorted(paths)}
+
+
+def users_code_has(pattern: re.Pattern[bytes]) -> bool:
+    """Anywhere in the modules that are loaded."""
+    return any(pattern.search(Path(name).read_bytes()) for name in code_files(()))

@@ -5,11 +5,14 @@ import copy
 import dataclasses
 import functools
 import itertools
+import math
+import multiprocessing
 import random
 import shutil
 import subprocess
 import sys
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -168,6 +171,79 @@ def test_a_late_change_behind_a_partial_and_slots_is_seen(device):
     assert assert_as_eager(device, inside=inside, late=late).replays > LATE
 
 
+def imported_here(_):
+    import late_settings
+
+    return late_settings.unusual_gain
+
+
+@pytest.mark.parametrize(
+    ("make", "read"),
+    [
+        (lambda: types.SimpleNamespace(), lambda owner: math.prod(vars(owner).values())),
+        (lambda: torch.ones(()), lambda owner: owner.unusual_gain),
+        (lambda: weakref.proxy(sys.modules["late_settings"]), lambda owner: owner.unusual_gain),
+        (lambda: sys.modules["late_settings"], imported_here),
+        (lambda: multiprocessing.Value("d"), lambda owner: owner.value),
+    ],
+)
+def test_a_late_change_is_seen_however_it_is_read(device, monkeypatch, make, read):
+    monkeypatch.setitem(sys.modules, "late_settings", module := types.ModuleType("late_settings"))
+    module.__file__, owners, name = __file__, [], "unusual_gain"
+
+    def change(gain):
+        setattr(owners[-1], "value" if hasattr(owners[-1], "value") else name, gain)
+
+    def inside():
+        owners.append(make())
+        change(1.0)
+        owner = None if read is imported_here else owners[-1]
+        return lambda model, hidden: hidden * read(owner)
+
+    assert assert_as_eager(device, inside=inside, late=lambda _: change(0.5)).replays > LATE
+
+
+def test_a_gradient_flows_through_an_output_that_the_script_hooks(device):
+    class Both(nn.Linear):
+        def forward(self, x):
+            return (features := super().forward(x)), features.square().sum()
+
+    replayer = replayed(model := Both(2, 2, device=device), device)
+    for step in range(12):
+        model.zero_grad()
+        features, loss = model(torch.ones(2, device=device))
+        if step > 9:
+            features.register_hook(torch.zeros_like)
+        loss.backward()
+    assert not model.weight.grad.any()
+    assert "made from another" in replayer.obstacle
+
+
+def test_a_backward_graph_that_is_wrong_is_never_used(monkeypatch):
+    def forgetful(self, after=None):
+        return simulated_graphs.Graph(records=after is None)
+
+    monkeypatch.setattr(SimulatedCuda, "recording", forgetful)
+    replayer = assert_as_eager(torch.device("cpu"))
+    assert "other gradients" in replayer.obstacle and not replayer.replays
+
+
+def test_a_model_that_keeps_changing_is_told_when_its_replays_end(device):
+    replayed(model := nn.Sequential(nn.Linear(2, 2), nn.LeakyReLU()).to(device), device)
+    with pytest.warns(UserWarning, match="now off, because the model has changed 8 times"):
+        for step in range(500):
+            model[1].negative_slope = step // 50 / 10
+            model(torch.ones(2, device=device)).sum().backward()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_model_that_cannot_take_fresh_weights_runs_eagerly(device):
+    replayer = replayed(model := torch.jit.script(nn.Linear(2, 2, device=device)), device)
+    for _ in range(8):
+        model(torch.ones(2, device=device)).sum().backward()
+    assert model.bias.grad.tolist() == [8, 8] and "recording it failed" in replayer.obstacle
+
+
 @pytest.mark.filterwarnings("ignore:.*is now off")
 def test_a_copy_and_a_changed_argument_are_not_replayed(device):
     class Adding(nn.Linear):
@@ -248,6 +324,7 @@ def with_a_hidden_iterator(values):
         (lambda: with_a_generator(random), "random numbers on the host"),
         (lambda: with_a_generator(np.random.default_rng(0)), "random numbers on the host"),
         (lambda: lambda model, hidden: hidden / hidden.abs().max().item(), "waits for the GPU"),
+        (lambda: lambda model, hidden: hidden * (model.spare.bias.grad is None), "reads gradients"),
         (lambda: lambda model, hidden: print(end="") or hidden, "calls `print`"),
     ],
 )
