@@ -1,5 +1,6 @@
 """Notice when the script changes its data set, which loader workers would not see."""
 
+import contextlib
 import ctypes
 import operator
 import os
@@ -10,6 +11,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
+from torch.utils.data import Dataset
 
 from sweep.trial.state.references import is_users_function, is_users_module, names_in, reachable
 
@@ -17,6 +19,7 @@ _OF_LIBRARIES = {"dataset", "datasets", "indices", "transform", "transforms", "t
 _PLAIN = (bool, int, float, str, type(None))
 _CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
 _MOST_BYTES = 2**30  # reading more in each epoch would take longer than starting workers does
+_SAMPLED = 64  # of a list's or an array's items, so many are looked at before each batch
 
 
 class Snapshot:
@@ -34,22 +37,47 @@ class Snapshot:
             owner = each if type(each) is dict else _attributes(each)
             is_transform = callable(each) and "transforms" in type(each).__module__
             keys = list(owner) if is_transform else [name for name in names if name in owner]
+            if issubclass(type(each), Dataset) and not is_users_module(type(each).__module__):
+                keys += [key for key in owner if not key.startswith("_")]
             slots |= {(id(owner), key): owner for key in keys}
         self._slots = [(owner, key) for (_, key), owner in slots.items()]
-        self._lists = [each for each in self._read() if type(each) is list]
-        self._values, self._lengths = self._read(), list(map(len, self._lists))
+        self._cells = [cell for each in functions for cell in each.__closure__ or ()]
+        self._defaults = [value for each in functions for value in each.__defaults__ or ()]
+        self._values = self._read()
+        parts = (each if type(each) is tuple else [each] for each in self._values)
+        self._mutable = [each for part in parts for each in part[:_SAMPLED] if _mark_of(each)]
+        self._marks = list(map(_mark_of, self._mutable))
 
     def _read(self) -> list[Any]:
-        return [owner.get(key) for owner, key in self._slots]
+        values = [owner.get(key) for owner, key in self._slots]
+        return [*values, *map(_contents, self._cells), *self._defaults]
 
     def has_changed(self) -> bool:
         now = self._read()
-        if list(map(len, self._lists)) != self._lengths:
+        if list(map(_mark_of, self._mutable)) != self._marks:
             return True
         return not all(map(operator.is_, now, self._values)) and any(
             new is not old and not (type(new) in _PLAIN and type(old) in _PLAIN and new == old)
             for new, old in zip(now, self._values, strict=True)
         )
+
+
+def _contents(cell: types.CellType) -> Any:
+    with contextlib.suppress(ValueError):  # the variable has no value yet
+        return cell.cell_contents
+    return None
+
+
+def _mark_of(value: Any) -> tuple[Any, ...] | None:
+    """It shows a change in place, and is quick enough to take before each batch."""
+    kind = type(value)
+    if issubclass(kind, Tensor) and not value.is_inference():
+        return (value._version,)
+    if kind is list:
+        return len(value), *map(id, value[:: len(value) // _SAMPLED + 1])
+    if kind.__name__ == "ndarray":
+        return (value.flat[:: value.size // _SAMPLED + 1].tobytes(),)
+    return None
 
 
 def _read_from(roots: tuple[Any, ...]) -> tuple[list[Any], list[Any], set[str]]:
@@ -98,7 +126,9 @@ class _Checksum(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if value is int:
             return NotImplemented
-        if isinstance(value, Tensor) and value.is_cpu:
+        if hasattr(type(value), "cache_info"):  # each new worker would begin with an empty cache
+            self._add(repr(value.cache_info()).encode())
+        elif isinstance(value, Tensor) and value.is_cpu:
             memory = value.untyped_storage()
             self._add((ctypes.c_char * memory.nbytes()).from_address(memory.data_ptr()))
         # Workers see a change in a mapped file, and one in code shows in the `Snapshot`.

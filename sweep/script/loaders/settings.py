@@ -1,12 +1,14 @@
 """Give the script's DataLoaders other workers, where that leaves their data as it is."""
 
 import functools
+import resource
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from sweep.base.undo import Undo
 from sweep.script import link
 from sweep.script.loaders.dataset_changes import Snapshot
 from sweep.script.loaders.keeping import KeptWorkers, can_keep_workers
@@ -15,7 +17,7 @@ from sweep.script.patching import around
 from sweep.trial.state.dataset_state import Findings, Reseed, examine, generators_in
 from sweep.trial.state.random_state import restore, state_of
 
-_CHANGED = ("num_workers", "pin_memory", "prefetch_factor", "timeout", "worker_init_fn")
+_CHANGED = ("num_workers", "pin_memory", "prefetch_factor", "timeout")
 _PREFETCH_FACTOR = 2  # torch's default, which it leaves unset without workers
 
 
@@ -58,8 +60,8 @@ class _Settings:
         own_workers = vars(loader).setdefault("_stepsweep_workers", loader.num_workers)
         if is_iterable and self._keeps_streams:  # it may repeat itself in each worker
             loader.num_workers = own_workers
-        elif workers not in (None, loader.num_workers):
-            self._change_workers(loader, workers)
+        elif workers not in (None, loader.num_workers) and not self._findings_of(loader).obstacle:
+            loader.num_workers = workers
         # A single worker draws what the script's own process would, whatever the batch size.
         if link.order().is_probe and (is_iterable or generators_in(loader.dataset)):
             loader.num_workers = min(1, loader.num_workers)
@@ -71,13 +73,18 @@ class _Settings:
             loader.prefetch_factor, loader.timeout = None, 0
         if keeps is False:
             vars(loader)["persistent_workers"] = False  # torch refuses to set it as an attribute
-        iterator = (
-            self._kept.begin_epoch(original, loader) if self._keeps(loader) else original(loader)
-        )
+        with Undo() as undo:  # the script may save its loader
+            if loader.num_workers not in (0, own_workers):
+                undo.set(loader, worker_init_fn=self._start_of_a_worker(loader, own_workers))
+            is_kept = self._keeps(loader)
+            iterator = self._kept.begin_epoch(original, loader) if is_kept else original(loader)
         if link.order().may_go_on and not is_iterable:
             iterator._stepsweep_loader = loader
         if loader.num_workers and not (own_workers or is_iterable):
             stream_of(iterator).is_stale = Snapshot(loader.dataset, loader.collate_fn).has_changed
+            # Each tensor from a worker holds a file open, and the script may keep its batches.
+            most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         return iterator
 
     def _keeps(self, loader: Any) -> bool:
@@ -86,14 +93,20 @@ class _Settings:
             return False
         return self.can_keep_workers(loader.dataset, loader.collate_fn, loader._auto_collation)
 
-    def _change_workers(self, loader: Any, workers: int) -> None:
-        roots, findings = (loader.dataset, loader.collate_fn), Findings()
-        if not isinstance(loader.dataset, IterableDataset):
-            findings = self.examine(*roots, loader._auto_collation)
-        if not findings.obstacle:
-            loader.num_workers = workers
-            if not link.order().is_probe:
-                loader.worker_init_fn = Reseed(roots, findings, loader.worker_init_fn)
+    def _findings_of(self, loader: Any) -> Findings:
+        if isinstance(loader.dataset, IterableDataset):
+            return Findings()
+        return self.examine(loader.dataset, loader.collate_fn, loader._auto_collation)
+
+    def _start_of_a_worker(self, loader: Any, own_workers: int) -> Callable[[int], None] | None:
+        """A `worker_init_fn` that has never run may give each epoch the same seed.
+
+        That of a stream is kept, since it may be what gives each worker its share.
+        """
+        has_run = own_workers or isinstance(loader.dataset, IterableDataset)
+        own = loader.worker_init_fn if has_run else None
+        roots = loader.dataset, loader.collate_fn
+        return own if link.order().is_probe else Reseed(roots, self._findings_of(loader), own)
 
 
 loader_settings = functools.cache(_Settings)

@@ -21,6 +21,7 @@ LOADER_KEYS = ("data.workers", "data.pin_memory", "data.prefetch", "data.persist
 _MOST_KEPT = 2**14  # bounds what is kept in a process that draws batches but never steps
 # Of two batches in a row, one adds to gradients that are already there, if a step accumulates.
 _LONGEST_BATCHES = 2
+_SMALL_BYTES = 2**16
 
 
 class _Asked(NamedTuple):
@@ -232,6 +233,8 @@ def _next_batch(original: Callable[..., Any], iterator: Any) -> Any:
             batch = _next_from_buffer(stream, functools.partial(original, iterator))
         else:
             batch = original(iterator)
+            if stream.is_stale:
+                _unshare_small_tensors(batch)
     except StopIteration:
         LOADERS.end(stream)
         raise
@@ -239,6 +242,14 @@ def _next_batch(original: Callable[..., Any], iterator: Any) -> Any:
         LOADERS.waited_seconds += time.perf_counter() - start
     LOADERS.draw(stream, batch)
     return batch
+
+
+def _unshare_small_tensors(batch: Any) -> None:
+    """A script may keep every batch's labels, and a process can map only about 65,000 files."""
+    for each in tree_leaves(batch):
+        is_plain = type(each) is torch.Tensor and each.layout is torch.strided
+        if is_plain and each.is_cpu and each.nbytes <= _SMALL_BYTES and each.is_shared():
+            each.data = each.data.clone()
 
 
 def _next_from_buffer(stream: Stream, draw: Callable[[], Any]) -> Any:

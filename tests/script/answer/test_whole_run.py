@@ -40,6 +40,13 @@ def test_kept_workers_give_the_very_data_that_new_ones_would(tmp_path, habit, wo
     assert ("has no effect" in output) == (habit == "cache")
 
 
+def test_added_workers_give_the_data_that_the_script_would_have_read(tmp_path):
+    untouched = subprocess.check_output(command := script("changing_data"), text=True, cwd=tmp_path)
+    added = ("data.workers=2", "data.persistent_workers=true")
+    output = sweep("train", *added, "--", *command, cwd=tmp_path)
+    assert re.findall("saw .*", output) == untouched.splitlines()
+
+
 def test_the_built_in_loop_refuses_to_drop_its_workers(command):
     assert "always has it on" in command("data.persistent_workers=false", status=2)
 
