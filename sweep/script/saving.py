@@ -12,7 +12,8 @@ from sweep.base.undo import Undo
 from sweep.script.patching import after_import, around
 
 _UNDO = "_stepsweep_undo"  # an attribute of a changed module: its other attributes, as they were
-_ABSENT = object()
+_FORWARD = "_stepsweep_forward"  # another: the forward that we left it with
+_ABSENT = ...  # a copy of it is still the same object
 listeners: list[Callable[[], None]] = []  # each is called when the script saves something
 
 
@@ -26,7 +27,7 @@ def noting_changes(modules: Iterable[nn.Module], undo: Undo) -> Iterator[None]:
         for module, old in before.items():
             now = vars(module)
             if theirs := {k: old.get(k, _ABSENT) for k in now if old.get(k, _ABSENT) is not now[k]}:
-                now[_UNDO] = theirs | old.get(_UNDO, {})
+                now[_UNDO], now[_FORWARD] = theirs | old.get(_UNDO, {}), now.get("forward")
                 undo.callback(_take_back, module, now.get("forward"))
 
 
@@ -37,7 +38,9 @@ def _take_back(module: nn.Module, forward: Any) -> None:
 
 
 def _theirs(ours: dict[str, Any]) -> dict[str, Any]:
-    theirs = ours | ours.get(_UNDO, {}) | {_UNDO: _ABSENT}
+    theirs = ours | ours.get(_UNDO, {}) | {_UNDO: _ABSENT, _FORWARD: _ABSENT}
+    if ours.get("forward") is not ours.get(_FORWARD):  # the script has set another since
+        theirs["forward"] = ours.get("forward", _ABSENT)
     return {name: value for name, value in theirs.items() if value is not _ABSENT}
 
 

@@ -49,6 +49,12 @@ def test_lightning_counts_a_schedulers_frequency_in_micro_batches(measure_script
     assert "frequency=400" in record.facts.script.split_matters
 
 
+def test_lightning_keeps_an_accumulation_that_the_script_sets_later(measure_script, edited):
+    later = "    def on_train_epoch_end(self):\n        self.trainer.accumulate_grad_batches *= 2\n"
+    record = measure_script(edited("with_lightning", OPTIMIZER, OPTIMIZER + later))
+    assert "assigns to accumulate_grad_batches" in record.facts.script.batch_held_by
+
+
 def test_lightning_validates_after_its_hooks_and_drops_other_examples(measure_script, edited):
     command = edited(
         "with_lightning",

@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -16,10 +17,13 @@ from sweep.script import link
 from sweep.script import trainer as trainers
 from sweep.script.patching import around
 from sweep.script.trainers.again import for_each_order
+from sweep.script.trainers.lightning_progress import count_in, keep_checkpoints_at_own_size
+from sweep.trial.state.user_code import users_code_has
 
 _PRECISIONS = {"fp32": "32-true", "bf16": "bf16-mixed", "fp16": "16-mixed"}
 _HALF_TYPES = {"bf16": torch.bfloat16, "16": torch.float16}
 _OF_THE_BATCH = ("self", "batch_size", "shuffle", "sampler", "batch_sampler")
+_SETS_THE_ACCUMULATION = re.compile(rb"\.accumulate_grad_batches\s*[-+*/]*=(?!=)")
 
 
 def adapt(package: ModuleType) -> None:
@@ -40,6 +44,7 @@ def adapt(package: ModuleType) -> None:
     around(package.Trainer, "fit", fit)
     around(package.Trainer, "_run_stage", _run_stage)
     around(package.loops.fit_loop, "_request_dataloader", request)
+    keep_checkpoints_at_own_size(package.loops.progress._BatchProgress)
 
 
 def _run_stage(original: Callable[..., Any], trainer: Any) -> Any:
@@ -80,8 +85,11 @@ def _batch_holder(loader: Any, trainer: Any) -> str | None:
         return "Lightning trains from something other than one plain DataLoader with a batch size"
     if not trainer.lightning_module.automatic_optimization:
         return "the module steps its optimizers itself"
-    if any(type(each).__name__ == "GradientAccumulationScheduler" for each in trainer.callbacks):
+    kinds = {kind.__name__ for each in trainer.callbacks for kind in type(each).__mro__}
+    if "GradientAccumulationScheduler" in kinds:
         return "a callback schedules the accumulation"
+    if users_code_has(_SETS_THE_ACCUMULATION):
+        return "the script assigns to accumulate_grad_batches, which is counted in batches"
     for name in ("limit_train_batches", "val_check_interval", "overfit_batches"):
         if isinstance(count := getattr(trainer, name), int) and count > 0:
             return f"{name}={count} is counted in batches"
@@ -100,13 +108,14 @@ def _resized(loader: Any, trainer: Any) -> Any:
     holder = _batch_holder(loader, trainer)
     own = getattr(loader, "batch_size", None)
     size = own
-    accumulation = vars(trainer).setdefault(
-        "_stepsweep_accumulation", trainer.accumulate_grad_batches
-    )
+    accumulation = vars(trainer).get("_stepsweep_accumulation", trainer.accumulate_grad_batches)
     own_global_batch = own and own * accumulation * trainer.world_size
     if own:
         size, accumulation = trainers.batch_for(own, accumulation, trainer.world_size, holder)
-        trainer.accumulate_grad_batches = accumulation
+        if accumulation != trainer.accumulate_grad_batches:
+            vars(trainer).setdefault("_stepsweep_accumulation", trainer.accumulate_grad_batches)
+            trainer.accumulate_grad_batches = accumulation
+        count_in(trainer.fit_loop.epoch_loop.batch_progress, size, own)
     evaluates = trainer.enable_validation
     trainers.running[:] = [
         trainers.Trainer(

@@ -88,6 +88,7 @@ def _resized(trainer: Any, base: Any, undo: Undo) -> trainers.Trainer:
     )
     size, count = trainers.batch_for(*own, ranks, holder)
     if (size, count) != own:
+        _keep_checkpoints_at_own_size(trainer, arguments.train_batch_size, undo)
         undo.set(arguments, per_device_train_batch_size=size, gradient_accumulation_steps=count)
         # A retry at a smaller size would keep the accumulation, and so shrink the global batch.
         undo.set(arguments, auto_find_batch_size=False)
@@ -107,6 +108,23 @@ def _resized(trainer: Any, base: Any, undo: Undo) -> trainers.Trainer:
         computes_in=_HALF_TYPES.get(trainer.accelerator.mixed_precision),
         evaluate=None if trainer.eval_dataset is None else functools.partial(_evaluate, trainer),
     )
+
+
+def _keep_checkpoints_at_own_size(trainer: Any, own_size: int, undo: Undo) -> None:
+    """transformers 4 resumes with a checkpoint's batch size, and the arguments' accumulation."""
+
+    def save(original: Callable[..., None], state: Any, *args: Any, **kwargs: Any) -> None:
+        with Undo() as meanwhile:
+            meanwhile.set(state, train_batch_size=own_size)
+            original(state, *args, **kwargs)
+
+    def load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        state = original(*args, **kwargs)
+        state.train_batch_size = trainer.args.train_batch_size
+        return state
+
+    undo.callback(around(type(trainer.state), "save_to_json", save))
+    undo.callback(around(type(trainer.state), "load_from_json", load))
 
 
 def _change(arguments: Any) -> None:
