@@ -57,6 +57,12 @@ def in_place(values):
 
 through_a_closure("each_step"), through_a_closure("each_epoch")
 in_place(torch.zeros(16)), in_place(np.zeros(16)), in_place([0] * 16)
+options = {"added": 0}
+train(
+    "a key in a comprehension",
+    DataLoader(range(16), 2, collate_fn=lambda b: torch.tensor([x + options["added"] for x in b])),
+    each_step=lambda: options.update(added=options["added"] + 1),
+)
 table = TensorDataset(torch.zeros(16))
 train(
     "a library's",

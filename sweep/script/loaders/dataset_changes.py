@@ -2,12 +2,13 @@
 
 import contextlib
 import ctypes
+import itertools
 import operator
 import os
 import pickle
 import types
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -20,6 +21,7 @@ _PLAIN = (bool, int, float, str, type(None))
 _CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
 _MOST_BYTES = 2**30  # reading more in each epoch would take longer than starting workers does
 _SAMPLED = 64  # of a list's or an array's items, so many are looked at before each batch
+_MOST_MARKED = 32  # lists, arrays and tensors, nearest first; further ones are single examples
 
 
 class Snapshot:
@@ -45,12 +47,13 @@ class Snapshot:
         self._defaults = [value for each in functions for value in each.__defaults__ or ()]
         self._values = self._read()
         parts = (each if type(each) is tuple else [each] for each in self._values)
-        self._mutable = [each for part in parts for each in part[:_SAMPLED] if _mark_of(each)]
+        mutable = (each for part in parts for each in part[:_SAMPLED] if _mark_of(each))
+        self._mutable = list(itertools.islice(mutable, _MOST_MARKED))
         self._marks = list(map(_mark_of, self._mutable))
 
     def _read(self) -> list[Any]:
         values = [owner.get(key) for owner, key in self._slots]
-        return [*values, *map(_contents, self._cells), *self._defaults]
+        return [*map(_contents, self._cells), *self._defaults, *values]
 
     def has_changed(self) -> bool:
         now = self._read()
@@ -85,7 +88,7 @@ def _read_from(roots: tuple[Any, ...]) -> tuple[list[Any], list[Any], set[str]]:
     found = [each for _, each in reachable(roots)]
     functions = [each for each in found if is_users_function(each) and each.__name__ != "__init__"]
     names = {name for each in functions for name in names_in(each.__code__)} | _OF_LIBRARIES
-    names |= {text for each in functions for text in each.__code__.co_consts if type(text) is str}
+    names |= {text for each in functions for text in _texts_in(each.__code__)}
     modules = (vars(each) for each in found if _is_users_module(each))
     known = set(map(id, roots))
     more = [
@@ -95,6 +98,15 @@ def _read_from(roots: tuple[Any, ...]) -> tuple[list[Any], list[Any], set[str]]:
         if id(own[name]) not in known
     ]
     return _read_from((*roots, *more)) if more else (found, functions, names)
+
+
+def _texts_in(code: types.CodeType) -> Iterator[str]:
+    """They may be keys. Before Python 3.12, a comprehension has code of its own."""
+    for each in code.co_consts:
+        if type(each) is str:
+            yield each
+        elif isinstance(each, types.CodeType):
+            yield from _texts_in(each)
 
 
 def _is_users_module(value: Any) -> bool:
