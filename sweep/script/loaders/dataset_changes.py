@@ -49,7 +49,11 @@ class Snapshot:
         parts = (each if type(each) is tuple else [each] for each in self._values)
         mutable = (each for part in parts for each in part[:_SAMPLED] if _mark_of(each))
         self._mutable = list(itertools.islice(mutable, _MOST_MARKED))
-        self._marks = list(map(_mark_of, self._mutable))
+        self._lists = [each for each in self._values if type(each) is list]
+        self._marks = self._marks_now()
+
+    def _marks_now(self) -> list[Any]:
+        return [*map(len, self._lists), *map(_mark_of, self._mutable)]
 
     def _read(self) -> list[Any]:
         values = [owner.get(key) for owner, key in self._slots]
@@ -57,7 +61,7 @@ class Snapshot:
 
     def has_changed(self) -> bool:
         now = self._read()
-        if list(map(_mark_of, self._mutable)) != self._marks:
+        if self._marks_now() != self._marks:
             return True
         return not all(map(operator.is_, now, self._values)) and any(
             new is not old and not (type(new) in _PLAIN and type(old) in _PLAIN and new == old)

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from sweep.base.undo import Undo
+from sweep.script.loaders.dataset_changes import Snapshot
 from sweep.script.loaders.waits import copy_without_waiting
 from sweep.script.loaders.watching import Stream, _next_from_buffer
 from sweep.script.replay.cuda import noticing_waits
@@ -45,6 +46,14 @@ def test_added_workers_give_the_data_that_the_script_would_have_read(tmp_path):
     added = ("data.workers=2", "data.persistent_workers=true")
     output = sweep("train", *added, "--", *command, cwd=tmp_path)
     assert re.findall("saw .*", output) == untouched.splitlines()
+
+
+def test_a_list_that_grows_is_noticed_however_many_there_are():
+    rows = [{"labels": []} for _ in range(40)]
+    snapshot = Snapshot(rows, lambda row: row["labels"])
+    assert not snapshot.has_changed()
+    rows[-1]["labels"].append(1)
+    assert snapshot.has_changed()
 
 
 def test_the_built_in_loop_refuses_to_drop_its_workers(command):
