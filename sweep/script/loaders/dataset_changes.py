@@ -8,13 +8,19 @@ import os
 import pickle
 import types
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from sweep.trial.state.references import is_users_function, is_users_module, names_in, reachable
+from sweep.trial.state.references import (
+    codes_in,
+    is_users_function,
+    is_users_module,
+    names_in,
+    reachable,
+)
 
 _OF_LIBRARIES = {"dataset", "datasets", "indices", "transform", "transforms", "target_transform"}
 _PLAIN = (bool, int, float, str, type(None))
@@ -91,8 +97,9 @@ def _read_from(roots: tuple[Any, ...]) -> tuple[list[Any], list[Any], set[str]]:
     """All that they refer to, the user's functions among that, and the names that those use."""
     found = [each for _, each in reachable(roots)]
     functions = [each for each in found if is_users_function(each) and each.__name__ != "__init__"]
-    names = {name for each in functions for name in names_in(each.__code__)} | _OF_LIBRARIES
-    names |= {text for each in functions for text in _texts_in(each.__code__)}
+    codes = [code for each in functions for code in codes_in(each.__code__)]
+    words = (word for code in codes for word in (*code.co_names, *code.co_consts))
+    names = {word for word in words if type(word) is str} | _OF_LIBRARIES
     modules = (vars(each) for each in found if _is_users_module(each))
     known = set(map(id, roots))
     more = [
@@ -102,15 +109,6 @@ def _read_from(roots: tuple[Any, ...]) -> tuple[list[Any], list[Any], set[str]]:
         if id(own[name]) not in known
     ]
     return _read_from((*roots, *more)) if more else (found, functions, names)
-
-
-def _texts_in(code: types.CodeType) -> Iterator[str]:
-    """They may be keys. Before Python 3.12, a comprehension has code of its own."""
-    for each in code.co_consts:
-        if type(each) is str:
-            yield each
-        elif isinstance(each, types.CodeType):
-            yield from _texts_in(each)
 
 
 def _is_users_module(value: Any) -> bool:

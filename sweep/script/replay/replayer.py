@@ -213,9 +213,9 @@ class Replayer:
         is_narrow = torch.is_autocast_enabled(self._cuda.device.type)
         replayed = recording.dry_run(inputs)
         # In a model that amplifies rounding, the proof could not tell wrong gradients from noise.
-        if is_new and not _are_close(*recording.gradients_both_ways(), is_narrow):
-            self._give_up("a replay gave other gradients than an eager pass")
         if is_new:
+            if not _are_close(*recording.gradients_both_ways(), is_narrow):
+                self._give_up("a replay gave other gradients than an eager pass")
             torch.cuda.empty_cache()  # that pass ran on a stream with a cache of its own
         expected = tree_leaves(result := eager())
         agrees = functools.partial(_agrees, is_narrow=is_narrow)

@@ -85,8 +85,13 @@ def _used_by(function: Any) -> Iterator[tuple[object, Any]]:
 
 
 def names_in(code: types.CodeType) -> list[str]:
+    return [name for each in codes_in(code) for name in each.co_names]
+
+
+def codes_in(code: types.CodeType) -> list[types.CodeType]:
+    """Itself, and its inner functions. Before Python 3.12, a comprehension is one too."""
     inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
-    return [*code.co_names, *(name for each in inner for name in names_in(each))]
+    return [code, *(part for each in inner for part in codes_in(each))]
 
 
 @functools.cache

@@ -39,16 +39,19 @@ def code_files(named: Iterable[str]) -> dict[str, str]:
 
     Paths in the current folder are relative, so that they also stand for a copy of the project.
     """
+    return {str(name): fingerprint(name) for name in sorted(_users_files(named))}
+
+
+def _users_files(named: Iterable[str] = ()) -> set[Path]:
     modules = (
         module
         for name, module in list(sys.modules.items())
         if isinstance(module, ModuleType) and name.partition(".")[0] != sweep.__name__
     )
     loaded = (object.__getattribute__(each, "__dict__").get("__file__") for each in modules)
-    paths = {short_path(each) for each in (*named, *loaded) if is_users_file(each)}
-    return {str(name): fingerprint(name) for name in sorted(paths)}
+    return {short_path(each) for each in (*named, *loaded) if is_users_file(each)}
 
 
 def users_code_has(pattern: re.Pattern[bytes]) -> bool:
     """Anywhere in the modules that are loaded."""
-    return any(pattern.search(Path(name).read_bytes()) for name in code_files(()))
+    return any(pattern.search(path.read_bytes()) for path in _users_files())
