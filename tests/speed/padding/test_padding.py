@@ -1,9 +1,7 @@
 """Taking the padding out keeps every loss and gradient, or is refused."""
 
-import collections
 import copy
 import functools
-import itertools
 import re
 
 import pytest
@@ -13,93 +11,18 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sweep.base.errors import Unsupported
-from sweep.base.undo import Undo
-from sweep.config.request import Request
-from sweep.speed.applying import speed_up, verify
+from sweep.speed.applying import verify
 from sweep.speed.padding.backbones import find_backbones
 from sweep.speed.padding.trying import Exact, exact_method
-from sweep.speed.structure import find_head, find_layers
-from sweep.speed.target import Target, TokenLimit
 from sweep.trial.sketch import _sketch
 from sweep.trial.stopwatch import compiled_graphs
 from tests import architectures as models
-from tests.command_line import script
+from tests.speed.padding.steps import LENGTHS, assert_alike, batch_of, is_refused, model_of, step
 
-LENGTHS = (70, 2, 9, 17, 5, 64)
 WITH_WINDOWS = {"mistral", "gemma2", "gemma3_text", "gpt_oss"}
 # These must not be refused, or the tests below would pass without having tried anything.
 PACKED = {"llama", "qwen2", "qwen3", "phi3", "olmo2", "gpt2", "gpt_neox", "granite", "cohere"}
 PACKED |= {"qwen3_moe", "olmoe", "deepseek_v3", "bert", "roberta"}
-
-
-def model_of(name, device="cpu", **changes):
-    kind = transformers.AutoModelForCausalLM
-    if name in models.ENCODERS:
-        kind = transformers.AutoModelForMaskedLM
-    elif name in models.ENCODER_DECODERS:
-        kind, changes = transformers.AutoModelForSeq2SeqLM, {"decoder_start_token_id": 0}
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(name, **models.config_of(name) | changes)
-    return kind.from_config(config).to(device).eval()  # which turns dropout off
-
-
-def batch_of(lengths=LENGTHS, side="right", device="cpu"):
-    generator = torch.Generator().manual_seed(0)
-    rows = [torch.randint(3, 131, (length,), generator=generator) for length in lengths]
-    ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_side=side).to(device)
-    return {
-        "input_ids": ids,
-        "attention_mask": (ids > 0).long(),
-        "labels": ids.where(ids > 0, -100),
-    }
-
-
-@pytest.fixture
-def unpad():
-    with Undo() as undo:
-
-        def unpad(model, *settings, most=None, **fields):
-            request = Request(settings, script_command=script("language"))
-            target = Target(
-                model=model,
-                spec=request.trial(request.first).spec,
-                device=model.device,
-                layers=find_layers(model),
-                head=find_head(model),
-                entries=[model],
-                is_foreign=True,
-                token_limit=TokenLimit(most),
-                undo=undo,
-                **fields,
-            )
-            speed_up(target)
-            return target
-
-        yield unpad
-
-
-def step(model, batch):
-    """The logits of the real tokens, the loss and the gradients."""
-    model.zero_grad()
-    outputs = model(**batch)
-    outputs.loss.backward()
-    gradients = torch.cat(
-        [each.grad.flatten() for each in model.parameters() if each.grad is not None]
-    )
-    return outputs.logits[batch["attention_mask"].bool()], outputs.loss, gradients
-
-
-def assert_alike(ours, theirs, share=2e-4):
-    for first, second in zip(ours, theirs, strict=True):
-        assert (first.float() - second.float()).norm() <= share * second.float().norm()
-
-
-def is_refused(target):
-    try:
-        verify(target)
-    except Unsupported:
-        return True
-    return False
 
 
 @pytest.mark.parametrize("name", models.ARCHITECTURES)
@@ -221,51 +144,6 @@ def test_a_row_beyond_the_window_is_sorted_in_mid_run(unpad):
         verify(target)
 
 
-@pytest.mark.parametrize("way", ["none", "sorted"])
-@pytest.mark.parametrize("reentrant", [None, False, True])
-def test_tokens_beyond_the_limit_are_recomputed(unpad, way, reentrant):
-    def kept_and_found(model):
-        sizes = []
-        with torch.autograd.graph.saved_tensors_hooks(
-            lambda each: sizes.append(each.numel() * (each.ndim > 2)) or each, lambda each: each
-        ):
-            model.model(batch["input_ids"], batch["attention_mask"])
-        return sum(sizes), step(model, batch)
-
-    plain, batch = model_of("llama").train(), batch_of((40, 40, 3, 40, 40))
-    if reentrant is not None:
-        plain.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    unpad(whole := copy.deepcopy(plain), f"padding={way}")
-    unpad(limited := copy.deepcopy(plain), f"padding={way}", most=45)
-    (all_kept, _), (kept, found) = kept_and_found(whole), kept_and_found(limited)
-    assert_alike(found, step(plain, batch))
-    assert kept < 0.35 * all_kept
-
-
-def peak_of(model, batch):
-    with torch.profiler.profile(profile_memory=True) as profiler:
-        model(**batch, use_cache=False).loss.backward()
-    events = profiler.profiler.kineto_results.events()
-    changes = sorted(
-        (each.start_ns(), each.nbytes()) for each in events if each.name() == "[memory]"
-    )
-    return max(itertools.accumulate(size for _, size in changes))
-
-
-@pytest.mark.parametrize("way", ["none", "sorted"])
-@pytest.mark.parametrize("checkpointing", [False, True])
-def test_a_trials_peak_covers_a_batch_with_more_tokens(unpad, way, checkpointing):
-    plain = model_of("llama", num_hidden_layers=8, hidden_size=256, intermediate_size=512).train()
-    if checkpointing:
-        plain.gradient_checkpointing_enable({"use_reentrant": False})
-    limit = unpad(model := copy.deepcopy(plain), f"padding={way}").token_limit
-    limit.seen, batch = collections.Counter(), batch_of((40, 10, 10, 10, 10, 10))
-    assert_alike(step(model, batch), step(plain, batch))
-    seen = peak_of(model, batch)
-    limit.most, limit.seen = limit.seen[True], None
-    assert peak_of(model, batch_of((40,) * 6)) < 1.02 * seen
-
-
 def test_a_loss_that_reads_padding_is_refused_and_ends_the_setting(unpad):
     plain, batch = model_of("llama"), batch_of()
     target = unpad(model := copy.deepcopy(plain), "padding=none")
@@ -320,18 +198,6 @@ def test_a_real_run_goes_on_past_a_first_batch_that_a_trial_would_refuse(unpad, 
         target = unpad(model := copy.deepcopy(plain), "padding=none", is_real_run=is_real_run)
         assert_alike(step(model, batch), step(plain, batch))
         assert is_refused(target) != is_real_run
-
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_recomputed_part_has_the_same_dropout(unpad, device):
-    plain, batch = model_of("gpt2", device).train(), batch_of((40, 3, 40, 40), device=device)
-    unpad(model := copy.deepcopy(plain), "padding=none", most=45)
-    seen, layer = [], model.transformer.h[0].ln_1
-    step(model, batch)
-    forward = layer.forward
-    layer.forward = lambda x: seen.append(x.detach().sum().item()) or forward(x)
-    step(model, batch)
-    assert len(seen) == 5 and len(set(seen)) == 3
 
 
 def test_hidden_states_and_a_pooler_have_their_usual_values(unpad):
