@@ -19,6 +19,7 @@ from sweep.trial.state.references import (
     is_users_function,
     is_users_module,
     names_in,
+    own_attributes,
     reachable,
 )
 
@@ -157,4 +158,4 @@ def _attributes(value: Any) -> Mapping[str, Any]:
         return vars(value)
     if issubclass(kind, types.ModuleType | types.FunctionType) or not kind.__dictoffset__:
         return {}
-    return object.__getattribute__(value, "__dict__")
+    return own_attributes(value)

@@ -22,7 +22,7 @@ from torch._C._dynamo.guards import GlobalStateGuard
 
 import sweep
 from sweep.trial.state.random_state import global_generators, is_generator
-from sweep.trial.state.references import is_users_code, is_users_module
+from sweep.trial.state.references import is_users_code, is_users_module, own_attributes
 
 _PLAIN = (bool, int, float, str, bytes, type(None), torch.dtype, torch.device)
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -181,7 +181,7 @@ class Reads:
         slots = _Slots(value, {name for kind in kinds for name in vars(kind).get("__slots__", ())})
         found = self._named_in(slots) if slots else []
         if type(value).__dictoffset__:
-            found += self._named_in(object.__getattribute__(value, "__dict__"))
+            found += self._named_in(own_attributes(value))
         return [*found, *kinds]
 
     def _named_in(self, namespace: Any) -> list[Any]:

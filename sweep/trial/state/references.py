@@ -60,7 +60,15 @@ def _parts(value: Any) -> Iterator[tuple[object, Any]]:
         if is_users_module(value.__module__):
             yield from (*vars(value).items(), ("bases", value.__bases__))
     elif not issubclass(kind, types.ModuleType | torch.Tensor) and kind.__dictoffset__:
-        yield from (*object.__getattribute__(value, "__dict__").items(), ("class", kind))
+        yield from (*own_attributes(value).items(), ("class", kind))
+
+
+def own_attributes(value: Any) -> Any:
+    """Read without waking a lazy object. Some hide theirs, as a TypeVar does in Python 3.12."""
+    try:
+        return object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
 
 
 def is_users_function(value: Any) -> bool:

@@ -1,5 +1,6 @@
 """Tell the user's own code from that of libraries."""
 
+import functools
 import re
 import sys
 import sysconfig
@@ -25,7 +26,21 @@ _LIBRARIES = (
 def is_users_file(path: object) -> bool:
     if not isinstance(path, str) or "-packages/" in path or path.startswith(_LIBRARIES):
         return False
-    return Path(path).is_file()
+    file = Path(path).absolute()
+    return file.is_file() and _installed(*sys.path).isdisjoint([file, *file.parents])
+
+
+@functools.cache
+def _installed(*folders: str) -> set[Path]:
+    """What `pip install --target` has put into these folders, by each package's list of files."""
+    return {
+        Path(folder, name).absolute()
+        for folder in folders
+        if "-packages" not in str(folder)
+        for listing in Path(folder).glob("*.dist-info/RECORD")
+        for name in {re.split("[/,]", line)[0] for line in listing.read_text().splitlines()}
+        if name.strip(".")
+    }
 
 
 def short_path(file: str) -> Path:
