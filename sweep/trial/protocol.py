@@ -11,8 +11,6 @@ import time
 from collections.abc import Generator
 from typing import Any, NamedTuple, TypeVar
 
-from torch._inductor.async_compile import shutdown_compile_workers
-
 from sweep.catalog.spec import Measure, TrialSpec
 from sweep.records.record import Block
 from sweep.trial.channel import Channel
@@ -20,7 +18,7 @@ from sweep.trial.failures import OverCap
 from sweep.trial.memory.footprint import fullest_memory
 from sweep.trial.memory.meters import Meter
 from sweep.trial.ranks import Ranks
-from sweep.trial.stopwatch import cache_was_cold
+from sweep.trial.stopwatch import cache_was_cold, end_compile_workers
 from sweep.trial.timing import (
     Schedule,
     Timed,
@@ -135,7 +133,7 @@ class Trial(abc.ABC):
 
     def _time(self, plan: TimingPlan, prefetched: int, catch_up: int) -> Steps[None]:
         measure, period, _ = plan
-        shutdown_compile_workers()
+        end_compile_workers()
         self.channel.enter("warm-up")
         seconds_per_step = yield from self._follow(warm_up(measure, period))
         self.meter.enforce("warm-up")

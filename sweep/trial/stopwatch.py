@@ -2,17 +2,21 @@
 
 import math
 import os
+import threading
 import time
 from collections.abc import Callable
 
 import torch
 from torch._dynamo.utils import counters
+from torch._inductor import async_compile
 
 from sweep.base.undo import Undo
 from sweep.catalog.groups import Compile
 from sweep.records.record import Block
 from sweep.trial.ranks import Ranks
 from sweep.trial.timing import Timed
+
+_POOL_EXIT_SECONDS = 0.2
 
 
 def synchronize(device: torch.device) -> None:
@@ -36,6 +40,16 @@ def compile_in_this_process(setting: Compile, device: torch.device, undo: Undo) 
         from torch._inductor import config
 
         undo.set(config, compile_threads=1)
+
+
+def end_compile_workers() -> None:
+    """With a warm cache, Inductor's pool is still importing torch, and would stop only then."""
+    pools = [pool for pool in async_compile._pool_set if hasattr(pool, "process")]
+    timer = threading.Timer(_POOL_EXIT_SECONDS, lambda: [pool.process.kill() for pool in pools])
+    timer.start()
+    async_compile.shutdown_compile_workers()
+    timer.cancel()
+    timer.join()
 
 
 def cache_refused() -> bool:
