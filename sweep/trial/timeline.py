@@ -1,7 +1,10 @@
 """Where a step's time goes: by its phases, and by its kernels."""
 
+import contextlib
 import time
+import warnings
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -81,9 +84,18 @@ class Timeline:
         return min(1.0, (end.host_seconds - start.host_seconds) / end.since(start))
 
 
-def profiler_for(device: torch.device) -> profile:
+@contextlib.contextmanager
+def profiling(**options: Any) -> Iterator[profile]:
+    with contextlib.ExitStack() as stack:
+        with warnings.catch_warnings():  # torch 2.10 and 2.11 say this at every start
+            warnings.filterwarnings("ignore", ".*Profiler clears events")
+            profiler = stack.enter_context(profile(**options))
+        yield profiler
+
+
+def profiler_for(device: torch.device) -> contextlib.AbstractContextManager[profile]:
     on_gpu = [ProfilerActivity.CUDA] if device.type == "cuda" else []
-    return profile(activities=[ProfilerActivity.CPU, *on_gpu])
+    return profiling(activities=[ProfilerActivity.CPU, *on_gpu])
 
 
 def top_kernels(profiler: profile, device: torch.device) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.profiler import ProfilerActivity, profile
+from torch.profiler import ProfilerActivity
 
 from sweep.base.host import host_memory
 from sweep.base.sizes import describe_need, format_size, parse_size
@@ -24,6 +24,7 @@ from sweep.speed.allocator import collect_above
 from sweep.trial.channel import Channel
 from sweep.trial.failures import OverCap
 from sweep.trial.memory.nvml import Nvml, Usage
+from sweep.trial.timeline import profiling
 
 _NEARLY_ALL = 0.999
 _LOG_LEVEL, _ONLY_ERRORS = "FLAGS_caffe2_log_level", 2  # of torch's native code
@@ -268,7 +269,7 @@ class CpuMeter(Meter):
         ends = [weakref.finalize(each, note_end, tensor_bytes([each])) for each in leaving]
         try:
             options: Any = {"activities": [ProfilerActivity.CPU], "profile_memory": True}
-            with _without_native_warnings(), profile(**options) as profiler:
+            with _without_native_warnings(), profiling(**options) as profiler:
                 yield
         finally:
             for end in ends:
