@@ -1,5 +1,6 @@
 """Under `data.non_blocking`, the host does not wait for the GPU where the result is the same."""
 
+import ctypes
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from sweep.base.undo import Undo
 
 _MOST_BYTES = 2**27  # more is a model or a data set, which must not stay in pinned memory
+_ONE_THREAD_BYTES = 2**24  # one thread copies this much in less time than torch takes to wake all
 
 
 def copy_without_waiting(device: torch.device, undo: Undo) -> None:
@@ -24,8 +26,7 @@ def copy_without_waiting(device: torch.device, undo: Undo) -> None:
             is_decided = kwargs.get("non_blocking") or any(type(each) is bool for each in args)
             if is_decided or torch.cuda.current_stream(device) != torch.cuda.default_stream(device):
                 return copy(tensor, *args, **kwargs)
-            pinned = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
-            return copy(pinned, *args, **kwargs | {"non_blocking": True})
+            return copy(_pinned_copy(tensor), *args, **kwargs | {"non_blocking": True})
 
         return call
 
@@ -34,11 +35,20 @@ def copy_without_waiting(device: torch.device, undo: Undo) -> None:
     )
 
 
+def _pinned_copy(tensor: Tensor) -> Tensor:
+    pinned = torch.empty_like(tensor, pin_memory=True)
+    is_alike = pinned.stride() == tensor.stride() and not (tensor.is_conj() or tensor.is_neg())
+    if not is_alike or tensor.nbytes > _ONE_THREAD_BYTES:
+        return pinned.copy_(tensor)
+    ctypes.memmove(pinned.data_ptr(), tensor.data_ptr(), tensor.nbytes)
+    return pinned
+
+
 def _is_a_batch(tensor: Tensor) -> bool:
     if torch.compiler.is_compiling() or type(tensor) is not Tensor or not tensor.is_cpu:
         return False
     is_plain = tensor.layout is torch.strided and not (tensor.requires_grad or tensor.is_quantized)
-    return is_plain and 0 < tensor.nbytes <= _MOST_BYTES
+    return is_plain and torch._C._has_storage(tensor) and 0 < tensor.nbytes <= _MOST_BYTES
 
 
 def _names_a_gpu(place: Any) -> bool:

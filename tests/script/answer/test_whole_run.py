@@ -216,6 +216,16 @@ def test_a_copy_does_not_wait_and_its_source_may_change_at_once():
 
 
 @pytest.mark.gpu
+def test_a_copy_has_its_sources_values_in_any_layout():
+    whole = torch.randn(4, 3, 6, 6)
+    sources = [whole[1:], whole[..., ::2], whole.permute(0, 2, 3, 1), whole[:1].expand(4, 3, 6, 6)]
+    sources += [torch.randn(5, dtype=torch.cfloat).conj(), torch.randn(2**23), whole[0, 0, 0, 1]]
+    with Undo() as undo:
+        copy_without_waiting(torch.device("cuda:0"), undo)
+        assert all(torch.equal(each.cuda().cpu(), each) for each in sources)
+
+
+@pytest.mark.gpu
 def test_pinning_leaves_a_loader_of_gpu_tensors_alone(tmp_path):
     (tmp_path / "train.py").write_text("""
 import torch

@@ -14,6 +14,7 @@ from tests.script.replay import simulated_graphs
 @pytest.mark.parametrize("settings", ["", "compile=true channels_last=true data.non_blocking=true"])
 def test_a_study_replays_a_script_and_proves_it(tmp_path, settings):
     command = [sys.executable, f"{ROOT}/benchmarks/scripts/small_images.py", "--width", "16"]
+    command += ["--examples", "12800"]
     fixed = ("compile=false", *settings.split(), "tune.max_trials=1", "tune.repeats=1")
     words = ("tune", "cuda_graph=true", "tune.offers=false", *fixed, f"out={tmp_path}")
     assert "Proof: the same over" in sweep(*words, "--", *command)
