@@ -219,7 +219,7 @@ class ScriptModel:
         self.channel.enter("the first step")
         self.facts = dataclasses.replace(self.facts, **facts_behind(losses))
         if self.facts.attends_in_fp32 and self.spec.leaves("precision"):
-            self.report(other_precisions=faster_than_fp32(self.device))
+            self.report(other_precisions=faster_than_fp32(self.found.model, self.device))
         self._own.verify()
         verify(self._target)
         if self.spec.compile.enabled and compiled_graphs() == self._graphs:

@@ -14,6 +14,7 @@ from sweep.speed.structure import Forward
 from sweep.speed.target import Target
 
 _TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_NEARLY_ALL = 0.95
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +53,7 @@ def resolve_precision(precision: Precision, device: torch.device) -> Numerics:
     )
 
 
-def faster_than_fp32(device: torch.device) -> tuple[str, ...]:
+def faster_than_fp32(model: nn.Module, device: torch.device) -> tuple[str, ...]:
     """The presets that the device has hardware for, and that are not in use already."""
     if device.type != "cuda":
         return ("bf16",) * torch.cpu._is_avx512_bf16_supported()
@@ -60,7 +61,16 @@ def faster_than_fp32(device: torch.device) -> tuple[str, ...]:
         return ()
     matmul = torch.backends.cuda.matmul  # since torch 2.9, only the newer flag is safe to read
     has_tf32 = matmul.fp32_precision == "tf32" if torch.__version__ >= "2.9" else matmul.allow_tf32
-    return ("bf16",) if has_tf32 else ("tf32", "bf16")
+    return ("bf16",) if has_tf32 or _convolves_in_tf32(model) else ("tf32", "bf16")
+
+
+def _convolves_in_tf32(model: nn.Module) -> bool:
+    """cuDNN does so unasked, which leaves a model of little else nothing to gain."""
+    cudnn: Any = torch.backends.cudnn
+    is_on = cudnn.conv.fp32_precision == "tf32" if torch.__version__ >= "2.9" else cudnn.allow_tf32
+    convolutions = (each for each in model.modules() if isinstance(each, nn.modules.conv._ConvNd))
+    weights = sum(each.numel() for module in convolutions for each in module.parameters())
+    return is_on and weights > _NEARLY_ALL * sum(each.numel() for each in model.parameters())
 
 
 def apply_precision(numerics: Numerics, target: Target, *, casts_weights: bool = True) -> None:

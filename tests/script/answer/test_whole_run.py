@@ -19,6 +19,7 @@ from sweep.script.replay.cuda import noticing_waits
 from sweep.script.seeing.length import Length
 from sweep.speed.channels_last import _let_views_copy
 from sweep.speed.fused_loss import fuse_head, fused_calls
+from sweep.speed.precision import faster_than_fp32
 from tests.command_line import BRIEF, ROOT, records, script, sweep
 
 
@@ -145,6 +146,16 @@ for epoch in range(4):
     assert best["run_seconds"]["before"] > 4000 * 0.04 + 4 * 500 * 0.02
     assert "projected for its 4,000 steps and its epochs' ends" in output
     assert not any(each["config"]["precision"] != "script" for each in records(tmp_path / "run"))
+
+
+def test_tf32_is_offered_only_where_it_is_not_in_use(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    convolving = torch.nn.Sequential(torch.nn.Conv2d(16, 16, 3), torch.nn.Linear(16, 2))
+    mixed = torch.nn.Sequential(torch.nn.Conv2d(16, 16, 3), torch.nn.Linear(16, 64))
+    assert faster_than_fp32(convolving, gpu := torch.device("cuda")) == ("bf16",)
+    assert faster_than_fp32(mixed, gpu) == ("tf32", "bf16")
+    with torch.backends.cudnn.flags(allow_tf32=False):
+        assert faster_than_fp32(convolving, gpu) == ("tf32", "bf16")
 
 
 def test_batches_that_a_stream_had_ready_come_in_order_and_at_its_own_pace():
