@@ -18,6 +18,9 @@ from sweep.speed.padding.backbones import find_backbones
 from sweep.speed.structure import Forward, has_forward, parts_beside, wrap_forward
 from sweep.speed.target import Target
 
+# This fusion holds only from some number of tokens, so a shorter batch would be compiled again.
+_BY_SIZE = "triton.mix_order_reduction"
+
 
 def apply(setting: Compile, target: Target) -> None:
     model = target.model
@@ -42,6 +45,8 @@ def apply(setting: Compile, target: Target) -> None:
             undo.set(dynamo, skip_tensor_guards_with_matching_dict_tags=False)
         undo.set(functorch, donated_buffer=False)  # or it could never use `retain_graph`
     options = inductor_options(setting)
+    if unpadded and _BY_SIZE in torch._inductor.list_options():
+        options.setdefault(_BY_SIZE, False)
     if setting.memory_budget is not None:
         undo.set(functorch, activation_memory_budget=setting.memory_budget)
     undo.callback(torch._dynamo.reset)

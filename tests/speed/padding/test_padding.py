@@ -240,6 +240,19 @@ def test_other_lengths_are_not_compiled_again(unpad, device, settings):
     assert graphs[0] == graphs[-1]
 
 
+@pytest.mark.gpu
+def test_a_batch_far_shorter_than_the_first_is_not_compiled_again(unpad):
+    """Inductor fuses a norm's backward pass only above about five million values."""
+    model = model_of("qwen2", "cuda").train()
+    unpad(model, "padding=none", "compile=blocks")
+    graphs = []
+    for lengths in ((200, 199) * (6_000_000 // 399 // model.config.hidden_size), (70, 30, 90)):
+        with torch.autocast("cuda", torch.bfloat16):
+            step(model, batch_of(lengths, "right", "cuda"))
+        graphs.append(compiled_graphs())
+    assert graphs[0] == graphs[1]
+
+
 @pytest.mark.parametrize("name", ["llama", "bert", "t5"])
 @pytest.mark.parametrize("way", ["none", "sorted"])
 def test_the_built_in_loop_takes_the_padding_out_too(name, way):
