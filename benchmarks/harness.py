@@ -153,6 +153,7 @@ def empty_compile_cache() -> Iterator[Callable[[], None]]:
     with tempfile.TemporaryDirectory() as scratch:
         cache = Path(scratch, "cache")
         os.environ.update(TORCHINDUCTOR_CACHE_DIR=str(cache), TRITON_CACHE_DIR=f"{cache}/triton")
+        os.environ["XDG_CACHE_HOME"] = f"{cache}/home"  # with the bytecode that a study keeps
         yield lambda: shutil.rmtree(cache, ignore_errors=True)
 
 

@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from sweep.script import link
+from sweep.script.bytecode import keep_bytecode
 from sweep.script.config_files import fill_config_files
 from sweep.script.patching import after_import, around
 from sweep.script.versions import is_too_old, refuse_if_too_old
@@ -24,6 +25,7 @@ _TRAINERS = {
 
 
 def boot() -> None:
+    keep_bytecode()
     if link.order().kind != "train":
         _part("guard.install").install(link.SCRATCH)
         random.seed(_SEED)

@@ -186,3 +186,18 @@ def test_the_driver_and_torch_see_the_same_gpus(launcher):
     assert nvml.visible_gpus() == [
         {"name": each["name"], "uuid": each["uuid"]} for each in launcher.probe()["gpus"]
     ]
+
+
+def test_a_library_without_bytecode_is_compiled_once_for_each_version(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("PYTHONPATH", str(packages := tmp_path / "site-packages"))
+    packages.mkdir()
+    (tmp_path / "train.py").write_text(f"from library import ROWS{LOOP}".replace("(2,", "(ROWS,"))
+    seen = []
+    for number, rows in enumerate((3, 3, 5)):
+        (packages / "library.py").write_text(f"ROWS = {rows}; ROWS is 1")  # the compiler warns
+        sweep(*BRIEF, f"out={number}-run", "--", sys.executable, "train.py", cwd=tmp_path)
+        (record,), log = records(run := tmp_path / f"{number}-run"), run / "trials/0000-1.log"
+        seen.append((record["facts"]["samples_per_step"], "SyntaxWarning" in log.read_text()))
+    assert seen == [(3, True), (3, False), (5, True)]
+    assert [each.name for each in packages.iterdir()] == ["library.py"]

@@ -1,19 +1,20 @@
 """Keep what a trial has downloaded or compiled, so that the next need not do it again."""
 
 import contextlib
-import functools
 import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from sweep.script import bytecode
 from sweep.script.guard.changes import written_files
 from sweep.script.guard.rules import note, notes
 from sweep.script.patching import patch_after_import
 
 _COMPILE_CACHES = (
     *("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "CUDA_CACHE_PATH"),
+    bytecode.FOLDER_VARIABLE,
 )
 _CACHE_VARIABLES = (
     *("HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_MODULES_CACHE", "HF_XET_CACHE"),
@@ -73,7 +74,7 @@ def keep_downloads(scratch: Path, variables: dict[str, str]) -> None:
     downloads = set(notes(scratch, "download"))
     caches = tuple(f"{folder}/" for folder in cache_folders(variables))
     for path, written in written_files(scratch).items():
-        is_wanted = path in downloads or path.startswith(caches) or _is_a_librarys_bytecode(path)
+        is_wanted = path in downloads or path.startswith(caches)
         if is_wanted and not (os.path.lexists(path) or _is_unfinished(path)):
             with contextlib.suppress(OSError):  # the next trial will make it again
                 os.makedirs(os.path.dirname(path), exist_ok=True)
@@ -83,13 +84,3 @@ def keep_downloads(scratch: Path, variables: dict[str, str]) -> None:
 
 def _is_unfinished(path: str) -> bool:
     return path.endswith(_UNFINISHED) or "/.stepsweep-" in path
-
-
-def _is_a_librarys_bytecode(path: str) -> bool:
-    """Without it, every trial would start slowly."""
-    return path.endswith(".pyc") and ("-packages/" in path or path.startswith(_libraries()))
-
-
-@functools.cache
-def _libraries() -> tuple[str, ...]:
-    return os.path.dirname(os.__file__), str(Path(__file__).parents[2])

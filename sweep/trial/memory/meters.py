@@ -274,7 +274,7 @@ class CpuMeter(Meter):
         finally:
             for end in ends:
                 end.detach()
-        results: Any = profiler.profiler.kineto_results
+        results: Any = profiler.profiler and profiler.profiler.kineto_results
         changes += [(e.start_ns(), e.nbytes()) for e in results.events() if e.name() == "[memory]"]
         changes.sort(key=lambda change: change[0])
         levels = itertools.accumulate((size for _, size in changes), initial=held)

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from sweep.base.files import write_atomically, writing
+from sweep.base.files import cache_home, write_atomically, writing
 from sweep.base.fingerprint import fingerprint
 
 _FORMAT = 2  # part of every entry's name, so that raising it sets all older entries aside
@@ -24,7 +23,7 @@ def cached_folder(
 
     There is one folder for these paths and this purpose, so a changed file replaces its old entry.
     """
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "stepsweep"
+    home = cache_home()
     names = [str(path.resolve()) for path in paths]
     key = json.dumps([_FORMAT, names, purpose])
     name = hashlib.sha256(key.encode()).hexdigest()[:_NAME_CHARACTERS]

@@ -7,12 +7,12 @@ import functools
 import io
 import os
 import posix
+import sys
 from collections.abc import Callable, Iterator
-from importlib.machinery import SourceFileLoader
 from typing import Any
 
 from sweep.script.guard.patched.overlay import Overlay
-from sweep.script.patching import around, around_builtin
+from sweep.script.patching import around_builtin
 
 Function = Callable[..., Any]
 _READERS = ("stat", "access", "getxattr", "listxattr", "statvfs", "chdir")
@@ -41,7 +41,7 @@ def redirect_files(overlay: Overlay) -> Function:
     }
     for name, patch in patches.items():
         around_builtin(os, name, patch)
-    around(SourceFileLoader, "set_data", _write_bytecode)
+    sys.dont_write_bytecode = True  # importing would write past `os`
     _redirect_raw_files(files)
     return functools.partial(files.open_file, builtins.open)
 
@@ -60,15 +60,6 @@ def _redirect_raw_files(files: "_Files") -> None:
             files.open_file(super().__init__, file, mode, *args, **kwargs)
 
     io.FileIO = FileIO  # type: ignore[misc]
-
-
-def _write_bytecode(_: Function, loader: Any, path: str, data: bytes, **__: Any) -> None:
-    """Importing would write past `os`."""
-    with contextlib.suppress(OSError):
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        with open(draft := f"{path}.{os.getpid()}.tmp", "wb") as file:
-            file.write(data)
-        os.replace(draft, path)
 
 
 def _is_path(value: Any) -> bool:
