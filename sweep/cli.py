@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import sweep
+from sweep.base.bytecode import keep_bytecode
 from sweep.base.errors import BadInput, RunError, nearest, refuse_other_systems
 from sweep.base.text import printable
 from sweep.catalog.script import placeholders_in, split_variables
@@ -43,6 +44,7 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     command, words = _split_command(list(sys.argv[1:] if argv is None else argv))
     _treat_signals_as_ctrl_c()
+    keep_bytecode()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may know only ASCII
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -23,6 +23,8 @@ from typing import Any, NoReturn
 
 import psutil
 
+from sweep.base.bytecode import keep_bytecode
+
 # Options of Linux's prctl, from <linux/prctl.h>.
 _SET_PDEATHSIG = 1  # have a signal sent to this process when its parent dies
 _SET_CHILD_SUBREAPER = 36  # adopt the orphans among this process's descendants
@@ -192,6 +194,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: None)
     if select.select([connection], [], [], 0)[0]:  # the coordinator has died already
         return
+    keep_bytecode()
     if culprit := _preload(modules):  # start again, and leave that import to each worker
         connection.set_inheritable(True)
         os.execv(sys.executable, [word for word in sys.orig_argv if word != culprit])

@@ -10,8 +10,8 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
+from sweep.base.bytecode import keep_bytecode
 from sweep.script import link
-from sweep.script.bytecode import keep_bytecode
 from sweep.script.config_files import fill_config_files
 from sweep.script.patching import after_import, around
 from sweep.script.versions import is_too_old, refuse_if_too_old

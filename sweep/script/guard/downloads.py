@@ -7,14 +7,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from sweep.script import bytecode
 from sweep.script.guard.changes import written_files
 from sweep.script.guard.rules import note, notes
 from sweep.script.patching import patch_after_import
 
 _COMPILE_CACHES = (
     *("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "CUDA_CACHE_PATH"),
-    bytecode.FOLDER_VARIABLE,
 )
 _CACHE_VARIABLES = (
     *("HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_MODULES_CACHE", "HF_XET_CACHE"),
@@ -40,6 +38,7 @@ def cache_folders(variables: dict[str, str]) -> list[str]:
     hugging_face = variables.get("HF_HOME") or f"{home}/huggingface"
     dedicated = [
         *(f"{home}/{name}" for name in _CACHES),
+        f"{home}/stepsweep/bytecode",
         *(f"{hugging_face}/{name}" for name in _HUGGING_FACE_CACHES),
         f"{variables.get('TORCH_HOME') or f'{home}/torch'}/hub",
         *filter(None, map(variables.get, _COMPILE_CACHES)),

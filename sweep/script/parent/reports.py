@@ -1,6 +1,5 @@
 """What the script's parent needs: the script's environment, and what its processes report."""
 
-import contextlib
 import json
 import os
 import pickle
@@ -8,11 +7,9 @@ import signal
 from pathlib import Path
 from typing import Any
 
-from sweep.base.files import cache_home
 from sweep.base.host import only_gpus
 from sweep.catalog.script import split_variables
 from sweep.catalog.spec import TrialSpec
-from sweep.script import bytecode
 from sweep.script.link import ORDER
 from sweep.trial.memory import nvml
 from sweep.trial.order import WorkOrder
@@ -30,9 +27,6 @@ def prepare(order: WorkOrder, spec: TrialSpec) -> tuple[list[str], dict[str, str
     paths = [SITE, *filter(None, [variables.get("PYTHONPATH")])]
     variables |= {"PYTHONPATH": os.pathsep.join(paths), "STEPSWEEP_SCRATCH": order.scratch}
     variables[nvml.FILE_VARIABLE] = nvml.library_file()
-    with contextlib.suppress(OSError):  # a home folder may be read-only
-        (folder := cache_home() / "bytecode").mkdir(mode=0o700, parents=True, exist_ok=True)
-        variables[bytecode.FOLDER_VARIABLE] = str(folder.absolute())
     # The profiler that measures a CPU's memory would announce itself in the script's output.
     variables.setdefault("KINETO_LOG_LEVEL", "6")
     if spec.device == "cpu":
