@@ -152,11 +152,17 @@ ATTENTION = SpeedSetting(
 )
 
 
+def _checkpointing_candidates(situation: Situation) -> list[float | bool]:
+    """Without its padding a batch is small, and the host may be too slow for half of it."""
+    shares: list[float | bool] = [0.25, 0.5, True] if situation.can_unpad else [0.5, True]
+    return shares if situation.facts.has_layers else []
+
+
 ACTIVATION_CHECKPOINTING = SpeedSetting(
     key="activation_checkpointing",
     title="Recomputed activations",
     values=Flag | Share,
-    candidates=lambda situation: [0.5, True] if situation.facts.has_layers else [],
+    candidates=_checkpointing_candidates,
     needs="repeated layers",
     brings=_LEAN_CALLS,
     traits=lambda share, others: {"checkpointed": share, "all checkpointed": share == 1},

@@ -17,8 +17,8 @@ from sweep.records.record import Facts
 class TokenLimit:
     """Without padding, memory follows a batch's real tokens, and no trial sees the fullest batch.
 
-    So a call keeps the activations of at most as many tokens as the trial saw. It recomputes the
-    others in its backward pass.
+    So a trial finds its peak on a batch that it fills up beyond the usual. Later calls keep the
+    activations of at most as many tokens, and recompute the others in their backward pass.
 
     Attributes:
         seen: While a trial looks for its peak, the most tokens in one call, by whether an earlier

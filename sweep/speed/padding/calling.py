@@ -76,18 +76,21 @@ def call_in_parts(
 
 
 def _gathered(value: Tensor, mask: Tensor, places: Tensor) -> Tensor:
-    return value.expand(*mask.shape, *value.shape[2:]).flatten(0, 1)[places]
+    """Places past the batch's end are those of copies of its rows."""
+    return value.expand(*mask.shape, *value.shape[2:]).flatten(0, 1)[places % mask.numel()]
 
 
 def _put_back(
     backbone: Any, outputs: Sequence[Any], dealt: Sequence[Part], places: Tensor, shape: torch.Size
 ) -> Any:
+    rows = 1 + max(number for part in dealt for number in part.rows)  # with any copies
+
     def padded(states: Sequence[Tensor]) -> Tensor:
         pairs = zip(states, dealt, strict=True)
         values = torch.cat([each.flatten(0, 1)[: part.kept] for each, part in pairs])
         # Zeros would turn to NaN where the script normalises them, and stop a gradient at a ReLU.
-        filler = values[0].detach().expand(shape.numel(), *values.shape[1:])
-        return filler.index_copy(0, places, values).unflatten(0, shape)
+        filler = values[0].detach().expand(rows * shape[1], *values.shape[1:])
+        return filler.index_copy(0, places, values).unflatten(0, (rows, shape[1]))[: shape[0]]
 
     fields = {"last_hidden_state": padded([each["last_hidden_state"] for each in outputs])}
     if outputs[0].get("hidden_states"):

@@ -1,4 +1,4 @@
-"""Deal a padded batch's rows into the parts that the model is called with. All is on the CPU."""
+"""Deal a padded batch's rows into the parts that the model is called with."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -39,13 +39,23 @@ def _columns(start: int, end: int) -> Tensor:
 
 def rows_of(mask: Tensor) -> list[Row] | None:
     """None unless each row is one run of ones. Other numbers mark the examples of a packed row."""
-    is_real, columns = mask == 1, _columns(0, mask.shape[1])
+    is_real, columns = mask == 1, torch.arange(mask.shape[1], device=mask.device)
     starts, lengths = is_real.int().argmax(1), is_real.sum(1)
     runs = (columns >= starts.unsqueeze(1)) & (columns < (starts + lengths).unsqueeze(1))
-    if not (lengths.all() and torch.equal(runs, mask != 0)):
-        return None
-    pairs = zip(starts.tolist(), (starts + lengths).tolist(), strict=True)
-    return [Row(number, *pair) for number, pair in enumerate(pairs)]
+    lengths *= (runs == (mask != 0)).all(1)
+    spans = torch.stack([starts, starts + lengths], 1).tolist()  # the one wait for the device
+    rows = [Row(number, *span) for number, span in enumerate(spans)]
+    return rows if all(row.length for row in rows) else None
+
+
+def filled(rows: Sequence[Row], tokens: int) -> list[Row]:
+    """With copies of them, numbered on, until there are so many tokens."""
+    every, missing = list(rows), tokens - sum(row.length for row in rows)
+    while missing > 0:
+        _, start, end = every[-len(rows)]
+        every.append(Row(len(every), start, min(end, start + missing)))
+        missing -= end - start
+    return every
 
 
 def packed(rows: Sequence[Row], width: int, most_tokens: float, multiple: int) -> Iterator[Part]:

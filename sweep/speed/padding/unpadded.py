@@ -3,7 +3,9 @@
 import dataclasses
 import inspect
 import math
+import statistics
 import warnings
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +14,7 @@ from torch import Tensor, nn
 
 from sweep.speed.padding.backbones import TOO_WIDE, why_left_alone, window_of
 from sweep.speed.padding.calling import Inputs, Method, call_in_parts
-from sweep.speed.padding.parts import Part, Row, rows_of
+from sweep.speed.padding.parts import Part, Row, filled, rows_of
 from sweep.speed.padding.trying import Exact, exact_method
 from sweep.speed.structure import Forward
 from sweep.speed.target import Target
@@ -22,6 +24,8 @@ _NOT_IN_ONE_RUN = (
 )
 OF_ONE_BATCH = (TOO_WIDE, _NOT_IN_ONE_RUN)  # obstacles that the next batch may not have
 _RECOMPUTED_SHARE = 0.25  # of the token limit; the size of a recomputed part, or else one row
+_FULL_SPREADS = 1.75  # standard deviations above the mean; about one batch in twenty has more
+_REMEMBERED_ROWS = 1024
 
 
 class Unpadded:
@@ -40,6 +44,7 @@ class Unpadded:
         # A script that trains in train mode may evaluate or generate without `no_grad`.
         self._trains_in_eval_mode = not backbone.training
         self._reads_padding: Tensor | bool = False
+        self._lengths: deque[int] = deque(maxlen=_REMEMBERED_ROWS)
         self.has_run, self.obstacle = False, ""
 
     def loss_reads_padding(self) -> bool:
@@ -64,7 +69,7 @@ class Unpadded:
         if reason := why_left_alone(backbone, inputs):
             return reason
         mask = inputs["attention_mask"]
-        if (rows := rows_of(mask.cpu())) is None:
+        if (rows := rows_of(mask)) is None:
             return _NOT_IN_ONE_RUN
         if self.loss_reads_padding():
             message = f"The loss has begun to read padding, so padding={self._way} is now off."
@@ -85,6 +90,9 @@ class Unpadded:
     ) -> tuple[list[Part], list[Part]]:
         """The parts that are recomputed, and those that keep their activations."""
         most, seen = self._limit.most or math.inf, self._limit.seen
+        self._lengths.extend(row.length for row in rows)
+        if seen is not None:
+            rows = filled(rows, self._tokens_of_a_full_batch(len(rows)))
         parts = sorted(method.parts(rows, mask, most), key=_tokens)
         first_kept = next(n for n in range(len(parts)) if _fits(parts[n:], most))
         if excess := [rows[number] for part in parts[:first_kept] for number in part.rows]:
@@ -98,6 +106,12 @@ class Unpadded:
         # peak includes them, a trial recomputes one more part, whose outputs it leaves out.
         largest = max(method.parts(rows, mask, tokens * _RECOMPUTED_SHARE), key=_tokens)
         return [dataclasses.replace(largest, kept=0)] if len(rows) > 1 else [], parts
+
+    def _tokens_of_a_full_batch(self, rows: int) -> int:
+        """Few batches have more. Each that does takes another call, and is far slower for it."""
+        mean, spread = statistics.fmean(self._lengths), statistics.pstdev(self._lengths)
+        full = rows * mean + _FULL_SPREADS * spread * math.sqrt(rows)
+        return min(math.ceil(full), rows * max(self._lengths))
 
     def _method(self, backbone: Any, forward: Forward, rows: Sequence[Row]) -> Exact | str:
         """A packed row has no sliding window, so rows that are longer than one are sorted."""

@@ -3,6 +3,7 @@
 import collections
 import copy
 import itertools
+import random
 
 import pytest
 import torch
@@ -53,6 +54,19 @@ def test_a_trials_peak_covers_a_batch_with_more_tokens(unpad, way, checkpointing
     seen = peak_of(model, batch)
     limit.most, limit.seen = limit.seen[True], None
     assert peak_of(model, batch_of((40,) * 6)) < 1.02 * seen
+
+
+@pytest.mark.parametrize("way", ["none", "sorted"])
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_peak_on_a_short_batch_still_leaves_room_for_most_batches(unpad, way, side):
+    draws, plain = random.Random(0), model_of("llama").train()
+    batches = [[min(60, 2 + int(draws.expovariate(0.1))) for _ in range(16)] for _ in range(300)]
+    limit = unpad(model := copy.deepcopy(plain), f"padding={way}").token_limit
+    for lengths in batches[:4]:
+        step(model, batch_of(lengths, side))
+    limit.seen, shortest = collections.Counter(), batch_of(min(batches, key=sum), side)
+    assert_alike(step(model, shortest), step(plain, shortest))
+    assert sum(sum(lengths) <= limit.seen[False] for lengths in batches) >= 0.85 * len(batches)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
