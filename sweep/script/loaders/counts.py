@@ -1,12 +1,13 @@
 """Count the samples and tokens in a batch, without waiting for the device."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
 _IDS = "input_ids"
+_ONE_THREAD_VALUES = 2**15 - 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +46,7 @@ def count(
     first = texts[0][0] if texts else first
     labels, targets = named.get("labels") if named else None, None
     if isinstance(labels, Tensor) and labels.is_cpu and labels.ndim == 2:
-        targets = int((labels[:, 1:] >= 0).count_nonzero())
+        targets = sum(int((part >= 0).count_nonzero()) for part in _small_parts(labels[:, 1:]))
     return Counted(
         targets=targets,
         samples=first.shape[0] if samples is None else samples,
@@ -69,7 +70,16 @@ def _texts_in(batch: Mapping[Any, Any]) -> list[tuple[Tensor, Any]]:
 def _real_tokens(ids: Tensor, mask: Any) -> int | Tensor:
     if not (isinstance(mask, Tensor) and mask.shape == ids.shape):
         return ids.numel()
-    return int(mask.count_nonzero()) if mask.is_cpu else mask.count_nonzero()
+    if not mask.is_cpu:
+        return mask.count_nonzero()
+    return sum(int(part.count_nonzero()) for part in _small_parts(mask))
+
+
+def _small_parts(values: Tensor) -> Sequence[Tensor]:
+    """For more values torch would wake its threads, which has cost a step over 20 ms."""
+    if values.numel() <= _ONE_THREAD_VALUES:
+        return [values]
+    return values.split(max(1, len(values) * _ONE_THREAD_VALUES // values.numel()))
 
 
 def _holder_of_ids(data: Any) -> Mapping[str, Any] | None:

@@ -1,6 +1,7 @@
 """Find the models whose padding can be taken out, and say what stands in the way."""
 
 import inspect
+import itertools
 import re
 from typing import Any
 
@@ -91,7 +92,7 @@ def why_left_alone(backbone: Any, inputs: dict[str, Any]) -> str | None:
             return f"it is called with {key} in a form that does not match its attention_mask"
     if mask.shape[1] > (unscaled_length(config) or mask.shape[1]):
         return TOO_WIDE
-    trained = (inputs.get("inputs_embeds"), *backbone.parameters())
+    trained = itertools.chain([inputs.get("inputs_embeds")], backbone.parameters())
     if not any(each is not None and each.requires_grad for each in trained):
         return "it is frozen, so no gradient would show whether the loss reads its padding"
     return "the script has hooks inside it" if _has_hooks(backbone) else None

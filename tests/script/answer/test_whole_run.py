@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from sweep.base.undo import Undo
+from sweep.script.loaders.counts import count
 from sweep.script.loaders.dataset_changes import Snapshot
 from sweep.script.loaders.waits import copy_without_waiting
 from sweep.script.loaders.watching import Stream, _next_from_buffer
@@ -146,6 +147,29 @@ for epoch in range(4):
     assert best["run_seconds"]["before"] > 4000 * 0.04 + 4 * 500 * 0.02
     assert "projected for its 4,000 steps and its epochs' ends" in output
     assert not any(each["config"]["precision"] != "script" for each in records(tmp_path / "run"))
+
+
+def test_kept_workers_stop_before_torch_would_wait_for_them_at_exit(tmp_path):
+    (tmp_path / "train.py").write_text("""
+import atexit, multiprocessing, torch
+from torch.utils.data import DataLoader
+optimizer = torch.optim.SGD((model := torch.nn.Linear(2, 2)).parameters())
+loader, workers = DataLoader(torch.ones(32, 2), 4, num_workers=2), multiprocessing.active_children
+atexit.register(lambda: print(kept, "kept, and", len(workers()), "at exit"))
+for x in [*loader, *loader]:
+    model(x).sum().backward()
+    optimizer.step()
+kept = len(workers())
+""")
+    words = ("train", "data.persistent_workers=true", "--", sys.executable, "train.py")
+    assert "2 kept, and 0 at exit" in sweep(*words, cwd=tmp_path)
+
+
+def test_a_large_batch_is_counted_in_parts():
+    mask = (torch.arange(3000) < torch.arange(70).unsqueeze(1) * 40).long()
+    batch = {"input_ids": mask, "attention_mask": mask, "labels": mask * 101 - 100}
+    counted = count(batch, None, holds_tokens=False)
+    assert (counted.tokens, counted.targets) == (96_600, 96_600 - 69)
 
 
 def test_tf32_is_offered_only_where_it_is_not_in_use(monkeypatch):
