@@ -69,7 +69,8 @@ def slow_lines(
     for place, seconds in samples.seconds.items():
         line, kind = _kind_of(place, waits, breaks)
         is_wait = place.line in waits or kind in ("wait", "empty_cache")
-        idle += 0 if is_wait else samples.idle_seconds[place]
+        # `empty_cache` waits first, and then frees memory while the device stands idle.
+        idle += 0 if is_wait and kind != "empty_cache" else samples.idle_seconds[place]
         waited += samples.idle_seconds[place] * (place.doing == "loader")
         recurs = samples.steps_with[place] >= LEAST_STEPS
         if kind and recurs and samples.below[place.line] < total * _ALWAYS:

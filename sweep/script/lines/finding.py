@@ -13,9 +13,11 @@ from typing import Any
 import torch
 from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
+from sweep.base.undo import Undo
 from sweep.script.lines.advice import LEAST_SHARE, LEAST_STEPS, slow_lines
 from sweep.script.lines.sampling import Line, Sampler, line_of
 from sweep.script.loaders.watching import LOADERS, Stream
+from sweep.script.patching import around
 from sweep.script.replay.cuda import noticing_waits
 from sweep.script.script_model import ScriptModel
 from sweep.script.seeing.watcher import Step
@@ -68,10 +70,15 @@ def _noting_waits(device: torch.device) -> Iterator[set[Line]]:
         own = (line_of(frame) for frame in frames if is_users_code(frame.f_code))
         lines.update(itertools.islice(own, "synchroniz" in str(message)))
 
+    def wait_first(original: Callable[[], None]) -> None:  # so that each part has its own samples
+        torch.cuda.synchronize(device)
+        original()
+
     if device.type != "cuda":
         yield lines
         return
-    with noticing_waits("warn"), warnings.catch_warnings():
+    with noticing_waits("warn"), warnings.catch_warnings(), Undo() as undo:
+        undo.callback(around(torch._C, "_cuda_emptyCache", wait_first))
         warnings.filterwarnings("always", ".*synchroniz")
         warnings.showwarning = torch.compiler.disable(note)
         yield lines

@@ -93,7 +93,8 @@ class Sampler:
             inner, outer = stack[: own[0]], stack[own[0] + 1 :]
             place = Place(line_of(stack[own[0]]), self._doing(inner, outer))
             self.seconds.update({place: seconds})
-            self.idle_seconds.update({place: seconds * self._is_idle()})
+            has_waited = any(each.f_code.co_name == "synchronize" for each in inner)
+            self.idle_seconds.update({place: seconds * (self._is_idle() and not has_waited)})
             self.below.update(dict.fromkeys((line_of(stack[each]) for each in own), seconds))
         self._latest, self._is_sampling = time.perf_counter(), False
 

@@ -87,3 +87,16 @@ def test_on_a_gpu_a_line_costs_the_time_that_the_device_stands_idle():
         samples.idle_seconds[Place(line, doing)], samples.steps_with[Place(line, doing)] = idle, 2
     found = [(s.line, s.kind, s.seconds_per_step) for s in slow_lines(samples, 1, waits={wait})]
     assert found == [(1, "wait", pytest.approx(0.01)), (3, "host", pytest.approx(0.008))]
+
+
+def test_emptying_the_cache_costs_the_freeing_and_the_idle_time_after_it():
+    samples, emptying, model = (
+        Sampler(),
+        Place(("a.py", 1), "empty_cache"),
+        Place(("a.py", 2), "training"),
+    )
+    samples.seconds.update({emptying: 0.7, model: 0.3})
+    samples.idle_seconds.update({emptying: 0.2, model: 0.1})
+    samples.steps_with.update({emptying: 10, model: 10})
+    (found,) = slow_lines(samples, 10)
+    assert (found.line, found.seconds_per_step) == (1, pytest.approx(0.03))
