@@ -141,7 +141,8 @@ class ScriptJob(Job):
 
     def probe_order(self, example: Record, samples: int | None = None) -> dict[str, Any]:
         script, parts = script_facts(example.facts), super().probe_order(example)
-        if waits_for_host(example.host_share) and not self.spec.tune.proof_steps:
+        has_one_shape = example.facts and not example.facts.varied_shapes
+        if has_one_shape and waits_for_host(example.host_share) and not self.spec.tune.proof_steps:
             parts["proof_steps"] = max(parts["proof_steps"], _STEPS_WITH_REPLAYS)
         fitting = round(_PROBE_SECONDS / (example.seconds_per_step or _PROBE_SECONDS))
         if script.trainer:  # how it ends an epoch is known
