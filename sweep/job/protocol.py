@@ -97,6 +97,10 @@ class Job(abc.ABC):
         """The time of its whole run, from one configuration's attempts, if its length is known."""
         return None
 
+    def times_the_baselines_steps(self, facts: Facts | None) -> bool:
+        """Whether a trial times those, in place of `measure.seconds`."""
+        return False
+
     def has_unseen_epoch_ends(self, facts: Facts | None) -> bool:
         """Whether its run has a known length, and work between epochs that a trial leaves out."""
         return False

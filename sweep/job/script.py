@@ -131,6 +131,9 @@ class ScriptJob(Job):
             seconds += ends[0] + max(0, epochs - 1) * ends[-1]
         return seconds
 
+    def times_the_baselines_steps(self, facts: Facts | None) -> bool:
+        return script_facts(facts).untimed_steps is not None
+
     def has_unseen_epoch_ends(self, facts: Facts | None) -> bool:
         script = script_facts(facts)
         is_plain = not script.trainer and script.world_size == 1

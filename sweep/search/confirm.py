@@ -296,7 +296,15 @@ class Confirmation:
         is_cheap = _CHEAP_STEP_SECONDS[0] < step <= _CHEAP_STEP_SECONDS[1]
         longer = [Setting.of("measure.seconds", CONFIRM_SECONDS * (2 if is_cheap else 1))]
         longer += _for_long_steps(step, accumulation)
-        return self._plan.trial(point, accumulation, *longer)
+        return self._plan.trial(point, accumulation, *longer, *self._more_steps(point, step))
+
+    def _more_steps(self, point: Point, step_seconds: float) -> list[Setting]:
+        """A slow baseline's few steps are too few for a promise. A close call needs just those."""
+        record, start = self._screened[point], self._history.get(self._space.start)
+        is_far_ahead = start and record.rate > start.rate * _FAR_BEHIND
+        if not (is_far_ahead and self._plan.job.times_the_baselines_steps(record.facts)):
+            return []
+        return [Setting.of("measure.steps", math.ceil(2 * CONFIRM_SECONDS / step_seconds))]
 
     def _candidates(self) -> list[_Candidate]:
         ranked = sorted(

@@ -53,3 +53,21 @@ def test_a_study_finds_it_unasked_and_train_keeps_to_the_tokens_that_it_saw(tmp_
     limits = {way: each["facts"]["script"]["token_limit"] for way, each in measured.items()}
     assert checked["token_limit"] == limits[best["config"]["padding"]]
     assert 2 * 300 < limits["none"] < 8 * 300
+
+
+@pytest.mark.slow
+def test_a_winner_far_ahead_is_confirmed_on_more_steps_than_the_baseline(command, tmp_path):
+    (tmp_path / "train.py").write_text("""
+import time, torch
+from torch.utils.data import DataLoader
+optimizer = torch.optim.SGD((model := torch.nn.Embedding(9, 4)).parameters())
+for ids in DataLoader([torch.ones(2 + row % 7, dtype=torch.long) for row in range(9000)]):
+    time.sleep(0.2 if optimizer.param_groups[0]["fused"] else 0.6)
+    model(ids).sum().backward()
+    optimizer.step()
+""")
+    held = ("compile=false", "data.workers=0", "tune.repeats=1", "tune.offers=false", "device=cpu")
+    command("tune", *held, f"out={tmp_path}/run", "--", sys.executable, tmp_path / "train.py")
+    found = records(tmp_path / "run")
+    steps = {each["role"]: sum(block["steps"] for block in each["blocks"]) for each in found}
+    assert steps["baseline"] == steps["screen"] < steps["confirm"] / 2

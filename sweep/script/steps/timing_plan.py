@@ -57,4 +57,5 @@ def _on_the_same_data(
         return TimingPlan(measure, period=max(1, min(_VARIED_STEPS, fitting)))
     untimed, timed = (round(n / (subject.facts.samples_per_step or 1)) for n in window)
     warm_up = max(0, untimed - steps_done)
-    return TimingPlan(dataclasses.replace(measure, warmup_steps=warm_up, steps=max(1, timed)))
+    steps = max(timed, measure.steps or 1)
+    return TimingPlan(dataclasses.replace(measure, warmup_steps=warm_up, steps=steps))
