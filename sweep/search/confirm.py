@@ -38,6 +38,7 @@ _WARMING_SECONDS, _WARMING_MICRO_BATCHES = 1.5, 4
 _DEVICE_DOUBT, _HOST_DOUBT = 0.004, 0.04
 _START_DISAGREES = 1.05  # the start gets more than two attempts if those differ by this factor
 _FAR_BEHIND = 1.5  # unless the leader is faster than it by this one
+_LONG_TIMING_SECONDS = 8.0  # then one attempt will do, if it was timed for so long
 _FALLS_SHORT = 1.1  # beyond what one process differs from another by
 _REPEATS_KEYS = ("repeats", "tune.repeats")
 # The check's two processes time nothing, and take about as long as one that does.
@@ -69,6 +70,14 @@ def is_settled(entry: Entry) -> bool:
     )
     is_known = (entry.rate.low or 0) >= entry.rate.value * (1 - TIE)
     return entry.is_sound and not entry.creeps and is_steady and is_known
+
+
+def attempts_for_the_start(start: Entry, best_rate: float, most: int) -> int:
+    rates = [record.rate for record in start.attempts]
+    is_close = max(rates) * _FAR_BEHIND > best_rate
+    if start.leaks or (is_close and max(rates) > min(rates) * _START_DISAGREES):
+        return most
+    return min(most, 2 if is_close or start.attempts[0].seconds < _LONG_TIMING_SECONDS else 1)
 
 
 def _for_long_steps(seconds: float, accumulation: int | None) -> list[Setting]:
@@ -255,10 +264,8 @@ class Confirmation:
         start = self._entry(None)
         if start is None or not (start.is_sound or start.leaks):
             return False
-        rates = [record.rate for record in start.attempts]
-        is_close = max(rates) * _FAR_BEHIND > max(seen.rate for seen in self._history.values())
-        disagrees = start.leaks or (is_close and max(rates) > min(rates) * _START_DISAGREES)
-        return len(start.attempts) < (self._repeats if disagrees else min(2, self._repeats))
+        best_rate = max(seen.rate for seen in self._history.values())
+        return len(start.attempts) < attempts_for_the_start(start, best_rate, self._repeats)
 
     def _standing(self, candidate: _Candidate) -> Standing:
         entry, trial = self._entry(candidate), self._trial(candidate)

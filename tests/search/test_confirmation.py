@@ -1,9 +1,11 @@
 """Which finalists get another attempt."""
 
+import dataclasses
+
 import pytest
 
 from sweep.records.verdict import Entry, Standing
-from sweep.search.confirm import is_settled, may_beat
+from sweep.search.confirm import attempts_for_the_start, is_settled, may_beat
 from tests.runs import CPU, repeated
 
 
@@ -47,3 +49,23 @@ def test_a_simpler_rival_whose_screening_was_uneven_gets_its_turn():
     asked = {"confirmations": 0, "is_steady": False}
     assert not may_beat(rival, leader, **asked)
     assert may_beat(rival._replace(error=0.1), leader, **asked)
+
+
+@pytest.mark.parametrize(
+    ("rates", "seconds", "best", "expected"),
+    [
+        ([1000], 1, 5000, 2),
+        ([1000], 12, 5000, 1),
+        ([1000], 12, 1200, 2),
+        ([1000, 1100], 1, 1200, 3),
+        ([1000, 1100], 1, 5000, 2),
+    ],
+)
+def test_a_start_that_is_slow_and_far_behind_is_not_timed_again(rates, seconds, best, expected):
+    def lasting(record):
+        tokens = round(record.rate * seconds)
+        block = dataclasses.replace(record.blocks[0], seconds=seconds, tokens=tokens)
+        return dataclasses.replace(record, blocks=(block,))
+
+    start = Entry(tuple(map(lasting, repeated("batch_size=8", rates))))
+    assert attempts_for_the_start(start, best, most=3) == expected
