@@ -55,7 +55,7 @@ from sweep.trial.environment import describe_environment, package_files
 from sweep.trial.memory.loader_room import worker_counts
 from sweep.trial.memory.meters import CpuMeter, GpuMeter, Meter
 from sweep.trial.state.user_code import code_files
-from sweep.trial.stopwatch import compile_in_this_process, compiled_graphs
+from sweep.trial.stopwatch import compiled_graphs
 
 # An observer is a generator that is sent each step. `ScriptEnded` is thrown into it at the end.
 # It returns whether it has sent a result.
@@ -191,8 +191,6 @@ class ScriptModel:
             prepare_process(spec, self.device, undo)
             if not spec.leaves("precision"):
                 self._set_precision()
-            if spec.compile.scope == "blocks":  # a whole model has enough kernels for a pool
-                compile_in_this_process(spec.compile, self.device, undo)
             speed_up(self._target)
             if "cuda_graph" in spec.turned_on:
                 self._replayers = replay_models(self._target)

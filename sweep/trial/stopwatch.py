@@ -34,7 +34,7 @@ def note_recording() -> None:
 
 
 def compile_in_this_process(setting: Compile, device: torch.device, undo: Undo) -> None:
-    """Inductor's process pool would still be importing torch while the trial is timed."""
+    """For a trial that was compiled ahead, and so has no use for Inductor's pool of processes."""
     tuning = "max-autotune" in (setting.mode or "")
     if device.type == "cuda" and not tuning and "TORCHINDUCTOR_COMPILE_THREADS" not in os.environ:
         from torch._inductor import config
