@@ -38,7 +38,7 @@ _WARMING_SECONDS, _WARMING_MICRO_BATCHES = 1.5, 4
 _DEVICE_DOUBT, _HOST_DOUBT = 0.004, 0.04
 _START_DISAGREES = 1.05  # the start gets more than two attempts if those differ by this factor
 _FAR_BEHIND = 1.5  # unless the leader is faster than it by this one
-_LONG_TIMING_SECONDS = 8.0  # then one attempt will do, if it was timed for so long
+_LONG_TIMING_SECONDS = 5.0  # then one attempt will do, if it was timed for so long
 _FALLS_SHORT = 1.1  # beyond what one process differs from another by
 _REPEATS_KEYS = ("repeats", "tune.repeats")
 # The check's two processes time nothing, and take about as long as one that does.

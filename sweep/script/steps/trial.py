@@ -61,6 +61,8 @@ class _ScriptTrial(Trial):
         self._unseen = {"evaluation": None, "the longest batch": None}
         self._is_timed = self._lengths_vary = False
         self._is_catching_up = False  # the next block waits for a loader that we have emptied
+        self._has_a_queue = subject.device.type == "cuda"
+        self._queued: list[Step] = []  # the next block's first step, if it has been taken
 
     def state_sizes(self) -> dict[str, int]:
         return state_sizes(self._subject.found.model, self._subject.optimizers)
@@ -202,25 +204,35 @@ class _ScriptTrial(Trial):
             yield from self._step()
 
     def block(self, wanted: int) -> Steps[Timed]:
-        """Steps that evaluate or save are left out. Each step has its own start and end."""
-        steps: list[Step] = []
-        synchronize(self._subject.device)
-        self._watcher.restart()
+        """Steps that evaluate or save are left out. Each step has its own start and end.
+
+        In a real run, the host loads a batch while the GPU ends the step before. So timed blocks
+        follow each other without a wait: each is read once the next one's first step is queued.
+        """
+        steps, self._queued = self._queued, []
+        runs_on = self.is_timing and self._has_a_queue
+        if not steps or (steps[0].end and steps[0].end.has_passed()):
+            synchronize(self._subject.device)
+            self._watcher.restart()
         try:
-            while len(steps) < wanted:
+            if runs_on and not steps:  # this one begins on an idle GPU
+                yield from self._step()
+            while len(steps) < wanted + runs_on:
                 step = yield from self._step()
                 if step.is_usual:
                     steps.append(step)
+            self._queued = [steps.pop()] if runs_on else []
         finally:
-            synchronize(self._subject.device)
             clean = [step for step in steps if not (step.compiled or self._is_catching_up)]
             self._is_catching_up = False
             self._spare += [self._subject.totals.block([step]) for step in clean]
-            if steps:
+            if steps and not self._queued:
+                synchronize(self._subject.device)
                 self._check_loss(steps[-1])
         notice_growth(self._watcher.rhythm, self._subject.totals, steps)
         is_disturbed = any(step.compiled for step in steps)
         if is_disturbed:
+            self._queued = []
             yield from self._drain()
         if is_disturbed or not self.is_timing:  # timing starts again after a disturbance
             self._untimed = self._count
@@ -239,6 +251,8 @@ class _ScriptTrial(Trial):
         self._is_catching_up = True
 
     def timing_ended(self) -> None:
+        if self._queued:
+            self._check_loss(self._queued.pop())
         untimed = self._untimed if self._lengths_vary else None
         self._subject.report(unseen=tuple(self._unseen), untimed_steps=untimed)
         self._is_timed = True
