@@ -110,19 +110,29 @@ def time_blocks(
     return blocks, clean
 
 
+def _paces(blocks: list[Block]) -> list[list[float]]:
+    """Each block's seconds for a step, for a real token and for a padded one, as far as known.
+
+    Where lengths vary, a step's time may follow any of these, so a change must show in all.
+    """
+    counts = zip(*((each.steps, each.tokens, each.padded_tokens) for each in blocks), strict=True)
+    known = (sizes for sizes in counts if all(sizes))
+    return [[each.seconds / n for each, n in zip(blocks, sizes, strict=True)] for sizes in known]
+
+
 def drift(blocks: list[Block]) -> float:
     """The change in step time from the first block to the last, if it is large and one-way."""
-    times = [_per_step(block) for block in blocks]
-    if len(times) < 3 or times not in (sorted(times), sorted(times, reverse=True)):
+    paces = _paces(blocks)
+    if len(blocks) < 3 or any(each not in (sorted(each), sorted(each)[::-1]) for each in paces):
         return 0.0
-    change = times[-1] / times[0] - 1
+    change = min((each[-1] / each[0] - 1 for each in paces), key=abs)
     return change if abs(change) > _DRIFT else 0.0
 
 
 def unevenness(blocks: list[Block]) -> float:
     """The slowest block's step time over the fastest's, if that is large. Else 0."""
-    times = [_per_step(block) for block in blocks]
-    return max(times) / min(times) if max(times) > _UNEVEN * min(times) else 0.0
+    factor = min(max(each) / min(each) for each in _paces(blocks))
+    return factor if factor > _UNEVEN else 0.0
 
 
 def after_untimed(

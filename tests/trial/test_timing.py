@@ -8,7 +8,7 @@ import pytest
 from sweep.catalog.spec import Measure
 from sweep.loop.runner import Runner
 from sweep.records.record import Block
-from sweep.trial.timing import Timed, drift, time_blocks, warm_up
+from sweep.trial.timing import Timed, drift, time_blocks, unevenness, warm_up
 
 AUTOMATIC = Measure(
     warmup_steps=None, steps=None, blocks=3, seconds=1.0, block_seconds=0.2, settle_seconds=3.0
@@ -100,6 +100,17 @@ def test_drift_is_a_large_change_in_one_direction():
 
     assert of(1.0, 1.1, 1.2) == pytest.approx(0.2)
     assert of(1.0, 1.3, 1.2) == of(1.0, 1.01, 1.02) == 0
+
+
+def test_steps_that_are_longer_for_their_tokens_are_neither_drift_nor_uneven():
+    def of(*pairs):
+        blocks = [
+            Block(steps=1, seconds=s, samples=1, tokens=n, padded_tokens=900) for s, n in pairs
+        ]
+        return drift(blocks), unevenness(blocks)
+
+    assert of((1.0, 100), (1.2, 120), (1.5, 150)) == (0, 0)
+    assert of((1.0, 100), (1.2, 100), (1.5, 100)) == (0.5, 1.5)
 
 
 def test_a_block_reads_the_clock_only_at_its_edges(build):
