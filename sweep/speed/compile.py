@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import os
 import shutil
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ from sweep.speed.target import Target
 
 # This fusion holds only from some number of tokens, so a shorter batch would be compiled again.
 _BY_SIZE = "triton.mix_order_reduction"
+_STEADY_CALLS = 8  # after so many of one shape, another is taken for an exception
 
 
 def apply(setting: Compile, target: Target) -> None:
@@ -65,6 +67,8 @@ def apply(setting: Compile, target: Target) -> None:
             continue
         if part in of_any_length:
             wrap_forward(part, _with_open_lengths)
+        elif not target.static:
+            wrap_forward(part, _with_a_last_batch_apart)
         if is_users_loop and not can_guard_weights:
             wrap_forward(part, functools.partial(_noticing_frozen_weights, [*part.parameters()]))
 
@@ -83,6 +87,24 @@ def _with_open_lengths(forward: Forward) -> Forward:
                 axes = [axis for axis, size in enumerate(each.shape) if size in sizes and size > 1]
                 torch._dynamo.maybe_mark_dynamic(each, axes)
         return forward(module, *args, **kwargs)
+
+    return call
+
+
+def _with_a_last_batch_apart(forward: Forward) -> Forward:
+    """At an epoch's short batch, torch would turn to a slower graph for any size for good."""
+    calls = Counter[tuple[int, ...]]()  # by shape, until there is a third
+
+    def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if len(calls) > 2 or torch.compiler.is_compiling():
+            return forward(module, *args, **kwargs)
+        tensors = (each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor))
+        calls[shape := next((tuple(each.shape) for each in tensors), ())] += 1
+        usual, count = next(iter(calls.items()))
+        if len(calls) != 2 or shape == usual or count < _STEADY_CALLS:
+            return forward(module, *args, **kwargs)
+        with torch._dynamo.config.patch(automatic_dynamic_shapes=False):
+            return forward(module, *args, **kwargs)
 
     return call
 
