@@ -23,6 +23,7 @@ _CASES = {  # the line, the same script without it, its flags, and the overrides
     "cuda": [
         ("wait", "before_wait", _LARGE, ""),
         ("empty_cache", "none", _LARGE, ""),
+        ("copy", "none", _LARGE, ""),
         ("host", "none", "", ""),
         ("parameter_loop", "none", "", ""),
     ],

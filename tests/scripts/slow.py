@@ -16,10 +16,11 @@ parser.add_argument("--rows", type=int, default=64)
 options = parser.parse_args()
 slow, width = options.slow, options.width
 device = "cuda" if torch.cuda.is_available() else "cpu"
+ON_THE_HOST = torch.ones(2**24 if slow == "copy" else 0)
 
 
 class Points(Dataset):
-    values = torch.randn(options.rows, width)
+    values = torch.randn(options.rows, width, device="cpu" if options.workers else device)
 
     def __len__(self):
         return 10**6
@@ -47,6 +48,8 @@ model = Model().to(device)
 optimizer, kept = torch.optim.SGD(model.parameters(), lr=1e-3), []
 for x in DataLoader(Points(), None if slow != "data" else 1, num_workers=options.workers):
     x = x.to(device, non_blocking=True)
+    if slow == "copy":
+        kept[:] = [ON_THE_HOST.to(device, non_blocking=True)]  # host
     loss = F.mse_loss(model(x), x.flip(-1))
     loss.backward()
     if slow == "parameter_loop":

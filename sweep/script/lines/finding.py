@@ -13,11 +13,9 @@ from typing import Any
 import torch
 from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
-from sweep.base.undo import Undo
 from sweep.script.lines.advice import LEAST_SHARE, LEAST_STEPS, slow_lines
 from sweep.script.lines.sampling import Line, Sampler, line_of
 from sweep.script.loaders.watching import LOADERS, Stream
-from sweep.script.patching import around
 from sweep.script.replay.cuda import noticing_waits
 from sweep.script.script_model import ScriptModel
 from sweep.script.seeing.watcher import Step
@@ -26,6 +24,7 @@ from sweep.trial.state.dataset_state import FETCH_SECONDS
 from sweep.trial.state.forking import in_a_copy
 from sweep.trial.state.references import is_users_code
 from sweep.trial.state.user_code import is_users_file
+from sweep.trial.timeline import Moment
 
 _SHARE_OF_THE_TIMING = 0.5  # steps are sampled for this share of measure.seconds
 _LEAST_SECONDS = 0.2  # fewer samples would be chance
@@ -37,7 +36,7 @@ def find_slow_lines(subject: ScriptModel, next_step: Callable[[], Steps[Step]]) 
     if seconds < _LEAST_SECONDS or threading.current_thread() is not threading.main_thread():
         return
     device, total, steps = subject.device, Sampler(), 0
-    sampler = Sampler(lambda: _is_idle(device), lambda: subject.watcher.awaits_backward)
+    sampler = Sampler(_idle_part_on(device), lambda: subject.watcher.awaits_backward)
     with sampler.running(), _noting_waits(device) as waits:
         end = time.monotonic() + seconds
         while steps < LEAST_STEPS or time.monotonic() < end:
@@ -52,12 +51,22 @@ def find_slow_lines(subject: ScriptModel, next_step: Callable[[], Steps[Step]]) 
     subject.channel.send(slow_lines=found)
 
 
-def _is_idle(device: torch.device) -> bool:
-    if device.type != "cuda":
-        return True
-    return (
-        not torch.cuda.is_current_stream_capturing() and torch.cuda.default_stream(device).query()
-    )
+def _idle_part_on(device: torch.device) -> Callable[[float], float]:
+    """One long call may first wait for the GPU and then leave it idle, as a blocking copy does."""
+    queue_end = Moment(device)
+
+    def idle_part(seconds: float) -> float:
+        nonlocal queue_end
+        if device.type != "cuda":
+            return seconds
+        if torch.cuda.is_current_stream_capturing():
+            return 0.0
+        is_idle = torch.cuda.default_stream(device).query()
+        earlier, queue_end = queue_end, Moment(device)
+        has_ended = is_idle and earlier.has_passed()
+        return min(seconds, max(0.0, queue_end.since(earlier))) if has_ended else 0.0
+
+    return idle_part
 
 
 @contextlib.contextmanager
@@ -70,15 +79,10 @@ def _noting_waits(device: torch.device) -> Iterator[set[Line]]:
         own = (line_of(frame) for frame in frames if is_users_code(frame.f_code))
         lines.update(itertools.islice(own, "synchroniz" in str(message)))
 
-    def wait_first(original: Callable[[], None]) -> None:  # so that each part has its own samples
-        torch.cuda.synchronize(device)
-        original()
-
     if device.type != "cuda":
         yield lines
         return
-    with noticing_waits("warn"), warnings.catch_warnings(), Undo() as undo:
-        undo.callback(around(torch._C, "_cuda_emptyCache", wait_first))
+    with noticing_waits("warn"), warnings.catch_warnings():
         warnings.filterwarnings("always", ".*synchroniz")
         warnings.showwarning = torch.compiler.disable(note)
         yield lines

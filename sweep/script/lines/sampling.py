@@ -45,17 +45,17 @@ class Sampler:
 
     Attributes:
         seconds: By place.
-        idle_seconds: Of those, the seconds at whose end the device had nothing left to do.
+        idle_seconds: Of those, the seconds in which the device had nothing left to do.
         below: For each line, the seconds in which it was anywhere on the stack.
         steps_with: For each place, how many of the added steps had it.
     """
 
     def __init__(
         self,
-        is_idle: Callable[[], bool] = lambda: True,
+        idle_part: Callable[[float], float] = lambda seconds: seconds,
         in_loss: Callable[[], bool] = lambda: False,
     ) -> None:
-        self._is_idle, self._in_loss = is_idle, in_loss
+        self._idle_part, self._in_loss = idle_part, in_loss
         self.steps_with: Counter[Place] = Counter()
         self.restart()
 
@@ -93,8 +93,7 @@ class Sampler:
             inner, outer = stack[: own[0]], stack[own[0] + 1 :]
             place = Place(line_of(stack[own[0]]), self._doing(inner, outer))
             self.seconds.update({place: seconds})
-            has_waited = any(each.f_code.co_name == "synchronize" for each in inner)
-            self.idle_seconds.update({place: seconds * (self._is_idle() and not has_waited)})
+            self.idle_seconds.update({place: self._idle_part(seconds)})
             self.below.update(dict.fromkeys((line_of(stack[each]) for each in own), seconds))
         self._latest, self._is_sampling = time.perf_counter(), False
 

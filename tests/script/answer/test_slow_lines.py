@@ -46,8 +46,11 @@ def test_a_planted_line_is_named(lines_of, kind, flags, settings):
     assert (first.kind, source.rpartition("# ")[2]) == (kind, kind)
 
 
-def test_a_clean_script_gets_no_advice(lines_of):
-    assert lines_of(script("slow", "none")) == ()
+@pytest.mark.parametrize(
+    ("flags", "device"), [((), "cpu"), pytest.param(LARGE, "cuda", marks=pytest.mark.gpu)]
+)
+def test_a_clean_script_gets_no_advice(lines_of, flags, device):
+    assert lines_of(script("slow", "none", *flags), f"device={device}") == ()
 
 
 def test_a_line_that_ran_once_is_not_taken_to_run_that_often():
