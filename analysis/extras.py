@@ -54,7 +54,8 @@ def proof_figure(best: Entry) -> list[tuple[str, str, str]]:
         f"weights' movement by {proof.weight_difference:.1g} of {proof.weight_allowed:.1g}"
     )
     if proof.clear_steps < proof.steps:
-        remark += f"; after step {proof.clear_steps}, rounding alone hides any fault in the weights"
+        hidden = f"from step {proof.clear_steps + 1} on"
+        remark += f"; {hidden}, rounding alone hides any fault in the weights"
     if "split" in _noted(best, "maths"):
         remark = f"both at this batch size; {remark}"
     return [("Proof", f"the same over {proof.steps} steps", remark)]

@@ -22,6 +22,7 @@ _STEPS_WITH_REPLAYS = 10  # where CUDA graphs may win; their first replay is in 
 _TITLE_WIDTH = 60
 # What a script has that does not turn it on.
 _OFF_LABELS = dict.fromkeys(("optimizer.fused", "data.non_blocking", "cuda_graph"), "false")
+_OFF_LABELS["padding"] = "kept"
 
 
 def script_facts(facts: Facts | None) -> ScriptFacts:
@@ -66,7 +67,9 @@ class ScriptJob(Job):
         }
         for key, setting in SCRIPT_SETTINGS.items():
             if not self.spec.leaves(key):
-                unasked = setting.default_label if setting.stage else _OFF_LABELS.get(key, SCRIPT)
+                unasked = _OFF_LABELS.get(key) or (
+                    setting.default_label if setting.stage else SCRIPT
+                )
                 before = old.own.get(key, "" if unasked == SCRIPT else unasked)
                 changes[key] = before, label_of(self.spec.speed[key])
         values = start.config["script"]["values"]
