@@ -2,6 +2,7 @@
 
 import itertools
 import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -31,6 +32,16 @@ class Block:
     tokens: Natural | None = None
     padded_tokens: Natural | None = None
     trained_tokens: Natural | None = None  # those that have a loss
+
+
+def paces_of(blocks: Sequence[Block]) -> list[list[float]]:
+    """Each block's seconds for a step, for a real token and for a padded one, as far as known.
+
+    Where lengths vary, a step's time may follow any of these, so a change must show in all.
+    """
+    counts = zip(*((each.steps, each.tokens, each.padded_tokens) for each in blocks), strict=True)
+    known = (sizes for sizes in counts if all(sizes))
+    return [[each.seconds / n for each, n in zip(blocks, sizes, strict=True)] for sizes in known]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -288,11 +299,12 @@ class Record:
 
     @property
     def spread(self) -> float | None:
-        """The standard deviation of the blocks' step times, as a share of their mean."""
-        times = [block.seconds / block.steps for block in self.blocks]
-        if not self.ok or len(times) < 2:
+        """The standard deviation of the blocks' paces, as a share of their mean."""
+        if not self.ok or len(self.blocks) < 2:
             return None
-        return statistics.stdev(times) / statistics.fmean(times)
+        return min(
+            statistics.stdev(each) / statistics.fmean(each) for each in paces_of(self.blocks)
+        )
 
     @property
     def peak_bytes(self) -> int | None:

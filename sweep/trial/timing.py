@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TypeVar, cast
 
 from sweep.catalog.spec import Measure
-from sweep.records.record import Block
+from sweep.records.record import Block, paces_of
 
 _SETTLED = 0.03  # warm-up is over when two windows in a row agree this well
 _LONG_WINDOW = 1 / 6  # of `settle_seconds`; one window this long outlasts a slow start by itself
@@ -110,19 +110,9 @@ def time_blocks(
     return blocks, clean
 
 
-def _paces(blocks: list[Block]) -> list[list[float]]:
-    """Each block's seconds for a step, for a real token and for a padded one, as far as known.
-
-    Where lengths vary, a step's time may follow any of these, so a change must show in all.
-    """
-    counts = zip(*((each.steps, each.tokens, each.padded_tokens) for each in blocks), strict=True)
-    known = (sizes for sizes in counts if all(sizes))
-    return [[each.seconds / n for each, n in zip(blocks, sizes, strict=True)] for sizes in known]
-
-
 def drift(blocks: list[Block]) -> float:
     """The change in step time from the first block to the last, if it is large and one-way."""
-    paces = _paces(blocks)
+    paces = paces_of(blocks)
     if len(blocks) < 3 or any(each not in (sorted(each), sorted(each)[::-1]) for each in paces):
         return 0.0
     change = min((each[-1] / each[0] - 1 for each in paces), key=abs)
@@ -131,7 +121,7 @@ def drift(blocks: list[Block]) -> float:
 
 def unevenness(blocks: list[Block]) -> float:
     """The slowest block's step time over the fastest's, if that is large. Else 0."""
-    factor = min(max(each) / min(each) for each in _paces(blocks))
+    factor = min(max(each) / min(each) for each in paces_of(blocks))
     return factor if factor > _UNEVEN else 0.0
 
 

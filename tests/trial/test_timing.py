@@ -9,6 +9,7 @@ from sweep.catalog.spec import Measure
 from sweep.loop.runner import Runner
 from sweep.records.record import Block
 from sweep.trial.timing import Timed, drift, time_blocks, unevenness, warm_up
+from tests.runs import attempt
 
 AUTOMATIC = Measure(
     warmup_steps=None, steps=None, blocks=3, seconds=1.0, block_seconds=0.2, settle_seconds=3.0
@@ -111,6 +112,11 @@ def test_steps_that_are_longer_for_their_tokens_are_neither_drift_nor_uneven():
 
     assert of((1.0, 100), (1.2, 120), (1.5, 150)) == (0, 0)
     assert of((1.0, 100), (1.2, 100), (1.5, 100)) == (0.5, 1.5)
+
+
+def test_the_spread_leaves_out_what_the_tokens_explain():
+    blocks = tuple(Block(steps=1, seconds=n / 1000, samples=1, tokens=n) for n in (300, 310, 370))
+    assert dataclasses.replace(attempt("batch_size=8", 1), blocks=blocks).spread < 1e-9
 
 
 def test_a_block_reads_the_clock_only_at_its_edges(build):
