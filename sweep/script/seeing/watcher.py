@@ -57,6 +57,13 @@ class Step:
         return sum(float(loss) for loss in self.losses) if self.losses else None
 
 
+def _kept(loss: Tensor) -> Tensor:
+    """The mean from `mse_loss` and its kin still holds the memory of every element's loss."""
+    loss = loss.detach()
+    is_plain = type(loss) is Tensor and torch._C._has_storage(loss)
+    return loss.clone() if is_plain and loss.untyped_storage().nbytes() > loss.nbytes else loss
+
+
 class Listener:
     def before_backward(self) -> None: ...
     def after_backward(self) -> None: ...
@@ -194,7 +201,7 @@ class Watcher:
 
     def _scale(self, original: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
         if isinstance(outputs, Tensor) and outputs.requires_grad:
-            self._unscaled, self.scaler = [outputs.detach()], scaler
+            self._unscaled, self.scaler = [_kept(outputs)], scaler
         return original(scaler, outputs)
 
     def _backward(
@@ -204,7 +211,7 @@ class Watcher:
             return original(tensors, *args, **kwargs)
         self._on_backward(tensors)
         if isinstance(tensors, Tensor) and tensors.numel() == 1:
-            self._step.losses += self._unscaled or [tensors.detach()]
+            self._step.losses += self._unscaled or [_kept(tensors)]
         self._unscaled, self._first_called = [], None
         self._step.backward_passes += 1
         LOADERS.backward_ran()
