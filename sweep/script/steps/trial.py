@@ -61,6 +61,7 @@ class _ScriptTrial(Trial):
         self._unseen = {"evaluation": None, "the longest batch": None}
         self._is_timed = self._lengths_vary = False
         self._is_catching_up = False  # the next block waits for a loader that we have emptied
+        self._has_seen_every_loss = True  # before those of `_unchecked`
         self._has_a_queue = subject.device.type == "cuda"
         self._queued: list[Step] = []  # the next block's first step, if it has been taken
 
@@ -210,29 +211,32 @@ class _ScriptTrial(Trial):
         follow each other without a wait: each is read once the next one's first step is queued.
         """
         steps, self._queued = self._queued, []
-        runs_on = self.is_timing and self._has_a_queue
+        runs_on, is_disturbed = self.is_timing and self._has_a_queue, False
         if not steps or (steps[0].end and steps[0].end.has_passed()):
             synchronize(self._subject.device)
             self._watcher.restart()
         try:
             if runs_on and not steps:  # this one begins on an idle GPU
-                yield from self._step()
+                is_disturbed = (yield from self._step()).compiled
             while len(steps) < wanted + runs_on:
                 step = yield from self._step()
                 if step.is_usual:
                     steps.append(step)
-            self._queued = [steps.pop()] if runs_on else []
+            is_disturbed = is_disturbed or any(step.compiled for step in steps)
+            if runs_on:
+                last = steps.pop()
+                self._queued = [] if is_disturbed else [last]
         finally:
             clean = [step for step in steps if not (step.compiled or self._is_catching_up)]
             self._is_catching_up = False
             self._spare += [self._subject.totals.block([step]) for step in clean]
-            if steps and not self._queued:
+            if self._queued:  # a look at the loss would wait, and the losses must not pile up
+                self._unchecked, self._has_seen_every_loss = [*self._queued], False
+            elif steps:
                 synchronize(self._subject.device)
                 self._check_loss(steps[-1])
         notice_growth(self._watcher.rhythm, self._subject.totals, steps)
-        is_disturbed = any(step.compiled for step in steps)
         if is_disturbed:
-            self._queued = []
             yield from self._drain()
         if is_disturbed or not self.is_timing:  # timing starts again after a disturbance
             self._untimed = self._count
@@ -243,8 +247,10 @@ class _ScriptTrial(Trial):
         if loss is not None and not math.isfinite(loss):
             is_finite = [math.isfinite(each.loss or 0) for each in reversed(self._unchecked)]
             since = self._count + 1 - [*is_finite, True].index(True)
-            raise Diverged(f"The script's loss has been {loss} since step {since}.")
+            earlier = "" if True in is_finite or self._has_seen_every_loss else " or earlier"
+            raise Diverged(f"The script's loss has been {loss} since step {since}{earlier}.")
         self._unchecked.clear()
+        self._has_seen_every_loss = True
 
     def empty_loader(self) -> None:
         LOADERS.empty()
