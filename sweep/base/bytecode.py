@@ -30,18 +30,18 @@ def keep_bytecode() -> None:
     if folder.stat().st_uid != os.geteuid():  # another user could put code there
         return
 
-    def source_to_code(loader: Any, source: Any, path: Any, *args: Any, **options: Any) -> Any:
+    def source_to_code(loader: Any, data: Any, path: Any, *args: Any, **options: Any) -> Any:
         is_a_librarys = "-packages/" in str(path) or str(path).startswith(_OTHER_LIBRARIES)
-        if not (is_a_librarys and isinstance(source, bytes)):
-            return original(loader, source, path, *args, **options)
+        if not (is_a_librarys and isinstance(data, bytes)):
+            return original(loader, data, path, *args, **options)
         # This hash differs between versions of Python.
         name = source_hash(repr((path, args, options, sys.flags.optimize)).encode()).hex()
-        file, version = folder / name, source_hash(source)
+        file, version = folder / name, source_hash(data)
         with contextlib.suppress(OSError, EOFError, ValueError, TypeError):
             kept_version, code = marshal.loads(file.read_bytes())
             if kept_version == version:
                 return code
-        code = original(loader, source, path, *args, **options)
+        code = original(loader, data, path, *args, **options)
         with contextlib.suppress(OSError):
             new = file.with_suffix(f".{os.getpid()}")
             new.write_bytes(marshal.dumps((version, code)))

@@ -192,7 +192,9 @@ def test_a_library_without_bytecode_is_compiled_once_for_each_version(tmp_path, 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("PYTHONPATH", str(packages := tmp_path / "site-packages"))
     packages.mkdir()
-    (tmp_path / "train.py").write_text(f"from library import ROWS{LOOP}".replace("(2,", "(ROWS,"))
+    as_hooks_do = "__loader__.source_to_code(data=b'', path='hooked.py')"
+    source = f"from library import ROWS; {as_hooks_do}{LOOP}".replace("(2,", "(ROWS,")
+    (tmp_path / "train.py").write_text(source)
     seen = []
     for number, rows in enumerate((3, 3, 5)):
         (packages / "library.py").write_text(f"ROWS = {rows}; ROWS is 1")  # the compiler warns
