@@ -93,13 +93,13 @@ def _with_open_lengths(forward: Forward) -> Forward:
 
 def _with_a_last_batch_apart(forward: Forward) -> Forward:
     """At an epoch's short batch, torch would turn to a slower graph for any size for good."""
-    calls = Counter[tuple[int, ...]]()  # by shape, until there is a third
+    calls = Counter[tuple[torch.Size, ...]]()  # by their inputs' shapes, until there is a third
 
     def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if len(calls) > 2 or torch.compiler.is_compiling():
             return forward(module, *args, **kwargs)
         tensors = (each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor))
-        calls[shape := next((tuple(each.shape) for each in tensors), ())] += 1
+        calls[shape := tuple(each.shape for each in tensors)] += 1
         usual, count = next(iter(calls.items()))
         if len(calls) != 2 or shape == usual or count < _STEADY_CALLS:
             return forward(module, *args, **kwargs)
