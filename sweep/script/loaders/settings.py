@@ -80,8 +80,8 @@ class _Settings:
                 undo.set(loader, worker_init_fn=self._start_of_a_worker(loader, own_workers))
             is_kept = self._keeps(loader)
             iterator = self._kept.begin_epoch(original, loader) if is_kept else original(loader)
-        if iterator._persistent_workers and iterator._num_workers:
-            atexit.register(_stop_workers, weakref.ref(iterator))
+        if is_kept or (loader.persistent_workers and loader.num_workers and iterator._pin_memory):
+            atexit.register(_stop_workers, weakref.ref(loader), weakref.ref(iterator))
         if link.order().may_go_on and not is_iterable:
             iterator._stepsweep_loader = loader
         if loader.num_workers and not (own_workers or is_iterable):
@@ -116,10 +116,12 @@ class _Settings:
 loader_settings = functools.cache(_Settings)
 
 
-def _stop_workers(iterator: weakref.ref[Any]) -> None:
+def _stop_workers(loader: weakref.ref[Any], iterator: weakref.ref[Any]) -> None:
     """With pinned memory, torch would wait five seconds at exit for each persistent worker."""
-    if (alive := iterator()) is not None:
+    if (alive := iterator()) is not None and alive._persistent_workers:
         alive._shutdown_workers()
+    if (alive := loader()) is not None:  # the script's own handlers may still read from it
+        alive._iterator = None
 
 
 def _pin_if_possible(original: Callable[..., Any], data: Any, *args: Any, **kwargs: Any) -> Any:

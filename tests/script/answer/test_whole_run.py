@@ -155,14 +155,14 @@ import atexit, multiprocessing, torch
 from torch.utils.data import DataLoader
 optimizer = torch.optim.SGD((model := torch.nn.Linear(2, 2)).parameters())
 loader, workers = DataLoader(torch.ones(32, 2), 4, num_workers=2), multiprocessing.active_children
-atexit.register(lambda: print(kept, "kept, and", len(workers()), "at exit"))
+atexit.register(lambda: print(kept, "kept, and", len(workers()), "at exit;", len([*loader])))
 for x in [*loader, *loader]:
     model(x).sum().backward()
     optimizer.step()
 kept = len(workers())
 """)
     words = ("train", "data.persistent_workers=true", "--", sys.executable, "train.py")
-    assert "2 kept, and 0 at exit" in sweep(*words, cwd=tmp_path)
+    assert "2 kept, and 0 at exit; 8" in sweep(*words, cwd=tmp_path)
 
 
 def test_a_large_batch_is_counted_in_parts():
