@@ -308,9 +308,9 @@ class ScriptModel:
 
     def _check_loader(self) -> None:
         stream = LOADERS.training
-        is_held = stream and link.given("data.workers") not in (
-            None,
-            stream.settings["data.workers"],
+        workers = link.given("data.workers")
+        is_held = stream and (
+            stream.is_steered or workers not in (None, stream.settings["data.workers"])
         )
         if stream and is_held and (reason := loader_settings().why_held(stream.dataset)):
             raise Unsupported(f"data.workers would change what the script learns from: {reason}.")

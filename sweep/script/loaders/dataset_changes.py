@@ -1,6 +1,5 @@
 """Notice when the script changes its data set, which loader workers would not see."""
 
-import contextlib
 import ctypes
 import itertools
 import operator
@@ -16,6 +15,7 @@ from torch.utils.data import Dataset
 
 from sweep.trial.state.references import (
     codes_in,
+    contents_of_cell,
     is_users_function,
     is_users_module,
     names_in,
@@ -29,6 +29,7 @@ _CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
 _MOST_BYTES = 2**30  # reading more in each epoch would take longer than starting workers does
 _SAMPLED = 64  # of a list's or an array's items, so many are looked at before each batch
 _MOST_MARKED = 32  # lists, arrays and tensors, nearest first; further ones are single examples
+_MOST_OPEN = 4  # of the user's objects, so many are also watched for attributes that they gain
 
 
 class Snapshot:
@@ -49,9 +50,16 @@ class Snapshot:
             if issubclass(type(each), Dataset) and not is_users_module(type(each).__module__):
                 keys += [key for key in owner if not key.startswith("_")]
             slots |= {(id(owner), key): owner for key in keys}
+        own = (each for each in found if is_users_module(type(each).__module__))
+        for owner in map(_attributes, itertools.islice(own, _MOST_OPEN)):
+            slots |= {(id(owner), name): owner for name in sorted(names)}
         self._slots = [(owner, key) for (_, key), owner in slots.items()]
         self._cells = [cell for each in functions for cell in each.__closure__ or ()]
         self._defaults = [value for each in functions for value in each.__defaults__ or ()]
+        self.renew()
+
+    def renew(self) -> None:
+        """Take the present values as the unchanged ones."""
         self._values = self._read()
         parts = (each if type(each) is tuple else [each] for each in self._values)
         mutable = (each for part in parts for each in part[:_SAMPLED] if _mark_of(each))
@@ -64,7 +72,7 @@ class Snapshot:
 
     def _read(self) -> list[Any]:
         values = [owner.get(key) for owner, key in self._slots]
-        return [*map(_contents, self._cells), *self._defaults, *values]
+        return [*map(contents_of_cell, self._cells), *self._defaults, *values]
 
     def has_changed(self) -> bool:
         now = self._read()
@@ -74,12 +82,6 @@ class Snapshot:
             new is not old and not (type(new) in _PLAIN and type(old) in _PLAIN and new == old)
             for new, old in zip(now, self._values, strict=True)
         )
-
-
-def _contents(cell: types.CellType) -> Any:
-    with contextlib.suppress(ValueError):  # the variable has no value yet
-        return cell.cell_contents
-    return None
 
 
 def _mark_of(value: Any) -> tuple[Any, ...] | None:

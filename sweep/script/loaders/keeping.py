@@ -84,7 +84,8 @@ class KeptWorkers:
             self._kept[loader] = None
             return original(loader)
         if iterator is not None and stream_of(iterator).has_ended and not iterator._shutdown:
-            iter(loader._index_sampler)  # a new iterator does these two first, and both may draw
+            # A new iterator does these two first, and both may draw.
+            iterator._sampler_iter = iter(loader._index_sampler)
             seed.random_(generator=loader.generator)
             iterator._reset(loader)
             return iterator

@@ -9,18 +9,21 @@ from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from sweep.base.undo import Undo
 from sweep.script import link
 from sweep.script.loaders.dataset_changes import Snapshot
 from sweep.script.loaders.keeping import KeptWorkers, can_keep_workers
-from sweep.script.loaders.watching import LOADER_KEYS, stream_of
+from sweep.script.loaders.sampling import begin_without_drawing, snapshot_of_sampler
+from sweep.script.loaders.watching import LOADER_KEYS, Stream, stream_of
 from sweep.script.patching import around
 from sweep.trial.state.dataset_state import Findings, Reseed, examine, generators_in
 from sweep.trial.state.random_state import restore, state_of
 
 _CHANGED = ("num_workers", "pin_memory", "prefetch_factor", "timeout")
 _PREFETCH_FACTOR = 2  # torch's default, which it leaves unset without workers
+_STEERED = "it changes its sampler within an epoch, and workers read that ahead"
 
 
 class _Settings:
@@ -29,6 +32,7 @@ class _Settings:
         self._findings: dict[tuple[int, type], Findings] = {}
         self._can_keep: dict[tuple[int, type], bool] = {}
         self._kept = KeptWorkers()
+        self._sampled: dict[tuple[int, type], Stream] = {}  # the latest pass under a user's sampler
 
     def examine(self, dataset: Any, collate: Any, is_batched: bool) -> Findings:
         """A data set is examined once, however many epochs and trials it has."""
@@ -45,7 +49,9 @@ class _Settings:
 
     def why_held(self, dataset: Any) -> str | None:
         """Why it has kept its own workers, although others were asked for."""
-        return self._findings.get((id(dataset), type(dataset)), Findings()).obstacle
+        if (stream := self._sampled.get(key := (id(dataset), type(dataset)))) and stream.is_steered:
+            return _STEERED
+        return self._findings.get(key, Findings()).obstacle
 
     def begin_epoch(self, original: Callable[..., Any], loader: Any) -> Any:
         workers, pin_memory, prefetch, keeps = map(link.given, LOADER_KEYS)
@@ -62,8 +68,9 @@ class _Settings:
         own_workers = vars(loader).setdefault("_stepsweep_workers", loader.num_workers)
         if is_iterable and self._keeps_streams:  # it may repeat itself in each worker
             loader.num_workers = own_workers
-        elif workers not in (None, loader.num_workers) and not self._findings_of(loader).obstacle:
-            loader.num_workers = workers
+        elif workers is not None:
+            is_held = workers != own_workers and self._is_held(loader)
+            loader.num_workers = own_workers if is_held else workers
         # A single worker draws what the script's own process would, whatever the batch size.
         if link.order().is_probe and (is_iterable or generators_in(loader.dataset)):
             loader.num_workers = min(1, loader.num_workers)
@@ -84,12 +91,18 @@ class _Settings:
             atexit.register(_stop_workers, weakref.ref(loader), weakref.ref(iterator))
         if link.order().may_go_on and not is_iterable:
             iterator._stepsweep_loader = loader
+        if loader.num_workers != own_workers and (sampler := snapshot_of_sampler(loader)):
+            stream_of(iterator).sampler = sampler
+            self._sampled[id(loader.dataset), type(loader.dataset)] = stream_of(iterator)
         if loader.num_workers and not (own_workers or is_iterable):
             stream_of(iterator).is_stale = Snapshot(loader.dataset, loader.collate_fn).has_changed
             # Each tensor from a worker holds a file open, and the script may keep its batches.
             most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
             resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         return iterator
+
+    def _is_held(self, loader: Any) -> bool:
+        return bool(self._findings_of(loader).obstacle or self.why_held(loader.dataset))
 
     def _keeps(self, loader: Any) -> bool:
         is_asked = link.given("data.persistent_workers") and not link.order().is_probe
@@ -135,4 +148,5 @@ def apply_to_loaders() -> None:
     order = link.order()
     if order.is_probe or order.may_go_on or any(link.given(k) is not None for k in LOADER_KEYS):
         around(DataLoader, "_get_iterator", loader_settings().begin_epoch)
+        around(_MultiProcessingDataLoaderIter, "_reset", begin_without_drawing)
         around(torch.utils.data._utils.pin_memory, "pin_memory", _pin_if_possible)

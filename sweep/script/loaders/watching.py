@@ -15,6 +15,7 @@ from torch.utils.data import IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter, _DatasetKind
 
 from sweep.script.loaders.counts import Counted, count, first_tensor
+from sweep.script.loaders.dataset_changes import Snapshot
 from sweep.script.patching import around
 
 LOADER_KEYS = ("data.workers", "data.pin_memory", "data.prefetch", "data.persistent_workers")
@@ -41,6 +42,7 @@ class Stream:
     has_plain_batches: bool  # all have one size, so any example may be in any of them
     # The batches that were asked for and have not arrived.
     asked: deque[_Asked] = field(default_factory=lambda: deque(maxlen=_MOST_KEPT))
+    to_ask: int = 0  # so many are asked for when the script first reads
     to_drop: int = 0  # so many of the next batches are thrown away, and asked for again
     # An IterableDataset cannot load a batch again, so this many are buffered, and not dropped.
     to_hold: int = 0
@@ -50,6 +52,8 @@ class Stream:
     # Where we have added workers: whether the script has changed the data set since they started.
     is_stale: Callable[[], bool] | None = None
     fetcher: Any = None  # once it has, this loads the rest of the pass in the script's process
+    sampler: Snapshot | None = None  # of the user's own, as it was after the latest batch
+    is_steered: bool = False  # the script has changed that sampler between two batches
     trains: bool = False
     has_ended: bool = False
     key: tuple[int, int | None] = (0, None)  # the id of its data set, and its batch size
@@ -222,8 +226,12 @@ def _next_batch(original: Callable[..., Any], iterator: Any) -> Any:
     try:
         if stream.length is not None and stream.count >= stream.length:
             raise StopIteration
-        if stream.is_stale and stream.is_stale():
+        stream.is_steered |= bool(stream.count and stream.sampler and stream.sampler.has_changed())
+        if stream.is_stale and (stream.is_steered or stream.is_stale()):
             _stop_workers(iterator, stream)
+        while stream.to_ask and not stream.fetcher:
+            iterator._try_put_index()
+            stream.to_ask -= 1
         while stream.to_drop and not stream.fetcher:
             original(iterator)
             stream.to_drop -= 1
@@ -240,6 +248,8 @@ def _next_batch(original: Callable[..., Any], iterator: Any) -> Any:
         raise
     finally:
         LOADERS.waited_seconds += time.perf_counter() - start
+    if stream.sampler and not stream.is_steered:
+        stream.sampler.renew()
     LOADERS.draw(stream, batch)
     return batch
 

@@ -22,7 +22,12 @@ from torch._C._dynamo.guards import GlobalStateGuard
 
 import sweep
 from sweep.trial.state.random_state import global_generators, is_generator
-from sweep.trial.state.references import is_users_code, is_users_module, own_attributes
+from sweep.trial.state.references import (
+    contents_of_cell,
+    is_users_code,
+    is_users_module,
+    own_attributes,
+)
 
 _PLAIN = (bool, int, float, str, bytes, type(None), torch.dtype, torch.device)
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -194,8 +199,8 @@ class Reads:
         """A library's function is followed only to the functions that it wraps."""
         if function.__code__ not in self._codes:
             return []
-        cells = list(filter(_is_filled, function.__closure__ or ()))
-        values = [cell.cell_contents for cell in cells]
+        cells = function.__closure__ or ()
+        values = list(map(contents_of_cell, cells))
         if not is_users_code(function.__code__):
             return [each for each in values if type(each) in _CALLABLES]
         self._cells += cells
@@ -204,7 +209,7 @@ class Reads:
     def _read(self) -> tuple[list[Any], list[Any]]:
         """What must be the same objects, and what must be equal."""
         values = [namespace.get(name) for namespace, name in self._slots]
-        values += [cell.cell_contents for cell in self._cells]
+        values += map(contents_of_cell, self._cells)
         values += itertools.chain.from_iterable(self._whole)
         facts = [
             list(map(len, (*self._sized, *self._whole))),
@@ -226,12 +231,6 @@ class Reads:
         pairs = zip(self._slots, self._values, strict=False)
         names = (name for (space, name), old in pairs if not _is_same(space.get(name), old))
         return next((f"`{name}`" for name in names), "some state")
-
-
-def _is_filled(cell: types.CellType) -> bool:
-    with contextlib.suppress(ValueError):
-        return cell.cell_contents is not cell
-    return False
 
 
 def _is_same(new: Any, old: Any) -> bool:

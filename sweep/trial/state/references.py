@@ -84,12 +84,16 @@ def _used_by(function: Any) -> Iterator[tuple[object, Any]]:
     code = function.__code__
     if not is_users_function(function):
         return
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # the variable has no value yet
-            yield name, cell.cell_contents
+    yield from zip(code.co_freevars, map(contents_of_cell, function.__closure__ or ()), strict=True)
     yield from (("defaults", function.__defaults__), *vars(function).items())
     names = (name for name in names_in(code) if name in function.__globals__)
     yield from ((name, function.__globals__[name]) for name in names)
+
+
+def contents_of_cell(cell: types.CellType) -> Any:
+    with contextlib.suppress(ValueError):  # the variable has no value yet
+        return cell.cell_contents
+    return None
 
 
 def names_in(code: types.CodeType) -> list[str]:
