@@ -101,8 +101,8 @@ class Job(abc.ABC):
         """Whether a trial times those, in place of `measure.seconds`."""
         return False
 
-    def has_unseen_epoch_ends(self, facts: Facts | None) -> bool:
-        """Whether its run has a known length, and work between epochs that a trial leaves out."""
+    def has_epochs_of_its_own(self, record: Record) -> bool:
+        """Whether the user's code runs between epochs, which a trial leaves out."""
         return False
 
     def other_precisions(self, facts: Facts | None) -> Sequence[str]:

@@ -137,10 +137,9 @@ class ScriptJob(Job):
     def times_the_baselines_steps(self, facts: Facts | None) -> bool:
         return script_facts(facts).untimed_steps is not None
 
-    def has_unseen_epoch_ends(self, facts: Facts | None) -> bool:
-        script = script_facts(facts)
-        is_plain = not script.trainer and script.world_size == 1
-        return bool(is_plain and script.planned_steps and script.examples)
+    def has_epochs_of_its_own(self, record: Record) -> bool:
+        script = script_facts(record.facts)
+        return bool(not script.trainer and script.world_size == 1 and script.examples)
 
     def other_precisions(self, facts: Facts | None) -> Sequence[str]:
         return script_facts(facts).other_precisions if self.spec.leaves("precision") else ()

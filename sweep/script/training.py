@@ -157,14 +157,14 @@ class Training:
         return False
 
     def _script_ended(self) -> None:
-        """A trial's status is left to the exit status, since the script may have failed."""
+        """The status is left to the exit status, since the script may have failed."""
         self._switchable = None
         has_result = self._observing and self._resume(self._observing.throw, ScriptEnded())
         if link.order().kind in ("trial", "train"):
             if self._steps:
                 link.channel().send(all_steps_seen=self._steps)
         elif has_result:
-            link.channel().send(status="ok")
+            link.channel().send(has_result=True)
 
     @contextlib.contextmanager
     def _our_own_work(self) -> Iterator[None]:

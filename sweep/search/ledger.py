@@ -99,9 +99,14 @@ class Ledger:
 
     def note(self, record: Record, **noted: Any) -> None:
         """Add to an earlier record's `StudyNote` what is known now."""
+        record = self.latest(record)
         assert record.study is not None
         if (note := dataclasses.replace(record.study, **noted)) != record.study:
             self.replace(record, dataclasses.replace(record, study=note))
+
+    def latest(self, record: Record) -> Record:
+        """The same attempt, with the notes that it has by now."""
+        return next(each for each in self.records if each.place == record.place)
 
     def replace(self, record: Record, revised: Record) -> None:
         save_record(self.run.folder, revised)

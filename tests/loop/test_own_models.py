@@ -52,7 +52,7 @@ def test_a_setting_that_changes_this_models_gradients_cannot_win(command, tmp_pa
     batch = ("batch_size=2", "accumulation=1", "memory_cap=8MiB", "fused_loss=false")
     model = workload("unnamed_parts", stateful=True)
     output = command(*STUDY, *model, *batch, f"out={tmp_path}", status=1)
-    assert "more than rounding, so it cannot win" in output
+    assert "cannot win, because it would change" in output and "more than rounding" in output
     assert not (tmp_path / "best.yaml").exists()
 
 

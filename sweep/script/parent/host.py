@@ -152,7 +152,7 @@ def _follow(
 
 def _ending(code: int, fields: Fields, output: _Output) -> Fields:
     phase = fields.get("phase", _BEFORE_STEPS)
-    if code == 0 and fields.get("blocks"):
+    if code == 0 and (fields.get("blocks") or fields.get("has_result")):
         return {"status": "ok"}
     if code == -signal.SIGKILL:
         message = f"Killed in {phase} by SIGKILL, which is how the kernel ends a process "

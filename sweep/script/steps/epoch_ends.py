@@ -18,6 +18,7 @@ from sweep.trial.stopwatch import synchronize
 
 _ENDS = 2  # the first also starts workers that may stay, and times the evaluation's kernels
 _WARMING_STEPS = 2
+_MOST_STEPS_AFTER_A_CUT = 8  # from batches that the script had read ahead
 _EVALUATION_SECONDS = 1.5  # a longer pass is cut off here, and its rest is projected
 
 
@@ -43,6 +44,8 @@ def time_epoch_ends(subject: ScriptModel) -> Observing:
             while LOADERS.training is stream:
                 yield
                 steps += 1
+                if steps > _MOST_STEPS_AFTER_A_CUT:  # it keeps its batches, as `cycle` does
+                    return True
             send()
     except ScriptEnded:
         if start and not ends:  # a last epoch's end has more in it than the others'

@@ -15,6 +15,7 @@ from sweep.job.space import Point
 from sweep.launch.launcher import Process
 from sweep.records.record import Record
 from sweep.records.verdict import Entry
+from sweep.search.checking.epoch_ends import EpochEnds
 from sweep.search.checking.proof import Fields
 from sweep.search.checking.same_maths import Comparison, Maths, Probes, Unchecked
 from sweep.search.ledger import Ledger
@@ -93,15 +94,18 @@ class Checks:
             problem = f"{settings} cannot win, because its maths could not be checked. {error}"
             self._rule_out(finalist, warnings={"unchecked": problem})
             return set()
+        ends = EpochEnds(self._ledger, finalist)
+        if crash := found.is_same and not split_matters and ends.crash():
+            found = found._replace(is_same=False, crash=crash)
         for attempt in finalist.attempts:
             self._ledger.note(attempt, maths=found.maths, proof=found.proof)
         if found.is_same:
             if split_matters:
                 self._ledger.hold_batch(split_matters)
             return set() if split_matters else None
-        culprit = self._culprit(point)
+        culprit = ends.culprit() if crash else self._culprit(point)
         cause = f"{'='.join(culprit)} is at fault" if culprit else "No single setting is at fault"
-        problem = f"{settings} changes {found.describe()}, so it cannot win. {cause}."
+        problem = f"{settings} cannot win, because it would {found.describe()}. {cause}."
         self._rule_out(finalist, warnings={"other_training": problem})
         return {culprit} & set(point.variant) if culprit else set()
 

@@ -70,7 +70,7 @@ def _problem(
         if across and across.is_same:
             undone = ()  # the other settings need no comparison of their own
     if undone and not (found := probes.maths(pairs)).is_same:
-        return f"they change {found.describe()}"
+        return f"they would {found.describe()}"
     if batch is not None and (reason := probes.why_split_matters(untouched, changed)):
         return f"their batch size would change the training: {reason}"
     return None

@@ -26,18 +26,22 @@ class Comparison(NamedTuple):
     maths: Maths
     is_same: bool
     proof: Proof | None = None
+    crash: str | None = None  # of the changed run alone
 
     def describe(self) -> str:
+        """It follows "would"."""
+        if self.crash:
+            return f"make the script fail later on ({self.crash.rstrip('.')})"
         if (proof := self.proof) and not proof.holds:
             return (
-                f"the losses by {proof.loss_difference:.2%} and the weights' movement by "
-                f"{proof.weight_difference:.2%} within {proof.steps} steps. "
-                "That is more than rounding"
+                f"change the losses by {proof.loss_difference:.2%} and the weights' movement by "
+                f"{proof.weight_difference:.2%} within {proof.steps} steps, "
+                "which is more than rounding"
             )
         loss, gradients, buffers = (self.maths[part] for part in _PARTS)
         return (
-            f"the first loss by {loss:.2%}, the gradients by {gradients:.2%} and the buffers by "
-            f"{buffers:.2%}. That is more than rounding"
+            f"change the first loss by {loss:.2%}, the gradients by {gradients:.2%} and the "
+            f"buffers by {buffers:.2%}, which is more than rounding"
         )
 
 
@@ -65,6 +69,8 @@ class Probes:
         if (answers := self._both(untouched, changed)) is None:
             return None
         theirs, ours = answers
+        if crash := _crash_alone(ours, theirs):
+            return Comparison({**differences(ours, theirs)}, is_same=False, crash=crash)
         noisy = (self._noisy(untouched, seed) for seed in range(_NOISY_RUNS))
         return compared(ours, theirs, filter(None, noisy))
 
@@ -77,6 +83,8 @@ class Probes:
         if (answers := self._both(untouched, other)) is None:
             raise Unchecked("The untouched model does not fit.")
         theirs, ours = answers
+        if crash := _crash_alone(ours, theirs):
+            return f"the script would fail ({crash.rstrip('.')})"
         if self._parts["probe_steps"] < _RANDOM_STEPS and any(map(has_random_steps, answers)):
             self._parts["probe_steps"], self._answers = _RANDOM_STEPS, {}
             return self.why_split_matters(untouched, other)
@@ -137,10 +145,17 @@ class Probes:
         given = {"kind": "gradients", "draws_random_numbers": False} | given
         self._first = self._first or trial
         if (key := (repr(trial.config), *given.items())) not in self._answers:
-            self._answers[key] = self._run.ask(
+            answer = self._run.ask(
                 trial, f"Checking the maths, {what}", self.process, **self._parts | given
             )
+            if answer.get("has_result") and answer["status"] != "ok":  # its steps up to there count
+                answer |= {"status": "ok", "crash": answer["message"]}
+            self._answers[key] = answer
         return self._answers[key]
+
+
+def _crash_alone(ours: Fields, theirs: Fields) -> str | None:
+    return None if theirs.get("crash") else ours.get("crash")
 
 
 def _again(trial: Trial) -> Trial:

@@ -46,6 +46,23 @@ def test_a_true_setting_passes(probes):
     assert 0 < found.proof.weight_difference < 1e-4
 
 
+def test_a_run_that_crashes_during_the_proof_fails(probes, tmp_path):
+    (tmp_path / "train.py").write_text("""
+import torch
+optimizer = torch.optim.SGD((model := torch.nn.Linear(2, 2)).parameters())
+for step in range(9):
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    assert step < 5 or not optimizer.param_groups[0]["fused"], "too late"
+""")
+    command, fused = [sys.executable, f"{tmp_path}/train.py"], ["optimizer.fused=true"]
+    both = (Request([*BRIEF, *each], script_command=command) for each in ([], fused))
+    untouched, changed = (each.trial(each.first) for each in both)
+    found = probes.compare(untouched, changed)
+    assert not found.is_same and "too late" in found.describe()
+    assert probes.compare(changed, changed).is_same
+
+
 LANGUAGE = """
 import torch, torch.nn.functional as F
 class Model(torch.nn.Module):
@@ -127,3 +144,27 @@ for step in range(100_000):
     assert (proof["steps"], best["proof_missing"]) == (9, None)
     assert all(proof[name] <= allowed[name] for name in ("loss_difference", "weight_difference"))
     assert "plots/proof.png" in (tmp_path / "run/report.md").read_text()
+
+
+CRASHING = """
+import time, torch
+from torch.utils.data import DataLoader
+optimizer = torch.optim.SGD((model := torch.nn.Linear(2, 2)).parameters())
+loader = DataLoader(torch.randn(40_000, 2), 4)
+while True:
+    for x in loader:
+        is_fused = optimizer.param_groups[0]["fused"]
+        time.sleep(0.003 if is_fused else 0.02)
+        model(x).square().mean().backward()
+        optimizer.step()
+    assert not ({always} or is_fused), "an evaluation"
+"""
+
+
+@pytest.mark.parametrize("always", [False, True])
+def test_a_setting_that_alone_crashes_at_an_epochs_end_is_out(command, tmp_path, always):
+    (tmp_path / "train.py").write_text(CRASHING.format(always=always))
+    settings = ("compile=false", "tune.repeats=1", "data.workers=0", f"out={tmp_path}/run")
+    output = command("tune", *BRIEF, *settings, "--", sys.executable, tmp_path / "train.py")
+    assert ("an evaluation). optimizer.fused=true is at fault" in output) != always
+    assert ("optimizer.fused off → on" in output) == always

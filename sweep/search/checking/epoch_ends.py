@@ -1,0 +1,75 @@
+"""Take a plain loop through the ends of its epochs, where it does what no trial has seen."""
+
+from sweep.config.overrides import Setting
+from sweep.config.request import Trial
+from sweep.job.space import Point
+from sweep.records.verdict import Entry
+from sweep.search.checking.proof import Fields
+from sweep.search.ledger import Ledger
+
+_SECONDS = 15  # beyond a trial's own time; a longer evaluation is not waited for
+
+
+class EpochEnds:
+    def __init__(self, ledger: Ledger, finalist: Entry) -> None:
+        self._ledger, self._finalist, self._plan = ledger, finalist, ledger.plan
+        self._limit = Setting.of("timeout", finalist.record.wall_seconds + _SECONDS)
+        self._point, self._start = self._plan.point_of(finalist.record), self._plan.baseline()
+        self._is_the_start = finalist.record.varied == self._start.varied
+
+    def crash(self) -> str | None:
+        """How the finalist fails there, unless the start does too, as short epochs may cause."""
+        if self._is_the_start or not self._plan.job.has_epochs_of_its_own(self._finalist.record):
+            return None
+        crash = _crash_in(self._time(self._finalist, self._trial(self._point)))
+        return crash if crash and not _crash_in(self._time_the_start()) else None
+
+    def culprit(self) -> tuple[str, str] | None:
+        """The first of its changes that also crashes alone. None if its batch size does."""
+        start = self._plan.start_point
+        plain = start.but(self._point.size)
+        if plain != start and self._crashes(plain):
+            return None
+        for key, label in (each for each in self._point.variant if each not in start.variant):
+            if (alone := plain.but(None, **{key: label})) == self._point or self._crashes(alone):
+                return key, label
+        return None
+
+    def _crashes(self, point: Point) -> bool:
+        return bool(_crash_in(self._ask(self._trial(point))))
+
+    def time_both(self) -> None:
+        """Note how long the ends take, where that is still unknown."""
+        if not self._is_timed(self._finalist):
+            self._time(self._finalist, self._trial(self._point))
+        start = self._ledger.entry("baseline", self._start)
+        if start and start.ok and not (self._is_the_start or self._is_timed(start)):
+            self._time_the_start()
+
+    def _trial(self, point: Point) -> Trial:
+        return self._plan.trial(point, None, self._limit)
+
+    def _time_the_start(self) -> Fields:
+        start = self._ledger.entry("baseline", self._start)
+        assert start is not None
+        return self._time(start, self._plan.baseline(self._limit))
+
+    def _is_timed(self, entry: Entry) -> bool:
+        note = self._ledger.latest(entry.attempts[0]).study
+        return note is None or note.epoch_ends is not None
+
+    def _time(self, entry: Entry, trial: Trial) -> Fields:
+        if found := self._ask(trial):
+            step, timed = entry.seconds_per_step or 0, found.get("epoch_ends", ())
+            ends = () if _crash_in(found) else (max(0, took - n * step) for took, n in timed)
+            self._ledger.note(entry.attempts[0], epoch_ends=tuple(ends))
+        return found
+
+    def _ask(self, trial: Trial) -> Fields:
+        if self._ledger.is_late:
+            return {}
+        return self._ledger.run.ask(trial, "Trying the end of an epoch", "any", kind="epochs")
+
+
+def _crash_in(found: Fields) -> str | None:
+    return found["message"] if found.get("status") in ("error", "oom") else None
