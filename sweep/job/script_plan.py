@@ -294,8 +294,12 @@ def _difference(record: Record, reference: Record) -> str | None:
             f"a step has {ours.samples_per_step} samples here, and {theirs.samples_per_step} at "
             "the start"
         )
+    if record.config["script"] != reference.config["script"]:
+        return None
+    steps, own = ours.script.planned_steps, theirs.script.planned_steps
+    if ours.script.trainer and steps and own and steps != own:  # transformers 4.51 rounds down
+        return f"the run has {steps:,} steps here, and {own:,} at the start"
     pairs = zip(ours.script.learning_rates, theirs.script.learning_rates, strict=False)
-    has_same_words = record.config["script"] == reference.config["script"]
-    if has_same_words and not all(math.isclose(*pair, rel_tol=_SAME_RATE) for pair in pairs):
+    if not all(math.isclose(*pair, rel_tol=_SAME_RATE) for pair in pairs):
         return "the script's learning rate differs from the start's"
     return None

@@ -68,6 +68,14 @@ def test_the_oldest_versions_are_tuned_and_trained(oldest, tmp_path, name, argum
     assert "stepsweep" not in before
 
 
+def test_the_oldest_trainer_is_not_given_a_size_that_adds_a_step(oldest, tmp_path):
+    source = Path(script("with_trainer")[1]).read_text().replace("3999", "4001")
+    source = source.replace("max_steps=options.steps", "lr_scheduler_type='constant'")
+    (tmp_path / "train.py").write_text(source)
+    output = sweep("tune", *SHORT, "out=run", "--", oldest, "train.py", cwd=tmp_path)
+    assert "held at 2" in output and "1,503 steps here, and 1,500 at the start" in output
+
+
 def test_the_oldest_trainers_accelerator_is_told_of_the_precision(oldest, tmp_path):
     """On a GPU, nothing else turns autocast on."""
     source = Path(script("with_trainer")[1]).read_text()
