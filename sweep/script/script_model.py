@@ -119,9 +119,10 @@ class ScriptModel:
         if self.trainer or not link.order().number:  # or the loader is still an earlier trial's
             self._note_loader()  # now, since the first step may run out of memory
         self.report()
-        names = " and ".join(dict.fromkeys(type(each).__name__ for each in optimizers))
-        classes = " and ".join(dict.fromkeys(type(each).__name__ for each in found.entries))
-        self.channel.send(about=f"The script trains {classes or 'its tensors'}, with {names}.")
+        if link.order().kind != "train":  # it would be printed only when the run has ended
+            names = " and ".join(dict.fromkeys(type(each).__name__ for each in optimizers))
+            classes = " and ".join(dict.fromkeys(type(each).__name__ for each in found.entries))
+            self.channel.send(about=f"The script trains {classes or 'its tensors'}, with {names}.")
         self._graphs, self._replayers = compiled_graphs(), list[Replayer]()
 
     def _stated_samples(self) -> int | None:
