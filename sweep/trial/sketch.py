@@ -42,7 +42,7 @@ def prepare(
     if device.type == "cuda":  # convolutions use TF32 by default
         steps.append(_TF32_ROUNDING)
     if order.kind == "noise":
-        _jitter(model, max(steps), order.noise_seed)
+        _jitter(model, max(steps), order.noise_seed, undo if order.may_go_on else None)
         # cuBLAS may add up a long product in 16 bits. For a head with an odd number of outputs,
         # that alone has moved the gradients by 8%.
         matmul = torch.backends.cuda.matmul
@@ -122,17 +122,24 @@ def _fill_zero_matrices(model: nn.Module) -> None:
 
 
 @torch.no_grad()
-def _jitter(model: nn.Module, share: float, seed: int) -> None:
+def _jitter(model: nn.Module, share: float, seed: int, undo: Undo | None) -> None:
     """Frozen weights too: under an adapter, nearly all the rounding happens in their products."""
+
+    def digits(local: Tensor, number: int) -> Tensor:
+        if share < _TF32_ROUNDING:
+            return _signs(local, number) * _FP32_DIGITS
+        return _signs(local, number) * (_draws(local, number + 1, _JITTERED_ONE_IN) == 0)
+
+    def put_back(weight: Tensor, number: int, values: Tensor) -> None:
+        local = local_part(weight.data)
+        local.copy_(local.cpu().masked_scatter(digits(local, number).cpu() != 0, values))
+
     for number, weight in enumerate(model.parameters(), start=seed * _SKETCH_SIZE):
         if weight.is_floating_point() and getattr(weight, "quant_state", None) is None:
-            local = local_part(weight)
-            signs = _signs(local, number)
-            if share >= _TF32_ROUNDING:
-                signs *= _draws(local, number + 1, _JITTERED_ONE_IN) == 0
-            else:
-                signs *= _FP32_DIGITS
-            local.mul_(1 + 2 * share * signs)
+            moves = digits(local := local_part(weight), number)
+            if undo:  # only what moves, since a copy of a large model may not fit the host
+                undo.callback(put_back, weight, number, local.cpu().masked_select(moves.cpu() != 0))
+            local.mul_(1 + 2 * share * moves)
 
 
 def _draws(like: Tensor, seed: int, stop: int) -> Tensor:

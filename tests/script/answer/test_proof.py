@@ -12,7 +12,7 @@ from sweep.launch.progress import Progress
 from sweep.runs.coordinator import Coordinator
 from sweep.search.checking.proof import proof_of
 from sweep.search.checking.same_maths import Probes
-from sweep.trial.sketch import _turn_off_dropout
+from sweep.trial.sketch import _jitter, _turn_off_dropout
 from tests.command_line import BRIEF, script
 
 
@@ -98,6 +98,16 @@ def test_a_probe_turns_off_each_rate_of_dropout(name):
     with Undo() as undo:
         _turn_off_dropout(module, undo)
         assert (getattr(module, name), module.dropout_keep_prob) == (0, 0.9)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_run_for_rounding_alone_leaves_the_weights_as_they_were(dtype):
+    model = torch.nn.Conv2d(8, 8, 3, dtype=dtype).to(memory_format=torch.channels_last)
+    before = model.weight.clone()
+    with Undo() as undo:
+        _jitter(model, torch.finfo(dtype).eps / 2, 0, undo)
+        assert not torch.equal(model.weight, before)
+    assert torch.equal(model.weight, before)
 
 
 def trajectory(*differences):
