@@ -167,7 +167,7 @@ class Checks:
         untouched = plan.reference(point.but(fitting), samples)
         across = None
         if is_in_doubt and point.size != fitting and self._splits_alike(winner, fitting):
-            across = probes.compare(untouched, changed)
+            across = probes.compare(untouched, changed, across_sizes=True)
         found = across if across and across.is_same else Comparison({}, True)
         if has_changes and found is not across:
             found = probes.maths(self._pairs(point, fitting, samples))

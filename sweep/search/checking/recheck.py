@@ -66,7 +66,7 @@ def _problem(
     if (batch := _batch_to_match(request, checked, probes, undone)) is not None:
         untouched = _uncapped(request, [*undone, *batch])
         pairs.append((untouched, _uncapped(request, batch)))
-        across = probes.compare(untouched, changed)
+        across = probes.compare(untouched, changed, across_sizes=True)
         if across and across.is_same:
             undone = ()  # the other settings need no comparison of their own
     if undone and not (found := probes.maths(pairs)).is_same:

@@ -64,14 +64,18 @@ class Probes:
                 return found
         raise Unchecked("The untouched model does not fit, even at the smallest batch.")
 
-    def compare(self, untouched: Trial, changed: Trial) -> Comparison | None:
+    def compare(
+        self, untouched: Trial, changed: Trial, *, across_sizes: bool = False
+    ) -> Comparison | None:
         """None if the untouched model does not fit."""
         if (answers := self._both(untouched, changed)) is None:
             return None
         theirs, ours = answers
         if crash := _crash_alone(ours, theirs):
             return Comparison({**differences(ours, theirs)}, is_same=False, crash=crash)
-        noisy = (self._noisy(untouched, seed) for seed in range(_NOISY_RUNS))
+        draws_otherwise = across_sizes and "steps" in theirs and has_random_steps(theirs)
+        seeds = range(0 if draws_otherwise else _NOISY_RUNS)  # rounding could not explain that
+        noisy = (self._noisy(untouched, seed) for seed in seeds)
         return compared(ours, theirs, filter(None, noisy))
 
     def trajectory_of(self, trial: Trial, what: str) -> Fields | None:
