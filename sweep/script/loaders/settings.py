@@ -16,7 +16,7 @@ from sweep.script import link
 from sweep.script.loaders.dataset_changes import Snapshot
 from sweep.script.loaders.keeping import KeptWorkers, can_keep_workers
 from sweep.script.loaders.sampling import begin_without_drawing, snapshot_of_sampler
-from sweep.script.loaders.watching import LOADER_KEYS, Stream, stream_of
+from sweep.script.loaders.watching import LOADER_KEYS, LOADERS, Stream, stream_of
 from sweep.script.patching import around
 from sweep.trial.state.dataset_state import Findings, Reseed, examine, generators_in
 from sweep.trial.state.random_state import restore, state_of
@@ -65,6 +65,8 @@ class _Settings:
             for generator in generators_in(loader.generator, loader.sampler, depth=1):
                 link.undo.callback(restore, generator, state_of(generator))
             link.undo.callback(delattr, loader, "_stepsweep_workers")
+        if link.order().kind == "trial" and not LOADERS.training:  # before reading fills a cache
+            self.can_keep_workers(loader.dataset, loader.collate_fn, loader._auto_collation)
         own_workers = vars(loader).setdefault("_stepsweep_workers", loader.num_workers)
         if is_iterable and self._keeps_streams:  # it may repeat itself in each worker
             loader.num_workers = own_workers
@@ -145,8 +147,7 @@ def _pin_if_possible(original: Callable[..., Any], data: Any, *args: Any, **kwar
 
 
 def apply_to_loaders() -> None:
-    order = link.order()
-    if order.is_probe or order.may_go_on or any(link.given(k) is not None for k in LOADER_KEYS):
+    if link.order().kind != "train" or any(link.given(k) is not None for k in LOADER_KEYS):
         around(DataLoader, "_get_iterator", loader_settings().begin_epoch)
         around(_MultiProcessingDataLoaderIter, "_reset", begin_without_drawing)
         around(torch.utils.data._utils.pin_memory, "pin_memory", _pin_if_possible)
