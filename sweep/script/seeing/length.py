@@ -5,12 +5,11 @@ That is known only if each of them is over a range or a loader, and none can be 
 
 import ast
 import contextlib
-import math
 import sys
 import traceback
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset
 
@@ -27,12 +26,18 @@ class _Unknown(Exception):
     pass
 
 
+class _Loop(NamedTuple):
+    length: int
+    is_loader: bool
+
+
 class Length(Listener):
     """It listens to one usual step."""
 
     def __init__(self) -> None:
         self._place: list[tuple[Any, int]] = []  # the calls that led to its first backward pass
         self._passes = self._in_the_run = 0  # from that place
+        self._batches = 0  # in the run, if one of the loops is over a loader
         self._is_conditional = False  # that place is under an `if` within its loop
 
     def before_backward(self) -> None:
@@ -41,16 +46,34 @@ class Length(Listener):
         if not self._place:
             self._place, self._is_conditional = place, any(map(_is_under_an_if, frames))
             with contextlib.suppress(_Unknown):
-                counts = [count for frame in frames for count in _loop_lengths(frame)]
-                if counts and not any(map(_trains_again, frames[1:], frames)):
-                    self._in_the_run = math.prod(counts)
+                loops = [loop for frame in reversed(frames) for loop in _loops_of(frame)]
+                is_left_out = any(map(_depends_on_a_remainder, frames))
+                if loops and not (is_left_out or any(map(_trains_again, frames[1:], frames))):
+                    self._in_the_run = 1
+                    for length, is_loader in loops:
+                        self._in_the_run *= length
+                        self._batches = self._in_the_run if is_loader else self._batches
         if place == self._place:
             self._passes += 1
         elif self._is_conditional:  # the two places may take turns
             self._in_the_run = 0
 
-    def steps(self) -> int | None:
-        return round(self._in_the_run / self._passes) or None if self._passes else None
+    def steps(self, batches: int) -> int | None:
+        """`batches`: how many the step drew from its loader."""
+        steps = self._in_the_run / self._passes if self._passes else 0
+        if batches > 1 and 0 < self._batches < round(steps * batches):  # some have no pass
+            return None
+        return round(steps) or None
+
+
+def _depends_on_a_remainder(frame: FrameType) -> bool:
+    """Whether a test with `%` stands around its line, or may `continue` before it."""
+    nodes = nodes_around(frame.f_code.co_filename, frame.f_lineno)
+    tests = [node.test for node in nodes if isinstance(node, ast.If)]
+    for loop in (node for node in nodes if isinstance(node, LOOPS)):
+        earlier = (n for n in ast.walk(loop) if isinstance(n, ast.If) and n.lineno < frame.f_lineno)
+        tests += [n.test for n in earlier if isinstance(n.body[-1], ast.Continue)]
+    return any(isinstance(part, ast.Mod) for test in tests for part in ast.walk(test))
 
 
 def _is_under_an_if(frame: FrameType) -> bool:
@@ -73,7 +96,8 @@ def _trains_again(frame: FrameType, called: FrameType) -> bool:
     return bool(loops or not is_a_pass) and is_called_after(file, after or 0, name)
 
 
-def _loop_lengths(frame: FrameType) -> Iterator[int]:
+def _loops_of(frame: FrameType) -> Iterator[_Loop]:
+    """Outermost first."""
     if frame.f_code.co_filename == "<string>":
         raise _Unknown
     for loop in nodes_around(frame.f_code.co_filename, frame.f_lineno):
@@ -97,18 +121,18 @@ def _called(call: ast.Call) -> str:
     return ast.unparse(call.func).rpartition(".")[2]
 
 
-def _length_of(node: ast.expr, frame: FrameType) -> int:
+def _length_of(node: ast.expr, frame: FrameType) -> _Loop:
     if isinstance(node, ast.NamedExpr):
         return _length_of(node.value, frame)
     if isinstance(node, ast.Call) and _called(node) in _KEEPING_THE_LENGTH and node.args:
         return _length_of(node.args[0], frame)
     try:
         if isinstance(node, ast.Call) and _called(node) in ("range", "trange"):
-            return len(range(*(_value_of(each, frame) for each in node.args)))
+            return _Loop(len(range(*(_value_of(each, frame) for each in node.args))), False)
         value = _value_of(node, frame)
         value = getattr(value, "iterable", value)  # of a progress bar
         if isinstance(value, range) or not isinstance(value.dataset, IterableDataset):
-            return len(value)
+            return _Loop(len(value), is_loader=not isinstance(value, range))
     except Exception:  # a name may be gone, or a loader may have no length
         raise _Unknown from None
     raise _Unknown

@@ -74,7 +74,8 @@ class _ScriptTrial(Trial):
         step = yield
         self._watcher.listener = None
         self._count += 1
-        self._lengths += filter(None, [length.steps() if length else None])
+        batches = max(map(len, step.batches), default=0)
+        self._lengths += filter(None, [length.steps(batches) if length else None])
         self._unchecked.append(step)
         if self._count <= _FIRST_STEPS:
             self._first.append(step)

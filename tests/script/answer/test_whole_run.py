@@ -74,6 +74,9 @@ def test_the_built_in_loop_refuses_to_drop_its_workers(command):
         ("def fit(n):\n for _ in range(n):\n  go()\nfit(3)\nfit(30)", None),
         ("while args.epochs:\n for x in loader:\n  go()", None),
         ("for _ in range(next(iter([4]))):\n go()", None),
+        ("for i in range(8):\n if i % 4 == 3:\n  go()", None),
+        ("for i in range(8):\n if (i + 1) % 4:\n  continue\n go()", None),
+        ("for x in loader:\n if x is None:\n  continue\n go()", 10),
     ],
 )
 def test_a_plain_loops_length_is_read_only_where_it_is_sure(tmp_path, loops, steps):
@@ -89,7 +92,7 @@ def test_a_plain_loops_length_is_read_only_where_it_is_sure(tmp_path, loops, ste
 
     (thread := threading.Thread(target=run)).start()
     thread.join()
-    assert length.steps() == steps
+    assert length.steps(batches=1) == steps
 
 
 def test_passes_that_take_turns_give_no_length(measure_script, tmp_path):
@@ -97,7 +100,7 @@ def test_passes_that_take_turns_give_no_length(measure_script, tmp_path):
 import sys, torch
 optimizer = torch.optim.SGD((model := torch.nn.Linear(2, 1)).parameters())
 for number in range(100_000):
-    if number % 2 or sys.argv[1:]:
+    if number & 1 or sys.argv[1:]:
         model(torch.ones(2, 2)).sum().backward()
     else:
         model(torch.ones(2, 2)).mean().backward()
@@ -106,6 +109,44 @@ for number in range(100_000):
 """)
     found = [measure_script([sys.executable, f"{tmp_path}/train.py", *x]) for x in ([], ["same"])]
     assert [each.facts.script.planned_steps for each in found] == [None, 50_000]
+
+
+@pytest.mark.parametrize(("batches", "steps"), [(1, 50_000), (2, None)])
+def test_batches_without_a_backward_pass_give_no_length(measure_script, tmp_path, batches, steps):
+    (tmp_path / "train.py").write_text(f"""
+import torch
+optimizer = torch.optim.SGD((model := torch.nn.Linear(2, 1)).parameters())
+losses, passes = [], 0
+loader = torch.utils.data.DataLoader(torch.ones(200_000, 2), 2)
+for x in loader:
+    losses.append(model(x).sum())
+    if len(losses) == {batches}:
+        sum(losses).backward()
+        losses, passes = [], passes + {batches}
+    if passes == 2:
+        passes = optimizer.step() or 0
+""")
+    record = measure_script([sys.executable, f"{tmp_path}/train.py"])
+    assert record.facts.script.planned_steps == steps
+
+
+def test_a_cache_that_a_trial_fills_does_not_make_workers_seem_keepable(measure_script, tmp_path):
+    (tmp_path / "train.py").write_text("""
+import torch
+class Lazy(torch.utils.data.Dataset):
+    file = None
+    def __len__(self):
+        return 9999
+    def __getitem__(self, index):
+        self.file = self.file or "opened"
+        return torch.ones(2)
+optimizer = torch.optim.SGD((model := torch.nn.Linear(2, 1)).parameters())
+for x in torch.utils.data.DataLoader(Lazy()):
+    model(x).sum().backward()
+    optimizer.step()
+""")
+    record = measure_script([sys.executable, f"{tmp_path}/train.py"])
+    assert record.ok and not record.facts.script.can_keep_workers
 
 
 def test_a_study_keeps_workers_counts_epochs_and_only_offers_bf16(command, tmp_path):
