@@ -59,7 +59,8 @@ class Checks:
         if rest := operator.mod(*(self._parts(None).get("ragged_epoch") or (0, 1))):
             # Under drop_last, a size can differ only if it drops more or fewer examples.
             own = plan.sizes[place]
-            others = [size for size in plan.sizes if rest % size != rest % own]
+            nearest = (*reversed(plan.sizes[:place]), *plan.sizes[place:])  # tiny ones are slow
+            others = [size for size in nearest if rest % size != rest % own]
             pairs = [*((own, size) for size in others[:1]), *pairs]
         probes = self._probes(process="own")
         for sizes in pairs:
