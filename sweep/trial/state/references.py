@@ -22,6 +22,7 @@ _is_users_file = functools.cache(is_users_file)
 
 
 def instances(kind: type[T]) -> list[T]:
+    gc.unfreeze()  # frozen objects are not listed
     # Not isinstance, which would wake lazy objects and deprecated aliases.
     return [each for each in gc.get_objects() if issubclass(type(each), kind)]
 
