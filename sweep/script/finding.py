@@ -29,6 +29,11 @@ class Found:
         return [module for root in self.roots for module in root.modules()]
 
     @property
+    def name(self) -> str:
+        classes = dict.fromkeys(type(each).__name__ for each in self.entries)
+        return " and ".join(classes) or "its tensors"
+
+    @property
     def head(self) -> nn.Module | None:
         return find_head(self.model)
 

@@ -121,8 +121,7 @@ class ScriptModel:
         self.report()
         if link.order().kind != "train":  # it would be printed only when the run has ended
             names = " and ".join(dict.fromkeys(type(each).__name__ for each in optimizers))
-            classes = " and ".join(dict.fromkeys(type(each).__name__ for each in found.entries))
-            self.channel.send(about=f"The script trains {classes or 'its tensors'}, with {names}.")
+            self.channel.send(about=f"The script trains {found.name}, with {names}.")
         self._graphs, self._replayers = compiled_graphs(), list[Replayer]()
 
     def _stated_samples(self) -> int | None:

@@ -8,7 +8,7 @@ import atexit
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -16,8 +16,9 @@ from torch import nn
 from torch._dynamo.utils import counters
 from torch.utils.data import IterableDataset
 
+from sweep.base.errors import Unsupported
 from sweep.script import link
-from sweep.script.finding import find_model, holds
+from sweep.script.finding import Found, find_model, holds
 from sweep.script.loaders.watching import LOADER_KEYS, LOADERS
 from sweep.script.patching import around
 from sweep.script.probe.data import make_data_repeatable
@@ -27,6 +28,7 @@ from sweep.script.seeing.watcher import Step, Watcher
 from sweep.script.steps.epoch_ends import time_epoch_ends
 from sweep.script.steps.real_run import follow_real_run
 from sweep.script.steps.trial import run_trial
+from sweep.speed.update.fused import can_fuse
 from sweep.trial.failures import spares_the_process
 from sweep.trial.memory.meters import release_memory
 
@@ -38,7 +40,7 @@ _OBSERVERS: dict[str, Callable[[ScriptModel], Observing]] = {
     "gradients": follow_steps,
     "noise": follow_steps,
 }
-_SHORTEST_TRAINING = 4  # steps; a trainer that ends sooner is not yet the script's real training
+_SHORTEST_TRAINING = 4  # steps; what ends sooner is not yet the script's real training
 
 
 class _OrderDone(BaseException):
@@ -60,6 +62,8 @@ class Training:
 
     def _begin_order(self) -> None:
         self._seen: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._kinds: set[object] = set()  # of the models that have the settings
+        self._left_alone: weakref.WeakSet[Any] = weakref.WeakSet()  # the other models' optimizers
         self._unverified: ScriptModel | None = None  # until its first backward pass
         self._switchable: ScriptModel | None = None  # the model, if another order may follow on it
         self._observing: Observing | None = None
@@ -110,6 +114,11 @@ class Training:
             if any(entry in self._seen for entry in found.entries):  # only its optimizer is new
                 return
             self._seen.update([found.model, *found.entries])
+            kind = _kind_of(found, optimizers), compiles_a_function
+            if self._steps >= _SHORTEST_TRAINING and self._kinds and kind not in self._kinds:
+                self._leave_alone(found, optimizers)
+                return
+            self._kinds.add(kind)
             subject = self._unverified = ScriptModel(
                 found,
                 optimizers,
@@ -124,15 +133,26 @@ class Training:
                 self._observing = _OBSERVERS[link.order().kind](subject)
                 next(self._observing)
 
+    def _leave_alone(self, found: Found, optimizers: Sequence[Any]) -> None:
+        """The settings may not suit a later model, such as a linear probe, and were not proved."""
+        self._left_alone.update(optimizers)
+        if link.spec().turned_on or not link.spec().leaves("precision"):
+            message = f"A later model of the script ({found.name}) runs without the settings."
+            link.channel().warn("unused_setting", message)
+
     def _backward(self, losses: Any) -> None:
         self._attach(None)
         if subject := self._unverified:
             self._unverified = None
-            with self._our_own_work():
+            # A real run must not end because a later model has no use for a setting.
+            is_late = link.order().kind == "train" and self._steps >= _SHORTEST_TRAINING
+            with self._our_own_work(), contextlib.suppress(*[Unsupported] * is_late):
                 subject.verify(losses)
 
     def _tell(self, step: Step) -> None:
         self._steps += 1
+        if link.order().kind == "train" and self._watcher.optimizer in self._left_alone:
+            step.is_usual, step.activities = False, {"another model"}
         if self._awaits_lazy_weights:
             self._awaits_lazy_weights, self._has_awaited_them = False, True
             torch._dynamo.reset_code_caches()  # what it has compiled would not notice our changes
@@ -238,6 +258,11 @@ class Training:
         if is_long and self._observing and self._resume(self._observing.throw, ScriptEnded()):
             self._finish({"status": "ok"})
         return result
+
+
+def _kind_of(found: Found, optimizers: Sequence[Any]) -> object:
+    """Settings that apply to one model apply to all of its kind, as in cross-validation."""
+    return found.signature(), tuple(map(type, found.roots)), all(map(can_fuse, optimizers))
 
 
 def _trains_on_a_stream() -> bool:

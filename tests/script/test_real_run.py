@@ -33,6 +33,29 @@ def test_what_a_script_does_late_gives_the_untouched_results(tmp_path, kind, set
     assert results(output) == pytest.approx(expected, abs=3e-4)
 
 
+def test_a_later_model_gets_the_settings_only_if_it_is_like_the_first(tmp_path):
+    (tmp_path / "train.py").write_text("""
+import torch
+from torch import nn
+def fit(name, optimizer, loss):
+    for _ in range(99):
+        optimizer.zero_grad(), loss().backward(), optimizer.step(loss if name == "scale" else None)
+    print(name, "is fused:", bool(optimizer.param_groups[0].get("fused")))
+for fold in ("first", "second"):
+    model, x = nn.Conv2d(2, 2, 1), torch.ones(4, 2, 3, 3)
+    fit(fold, torch.optim.SGD(model.parameters()), lambda: model(x).mean())
+probe, scale = nn.Linear(3, 1), nn.Parameter(torch.ones(1))
+fit("probe", torch.optim.SGD(probe.parameters()), lambda: probe(x).mean())
+fit("scale", torch.optim.LBFGS([scale]), lambda: scale.square().sum())
+""")
+    settings = ("channels_last=true", "optimizer.fused=true", "out=run")
+    output = sweep("train", *settings, "--", sys.executable, "train.py", cwd=tmp_path)
+    assert re.findall(r"is fused: (\w+)", output) == ["True", "True", "False", "False"]
+    assert "runs without the settings" in output
+    (record,) = records(tmp_path / "run")
+    assert record["training"]["seconds"]["steps with another model"] > 0
+
+
 def test_a_failed_run_names_its_settings_and_the_way_without_them(tmp_path):
     (tmp_path / "train.py").write_text("raise KeyError")
     words = ("channels_last=true", "batch_size=4", "--", sys.executable, "train.py", "{batch_size}")
