@@ -14,6 +14,7 @@ from sweep.catalog.script import BATCH_KEYS
 from sweep.script import link
 from sweep.script.loaders.longest import NONE_LONGER, longest_index
 from sweep.script.loaders.watching import LOADERS
+from sweep.script.stages import STAGES
 
 
 @dataclass(kw_only=True)
@@ -40,10 +41,19 @@ class Trainer:
 running: list[Trainer] = []  # the latest is last
 
 
-def batch_for(size: int, accumulation: int, ranks: int, held_by: str | None) -> tuple[int, int]:
-    """A trainer's batch size and accumulation, with those that were given in place of its own."""
+def batch_for(
+    size: int, accumulation: int, ranks: int, held_by: str | None, kind: object
+) -> tuple[int, int]:
+    """A trainer's batch size and accumulation, with those that were given in place of its own.
+
+    `kind` stands for its loss. A later stage with another was never checked, and keeps its batch.
+    """
     spec, own = link.spec(), (size, accumulation)
     assert spec.script is not None
+    if not STAGES.gets_the_settings((kind, held_by)):
+        if spec.batch_size or spec.accumulation:
+            link.channel().warn("own_batch", "A later trainer of another kind keeps its own batch.")
+        return own
     if is_another_training(size * accumulation * ranks):
         return own
     if spec.batch_size and not spec.script.takes("batch_size"):

@@ -25,6 +25,7 @@ from sweep.script.probe.data import make_data_repeatable
 from sweep.script.probe.steps import follow_steps
 from sweep.script.script_model import Observing, ScriptEnded, ScriptModel
 from sweep.script.seeing.watcher import Step, Watcher
+from sweep.script.stages import STAGES
 from sweep.script.steps.epoch_ends import time_epoch_ends
 from sweep.script.steps.real_run import follow_real_run
 from sweep.script.steps.trial import run_trial
@@ -40,7 +41,6 @@ _OBSERVERS: dict[str, Callable[[ScriptModel], Observing]] = {
     "gradients": follow_steps,
     "noise": follow_steps,
 }
-_SHORTEST_TRAINING = 4  # steps; what ends sooner is not yet the script's real training
 
 
 class _OrderDone(BaseException):
@@ -62,12 +62,11 @@ class Training:
 
     def _begin_order(self) -> None:
         self._seen: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._kinds: set[object] = set()  # of the models that have the settings
-        self._left_alone: weakref.WeakSet[Any] = weakref.WeakSet()  # the other models' optimizers
+        self._left_alone: weakref.WeakSet[Any] = weakref.WeakSet()  # optimizers of later models
         self._unverified: ScriptModel | None = None  # until its first backward pass
         self._switchable: ScriptModel | None = None  # the model, if another order may follow on it
         self._observing: Observing | None = None
-        self._steps, self._is_done = 0, False
+        STAGES.steps, self._is_done = 0, False
         link.channel().enter("the script's start, before its first optimizer step")
 
     def add(self, optimizer: torch.optim.Optimizer) -> None:
@@ -115,10 +114,9 @@ class Training:
                 return
             self._seen.update([found.model, *found.entries])
             kind = _kind_of(found, optimizers), compiles_a_function
-            if self._steps >= _SHORTEST_TRAINING and self._kinds and kind not in self._kinds:
+            if not (STAGES.gets_the_settings(kind) or is_first):
                 self._leave_alone(found, optimizers)
                 return
-            self._kinds.add(kind)
             subject = self._unverified = ScriptModel(
                 found,
                 optimizers,
@@ -145,12 +143,12 @@ class Training:
         if subject := self._unverified:
             self._unverified = None
             # A real run must not end because a later model has no use for a setting.
-            is_late = link.order().kind == "train" and self._steps >= _SHORTEST_TRAINING
+            is_late = link.order().kind == "train" and STAGES.has_begun
             with self._our_own_work(), contextlib.suppress(*[Unsupported] * is_late):
                 subject.verify(losses)
 
     def _tell(self, step: Step) -> None:
-        self._steps += 1
+        STAGES.steps += 1
         if link.order().kind == "train" and self._watcher.optimizer in self._left_alone:
             step.is_usual, step.activities = False, {"another model"}
         if self._awaits_lazy_weights:
@@ -181,8 +179,8 @@ class Training:
         self._switchable = None
         has_result = self._observing and self._resume(self._observing.throw, ScriptEnded())
         if link.order().kind in ("trial", "train"):
-            if self._steps:
-                link.channel().send(all_steps_seen=self._steps)
+            if STAGES.steps:
+                link.channel().send(all_steps_seen=STAGES.steps)
         elif has_result:
             link.channel().send(has_result=True)
 
@@ -254,7 +252,7 @@ class Training:
             if self._restarts_its_trainer() and spares_the_process(fields := link.failure(error)):
                 self._finish(fields)
             raise
-        is_long = self._restarts_its_trainer() and self._steps >= _SHORTEST_TRAINING
+        is_long = self._restarts_its_trainer() and STAGES.has_begun
         if is_long and self._observing and self._resume(self._observing.throw, ScriptEnded()):
             self._finish({"status": "ok"})
         return result

@@ -1,5 +1,6 @@
 """What transformers' Trainer and Lightning do by the batch size, beside their steps."""
 
+import re
 import subprocess
 
 import pytest
@@ -105,6 +106,22 @@ def test_a_trainer_neither_shrinks_its_batch_nor_keeps_logits_on_the_device(
     record = measure_script(command, "batch_size=8", "global_batch_size=8", "memory_cap=1GiB")
     assert record.ok, record.message + record.traceback
     assert (record.facts.script.split_matters, record.facts.script.own_global_batch) == (None, 8)
+
+
+def test_a_later_trainer_with_another_loss_keeps_its_batch(edited, tmp_path):
+    stages = """
+class Other(transformers.Trainer): ...
+class Tell(transformers.TrainerCallback):
+    def on_train_begin(self, arguments, *_, **__):
+        print("rows:", arguments.per_device_train_batch_size)
+for kind in (transformers.Trainer, transformers.Trainer, Other):
+    kind(trainer.model, arguments, collate, examples, callbacks=[Tell]).train()
+"""
+    command = edited("with_trainer", "trainer.train()", stages)
+    sizes = ("batch_size=8", "accumulation=1")
+    output = sweep("train", *sizes, "--", *command, "--steps=5", cwd=tmp_path)
+    assert re.findall(r"rows: (\d)", output) == ["8", "8", "2"]
+    assert "keeps its own batch" in output
 
 
 def test_an_edited_global_batch_stands(edited, tmp_path):

@@ -111,7 +111,8 @@ def _resized(loader: Any, trainer: Any) -> Any:
     accumulation = vars(trainer).get("_stepsweep_accumulation", trainer.accumulate_grad_batches)
     own_global_batch = own and own * accumulation * trainer.world_size
     if own:
-        size, accumulation = trainers.batch_for(own, accumulation, trainer.world_size, holder)
+        ranks, kind = trainer.world_size, type(trainer.lightning_module)
+        size, accumulation = trainers.batch_for(own, accumulation, ranks, holder, kind)
         if accumulation != trainer.accumulate_grad_batches:
             vars(trainer).setdefault("_stepsweep_accumulation", trainer.accumulate_grad_batches)
             trainer.accumulate_grad_batches = accumulation

@@ -78,6 +78,14 @@ def _split_matters(trainer: Any) -> str | None:
     return trainers.drops_other_examples(trainer.train_dataset, drops_last, samples)
 
 
+def _kind_of(trainer: Any) -> object:
+    """The code that makes its loss. A subclass may hold the loss as a module."""
+    parts = (value for name, value in vars(trainer).items() if name != "model_wrapped")
+    modules = frozenset(type(each) for each in parts if isinstance(each, torch.nn.Module))
+    function = trainer.compute_loss_func
+    return type(trainer), modules, getattr(function, "__code__", type(function))
+
+
 def _resized(trainer: Any, base: Any, undo: Undo) -> trainers.Trainer:
     """Only while it trains, so that all which the script works out beforehand stays as it is."""
     arguments, holder = trainer.args, _batch_holder(trainer.args)
@@ -86,7 +94,7 @@ def _resized(trainer: Any, base: Any, undo: Undo) -> trainers.Trainer:
         _global_batch(arguments),
         arguments.world_size * max(1, arguments.n_gpu),
     )
-    size, count = trainers.batch_for(*own, ranks, holder)
+    size, count = trainers.batch_for(*own, ranks, holder, _kind_of(trainer))
     if (size, count) != own:
         _keep_checkpoints_at_own_size(trainer, arguments.train_batch_size, undo)
         undo.set(arguments, per_device_train_batch_size=size, gradient_accumulation_steps=count)
