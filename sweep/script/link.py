@@ -1,5 +1,6 @@
 """The script's link to the stepsweep that started it: what it was asked, and how it answers."""
 
+import contextlib
 import functools
 import os
 import pickle
@@ -68,9 +69,16 @@ def given(key: str) -> Any:
     return None if node == "script" else node
 
 
+class _RealRunsChannel(Channel):
+    def send(self, **fields: Any) -> None:
+        with contextlib.suppress(OSError):  # a full scratch disk must not end days of training
+            super().send(**fields)
+
+
 @functools.cache
 def _channel_of(process: int, number: int) -> Channel:
-    return Channel((SCRATCH / "events" / str(number) / f"{process}.jsonl").open("a"))
+    kind = _RealRunsChannel if order().kind == "train" else Channel
+    return kind((SCRATCH / "events" / str(number) / f"{process}.jsonl").open("a"))
 
 
 def channel() -> Channel:

@@ -17,6 +17,7 @@ from torch._dynamo.utils import counters
 from torch.utils.data import IterableDataset
 
 from sweep.base.errors import Unsupported
+from sweep.base.undo import Undo
 from sweep.script import link
 from sweep.script.finding import Found, find_model, holds
 from sweep.script.loaders.watching import LOADER_KEYS, LOADERS
@@ -29,7 +30,7 @@ from sweep.script.stages import STAGES
 from sweep.script.steps.epoch_ends import time_epoch_ends
 from sweep.script.steps.real_run import follow_real_run
 from sweep.script.steps.trial import run_trial
-from sweep.speed.update.fused import can_fuse
+from sweep.speed.update.fused import can_fuse, fuse
 from sweep.trial.failures import spares_the_process
 from sweep.trial.memory.meters import release_memory
 
@@ -111,6 +112,9 @@ class Training:
         with self._our_own_work(), torch.inference_mode(False):
             found = find_model(parameters, called)
             if any(entry in self._seen for entry in found.entries):  # only its optimizer is new
+                if "optimizer.fused" in link.spec().turned_on and all(map(can_fuse, optimizers)):
+                    for optimizer in optimizers:
+                        fuse(optimizer, True, link.undo if link.order().may_go_on else Undo())
                 return
             self._seen.update([found.model, *found.entries])
             kind = _kind_of(found, optimizers), compiles_a_function

@@ -44,16 +44,31 @@ def fit(name, optimizer, loss):
 for fold in ("first", "second"):
     model, x = nn.Conv2d(2, 2, 1), torch.ones(4, 2, 3, 3)
     fit(fold, torch.optim.SGD(model.parameters()), lambda: model(x).mean())
+fit("again", torch.optim.Adam(model.parameters()), lambda: model(x).mean())
 probe, scale = nn.Linear(3, 1), nn.Parameter(torch.ones(1))
 fit("probe", torch.optim.SGD(probe.parameters()), lambda: probe(x).mean())
 fit("scale", torch.optim.LBFGS([scale]), lambda: scale.square().sum())
 """)
     settings = ("channels_last=true", "optimizer.fused=true", "out=run")
     output = sweep("train", *settings, "--", sys.executable, "train.py", cwd=tmp_path)
-    assert re.findall(r"is fused: (\w+)", output) == ["True", "True", "False", "False"]
+    assert re.findall(r"is fused: (\w+)", output) == ["True"] * 3 + ["False"] * 2
     assert "runs without the settings" in output
     (record,) = records(tmp_path / "run")
     assert record["training"]["seconds"]["steps with another model"] > 0
+
+
+def test_a_run_outlives_a_full_scratch_disk(tmp_path):
+    (tmp_path / "train.py").write_text("""
+import resource, time, torch
+optimizer = torch.optim.SGD((model := torch.nn.Linear(2, 1)).parameters())
+room = resource.getrlimit(resource.RLIMIT_FSIZE)
+for step in range(20):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (0, room[1]) if 5 < step < 15 else room)
+    time.sleep(1.1 * (step == 8))
+    model(torch.ones(2, 2)).sum().backward()
+    optimizer.step()
+""")
+    assert "Trained: 20 steps" in sweep("train", "--", sys.executable, "train.py", cwd=tmp_path)
 
 
 def test_a_failed_run_names_its_settings_and_the_way_without_them(tmp_path):

@@ -1,5 +1,6 @@
 """What the script's parent needs: the script's environment, and what its processes report."""
 
+import contextlib
 import json
 import os
 import pickle
@@ -78,7 +79,8 @@ class Reports:
                     *lines, _unfinished = file.read().split(b"\n")
                 self._read_bytes[entry.name] = done + sum(map(len, lines)) + len(lines)
                 for line in lines:
-                    self._by_process.setdefault(entry.name, {}).update(json.loads(line))
+                    with contextlib.suppress(ValueError):  # a full disk has cut it short
+                        self._by_process.setdefault(entry.name, {}).update(json.loads(line))
         every = list(self._by_process.values())
         merged: Fields = {}
         for fields in every:
