@@ -50,7 +50,7 @@ def batch_for(
     """
     spec, own = link.spec(), (size, accumulation)
     assert spec.script is not None
-    if not STAGES.gets_the_settings((kind, held_by)):
+    if not STAGES.gets_the_settings(kind, held_by):
         if spec.batch_size or spec.accumulation:
             link.channel().warn("own_batch", "A later trainer of another kind keeps its own batch.")
         return own

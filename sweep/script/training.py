@@ -117,8 +117,7 @@ class Training:
                         fuse(optimizer, True, link.undo if link.order().may_go_on else Undo())
                 return
             self._seen.update([found.model, *found.entries])
-            kind = _kind_of(found, optimizers), compiles_a_function
-            if not (STAGES.gets_the_settings(kind) or is_first):
+            if not STAGES.gets_the_settings(_kind_of(found, optimizers), compiles_a_function):
                 self._leave_alone(found, optimizers)
                 return
             subject = self._unverified = ScriptModel(
@@ -152,7 +151,7 @@ class Training:
                 subject.verify(losses)
 
     def _tell(self, step: Step) -> None:
-        STAGES.steps += 1
+        STAGES.step_ended()
         if link.order().kind == "train" and self._watcher.optimizer in self._left_alone:
             step.is_usual, step.activities = False, {"another model"}
         if self._awaits_lazy_weights:

@@ -57,6 +57,21 @@ fit("scale", torch.optim.LBFGS([scale]), lambda: scale.square().sum())
     assert record["training"]["seconds"]["steps with another model"] > 0
 
 
+def test_a_later_process_gets_the_settings_only_for_a_like_model(tmp_path):
+    (tmp_path / "train.py").write_text("""
+import sys, torch
+optimizer = torch.optim.SGD((model := torch.nn.Linear(2, int(sys.argv[1]))).parameters())
+for step in range(9):
+    model(torch.ones(2, 2)).sum().backward()
+    optimizer.step()
+print("is fused:", bool(optimizer.param_groups[0]["fused"]))
+""")
+    stages = f"for size in 1 1 2; do {sys.executable} train.py $size; done"
+    output = sweep("train", "optimizer.fused=true", "--", "sh", "-ec", stages, cwd=tmp_path)
+    assert re.findall(r"is fused: (\w+)", output) == ["True", "True", "False"]
+    assert "runs without the settings" in output and "Trained: 9 steps" in output
+
+
 def test_a_run_outlives_a_full_scratch_disk(tmp_path):
     (tmp_path / "train.py").write_text("""
 import resource, time, torch

@@ -86,6 +86,9 @@ class Reports:
         for fields in every:
             if not fields.get("rank"):
                 merged |= fields
+        if "warnings" in merged:  # a later stage may be a process of its own
+            own = (fields.get("warnings", {}) for fields in every if not fields.get("rank"))
+            merged["warnings"] = {name: text for each in own for name, text in each.items()}
         memories = [fields["memory"] for fields in every if fields.get("memory")]
         if "memory" in merged:
             fullest = max(memories, key=lambda memory: memory["peak_bytes"] or 0)

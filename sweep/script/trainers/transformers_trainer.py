@@ -81,9 +81,9 @@ def _split_matters(trainer: Any) -> str | None:
 def _kind_of(trainer: Any) -> object:
     """The code that makes its loss. A subclass may hold the loss as a module."""
     parts = (value for name, value in vars(trainer).items() if name != "model_wrapped")
-    modules = frozenset(type(each) for each in parts if isinstance(each, torch.nn.Module))
+    modules = [type(each) for each in parts if isinstance(each, torch.nn.Module)]
     function = trainer.compute_loss_func
-    return type(trainer), modules, getattr(function, "__code__", type(function))
+    return type(trainer), modules, getattr(function, "__qualname__", type(function))
 
 
 def _resized(trainer: Any, base: Any, undo: Undo) -> trainers.Trainer:
