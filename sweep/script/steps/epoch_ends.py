@@ -67,4 +67,5 @@ class _Cutter:
             seconds = (later[-1] - later[0]) / (len(later) - 1)
             self.left_out_seconds += seconds * (len(iterator) - stream.count)
             stream.length = stream.count
+            link.channel().send(has_cut_evaluation=True)
         return original(iterator)

@@ -22,7 +22,7 @@ class EpochEnds:
         if self._is_the_start or not self._plan.job.has_epochs_of_its_own(self._finalist.record):
             return None
         crash = _crash_in(self._time(self._finalist, self._trial(self._point)))
-        return crash if crash and not _crash_in(self._time_the_start()) else None
+        return crash if crash and not _has_failed(self._time_the_start()) else None
 
     def culprit(self) -> tuple[str, str] | None:
         """The first of its changes that also crashes alone. None if its batch size does."""
@@ -61,7 +61,7 @@ class EpochEnds:
     def _time(self, entry: Entry, trial: Trial) -> Fields:
         if found := self._ask(trial):
             step, timed = entry.seconds_per_step or 0, found.get("epoch_ends", ())
-            ends = () if _crash_in(found) else (max(0, took - n * step) for took, n in timed)
+            ends = () if _has_failed(found) else (max(0, took - n * step) for took, n in timed)
             self._ledger.note(entry.attempts[0], epoch_ends=tuple(ends))
         return found
 
@@ -71,5 +71,11 @@ class EpochEnds:
         return self._ledger.run.ask(trial, "Trying the end of an epoch", "any", kind="epochs")
 
 
+def _has_failed(found: Fields) -> bool:
+    return found.get("status") in ("error", "oom")
+
+
 def _crash_in(found: Fields) -> str | None:
-    return found["message"] if found.get("status") in ("error", "oom") else None
+    """A script may count on every batch of an evaluation, and a long one is cut short."""
+    may_be_ours = found.get("status") == "error" and found.get("has_cut_evaluation")
+    return found["message"] if _has_failed(found) and not may_be_ours else None

@@ -167,14 +167,17 @@ while True:
         time.sleep(0.003 if is_fused else 0.02)
         model(x).square().mean().backward()
         optimizer.step()
-    assert not ({always} or is_fused), "an evaluation"
+    assert {check}, "an evaluation"
 """
+SEES_EVERY_BATCH = "len([time.sleep(0.1 * bool(is_fused)) for _ in DataLoader(range(99))]) == 99"
 
 
-@pytest.mark.parametrize("always", [False, True])
-def test_a_setting_that_alone_crashes_at_an_epochs_end_is_out(command, tmp_path, always):
-    (tmp_path / "train.py").write_text(CRASHING.format(always=always))
+@pytest.mark.parametrize(
+    ("check", "is_out"), [("not is_fused", True), ("False", False), (SEES_EVERY_BATCH, False)]
+)
+def test_a_setting_that_alone_crashes_at_an_epochs_end_is_out(command, tmp_path, check, is_out):
+    (tmp_path / "train.py").write_text(CRASHING.format(check=check))
     settings = ("compile=false", "tune.repeats=1", "data.workers=0", f"out={tmp_path}/run")
     output = command("tune", *BRIEF, *settings, "--", sys.executable, tmp_path / "train.py")
-    assert ("an evaluation). optimizer.fused=true is at fault" in output) != always
-    assert ("optimizer.fused off → on" in output) == always
+    assert ("an evaluation). optimizer.fused=true is at fault" in output) == is_out
+    assert ("optimizer.fused off → on" in output) != is_out
