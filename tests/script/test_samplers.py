@@ -72,3 +72,31 @@ def test_a_sampler_that_the_script_steers_gets_no_more_workers(tmp_path, measure
     (tmp_path / "train.py").write_text(LOOP + STEERED.format(epochs=9999))
     record = measure_script([sys.executable, f"{tmp_path}/train.py"], "data.workers=2")
     assert record.status == "unsupported" and "changes its sampler" in record.message
+
+
+ELSEWHERE = """
+import multiprocessing
+def read(_):
+    return [learn(each) for each in DataLoader(data, 4, collate_fn=lambda rows: torch.stack(rows))]
+if __name__ == "__main__":
+    multiprocessing.set_start_method("spawn")
+    print("saw", read(None))
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        print("saw", pool.map(read, [None]))
+"""
+
+
+def test_added_workers_need_no_pickling_and_spare_a_daemon(tmp_path):
+    ours, untouched = both_runs(tmp_path, ELSEWHERE, "data.workers=1")
+    assert ours == untouched
+
+
+def test_a_script_that_trains_in_a_daemon_is_measured(tmp_path, measure_script):
+    (tmp_path / "train.py").write_text(f"""
+import multiprocessing
+def train(source):
+    exec(source, {{}})
+multiprocessing.Pool(1).map(train, [{LOOP + "while [learn(x) for x in DataLoader(data, 4)]: pass"!r}])
+""")
+    record = measure_script([sys.executable, f"{tmp_path}/train.py"])
+    assert record.ok and "daemon" in record.facts.workers_held_by

@@ -21,7 +21,7 @@ from sweep.base.undo import Undo
 from sweep.script.loaders.dataset_changes import contents_of
 from sweep.script.loaders.watching import stream_of
 from sweep.trial.state.dataset_state import FETCH_SECONDS, examples_at, first_indices
-from sweep.trial.state.forking import in_a_copy
+from sweep.trial.state.forking import can_have_workers, in_a_copy
 
 
 def can_keep_workers(dataset: Any, collate: Any, is_batched: bool) -> bool:
@@ -35,7 +35,7 @@ def can_keep_workers(dataset: Any, collate: Any, is_batched: bool) -> bool:
         return False
 
     with contextlib.suppress(TimeoutError, EOFError):
-        return in_a_copy(stays_as_it_is, FETCH_SECONDS)
+        return can_have_workers() and in_a_copy(stays_as_it_is, FETCH_SECONDS)
     return False
 
 

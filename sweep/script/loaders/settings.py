@@ -19,6 +19,7 @@ from sweep.script.loaders.sampling import begin_without_drawing, snapshot_of_sam
 from sweep.script.loaders.watching import LOADER_KEYS, LOADERS, Stream, stream_of
 from sweep.script.patching import around
 from sweep.trial.state.dataset_state import Findings, Reseed, examine, generators_in
+from sweep.trial.state.forking import can_have_workers
 from sweep.trial.state.random_state import restore, state_of
 
 _CHANGED = ("num_workers", "pin_memory", "prefetch_factor", "timeout")
@@ -54,6 +55,8 @@ class _Settings:
         return self._findings.get(key, Findings()).obstacle
 
     def begin_epoch(self, original: Callable[..., Any], loader: Any) -> Any:
+        if not can_have_workers():  # as for a loader within another's worker
+            return original(loader)
         workers, pin_memory, prefetch, keeps = map(link.given, LOADER_KEYS)
         is_iterable = isinstance(loader.dataset, IterableDataset)
         self._keeps_streams |= link.order().keeps_streams or not is_iterable
@@ -87,6 +90,8 @@ class _Settings:
         with Undo() as undo:  # the script may save its loader
             if loader.num_workers not in (0, own_workers):
                 undo.set(loader, worker_init_fn=self._start_of_a_worker(loader, own_workers))
+            if loader.num_workers and not own_workers:  # spawned ones need a data set that pickles
+                undo.set(loader, multiprocessing_context="fork")
             is_kept = self._keeps(loader)
             iterator = self._kept.begin_epoch(original, loader) if is_kept else original(loader)
         if is_kept or (loader.persistent_workers and loader.num_workers and iterator._pin_memory):

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from sweep.trial.state.forking import Positions, in_a_copy, position_in
+from sweep.trial.state.forking import Positions, can_have_workers, in_a_copy, position_in
 from sweep.trial.state.random_state import global_generators, is_generator, reseed, state_of
 from sweep.trial.state.references import DEPTH, counters_in, reachable
 
@@ -56,6 +56,8 @@ def first_indices(dataset: Any, is_batched: bool) -> list[int] | int:
 
 def examine(dataset: Any, collate: Collate, is_batched: bool = True) -> Findings:
     """Load one batch a few times in a copy of this process, which leaves the data set as it is."""
+    if not can_have_workers():
+        return Findings("it trains in a daemon process, which cannot start workers")
     indices = first_indices(dataset, is_batched)
     digests, findings = _in_a_copy(dataset, collate, indices)
     if findings.held_by or len(set(digests[1:])) == 1:

@@ -15,6 +15,10 @@ T = TypeVar("T")
 Positions = dict[int, int]  # in each file that is open for reading, by its descriptor
 
 
+def can_have_workers() -> bool:
+    return not multiprocessing.current_process().daemon
+
+
 def in_a_copy(work: Callable[[Positions], T], seconds: float) -> T:
     """Raises `TimeoutError` after `seconds`, and `EOFError` if the copy crashes."""
     context = multiprocessing.get_context("fork")
