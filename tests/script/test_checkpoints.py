@@ -3,6 +3,7 @@
 import copy
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -63,6 +64,13 @@ def test_a_fused_optimizer_saves_the_scripts_flags_and_follows_a_moved_weight(ki
         ends.append((model.state_dict(), saved))
     assert ends[0][1].pop("param_groups") == ends[1][1].pop("param_groups")
     torch.testing.assert_close(*ends)
+
+
+def test_a_fused_optimizer_is_freed_when_it_is_dropped():
+    fuse(optimizer := torch.optim.Adam(torch.nn.Linear(2, 2).parameters()), True, Undo())
+    alive = weakref.ref(optimizer)
+    del optimizer
+    assert alive() is None
 
 
 def test_a_copy_has_the_forward_that_the_script_left():

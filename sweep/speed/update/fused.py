@@ -35,7 +35,7 @@ def fuse(optimizer: Any, fused: bool, undo: Undo) -> None:
     _switch(optimizer, fused)
     hooks = [
         optimizer.register_state_dict_post_hook(lambda _, saved: _with_flags(saved, own)),
-        optimizer.register_load_state_dict_post_hook(lambda _: _switch(optimizer, fused)),
+        optimizer.register_load_state_dict_post_hook(lambda each: _switch(each, fused)),
     ]
     if fused:
         hooks.append(optimizer.register_step_pre_hook(_match_layouts))
