@@ -16,9 +16,9 @@ from torch.utils.data import Dataset
 from sweep.trial.state.references import (
     codes_in,
     contents_of_cell,
+    globals_in,
     is_users_function,
     is_users_module,
-    names_in,
     own_attributes,
     reachable,
 )
@@ -40,7 +40,7 @@ class Snapshot:
         slots = {
             (id(each.__globals__), name): each.__globals__
             for each in functions
-            for name in names_in(each.__code__)
+            for name in globals_in(each.__code__)
             if name in each.__globals__
         }
         for each in found:

@@ -24,6 +24,7 @@ import sweep
 from sweep.trial.state.random_state import global_generators, is_generator
 from sweep.trial.state.references import (
     contents_of_cell,
+    globals_in,
     is_users_code,
     is_users_module,
     own_attributes,
@@ -128,7 +129,7 @@ class Reads:
     def _globals(self, trace: Trace) -> Iterator[Any]:
         for code, namespace in trace.globals_of.items():
             for name in code.co_names if is_users_code(code) else ():
-                if name in namespace:
+                if name in namespace and name in globals_in(code):
                     self._slots.append((namespace, name))
                     yield namespace[name]
                 else:  # it may be imported within the function

@@ -1,6 +1,7 @@
 """Follow the references from the user's objects and functions, to find the state that they keep."""
 
 import contextlib
+import dis
 import functools
 import gc
 import itertools
@@ -87,7 +88,7 @@ def _used_by(function: Any) -> Iterator[tuple[object, Any]]:
         return
     yield from zip(code.co_freevars, map(contents_of_cell, function.__closure__ or ()), strict=True)
     yield from (("defaults", function.__defaults__), *vars(function).items())
-    names = (name for name in names_in(code) if name in function.__globals__)
+    names = (name for name in globals_in(code) if name in function.__globals__)
     yield from ((name, function.__globals__[name]) for name in names)
 
 
@@ -97,8 +98,11 @@ def contents_of_cell(cell: types.CellType) -> Any:
     return None
 
 
-def names_in(code: types.CodeType) -> list[str]:
-    return [name for each in codes_in(code) for name in each.co_names]
+@functools.cache
+def globals_in(code: types.CodeType) -> list[str]:
+    """Without attributes: `self.data` does not read the `data` of `for data, target in loader`."""
+    steps = (step for each in codes_in(code) for step in dis.get_instructions(each))
+    return [step.argval for step in steps if step.opname.endswith(("_GLOBAL", "_NAME"))]
 
 
 def codes_in(code: types.CodeType) -> list[types.CodeType]:

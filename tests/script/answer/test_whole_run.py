@@ -50,6 +50,15 @@ def test_added_workers_give_the_data_that_the_script_would_have_read(tmp_path):
     assert re.findall("saw .*", output) == untouched.splitlines()
 
 
+def test_a_global_that_has_an_attributes_name_is_no_change():
+    exec("def first(rows): return rows.data[shift]", names := {"data": 0, "shift": 0})
+    snapshot = Snapshot(names["first"])
+    names["data"] = 1
+    assert not snapshot.has_changed()
+    names["shift"] = 1
+    assert snapshot.has_changed()
+
+
 def test_a_list_that_grows_is_noticed_however_many_there_are():
     rows = [{"labels": []} for _ in range(40)]
     snapshot = Snapshot(rows, lambda row: row["labels"])

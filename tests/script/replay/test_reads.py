@@ -101,6 +101,18 @@ def test_a_late_change_is_seen_however_it_is_read(device, monkeypatch, make, rea
     assert assert_as_eager(device, inside=inside, late=lambda _: change(0.5)).replays > LATE
 
 
+def test_a_global_that_has_a_layers_name_does_not_stop_replays(device):
+    source = "def forward(self, x): return self.output(x)"
+    exec(source, script := {})
+    model = type("Model", (nn.Module,), {"forward": script["forward"]})()
+    model.output = nn.Linear(2, 2, device=device)
+    replayer = replayed(model, device)
+    for _ in range(20):
+        script["output"] = model(torch.ones(2, device=device))
+        script["output"].sum().backward()
+    assert replayer.replays > 10
+
+
 def test_a_model_that_keeps_changing_is_told_when_its_replays_end(device):
     replayed(model := nn.Sequential(nn.Linear(2, 2), nn.LeakyReLU()).to(device), device)
     with pytest.warns(UserWarning, match="now off, because the model has changed 8 times"):
