@@ -92,11 +92,12 @@ def test_added_workers_need_no_pickling_and_spare_a_daemon(tmp_path):
 
 
 def test_a_script_that_trains_in_a_daemon_is_measured(tmp_path, measure_script):
+    source = f"{LOOP}while [learn(x) for x in DataLoader(data, 4)]: pass"
     (tmp_path / "train.py").write_text(f"""
 import multiprocessing
 def train(source):
     exec(source, {{}})
-multiprocessing.Pool(1).map(train, [{LOOP + "while [learn(x) for x in DataLoader(data, 4)]: pass"!r}])
+multiprocessing.Pool(1).map(train, [{source!r}])
 """)
     record = measure_script([sys.executable, f"{tmp_path}/train.py"])
     assert record.ok and "daemon" in record.facts.workers_held_by

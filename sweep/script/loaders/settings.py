@@ -16,7 +16,7 @@ from sweep.script import link
 from sweep.script.loaders.dataset_changes import Snapshot
 from sweep.script.loaders.keeping import KeptWorkers, can_keep_workers
 from sweep.script.loaders.sampling import begin_without_drawing, snapshot_of_sampler
-from sweep.script.loaders.watching import LOADER_KEYS, LOADERS, Stream, stream_of
+from sweep.script.loaders.watching import LOADER_KEYS, LOADERS, STEERED, stream_of
 from sweep.script.patching import around
 from sweep.trial.state.dataset_state import Findings, Reseed, examine, generators_in
 from sweep.trial.state.forking import can_have_workers
@@ -24,7 +24,6 @@ from sweep.trial.state.random_state import restore, state_of
 
 _CHANGED = ("num_workers", "pin_memory", "prefetch_factor", "timeout")
 _PREFETCH_FACTOR = 2  # torch's default, which it leaves unset without workers
-_STEERED = "it changes its sampler within an epoch, and workers read that ahead"
 
 
 class _Settings:
@@ -33,7 +32,6 @@ class _Settings:
         self._findings: dict[tuple[int, type], Findings] = {}
         self._can_keep: dict[tuple[int, type], bool] = {}
         self._kept = KeptWorkers()
-        self._sampled: dict[tuple[int, type], Stream] = {}  # the latest pass under a user's sampler
 
     def examine(self, dataset: Any, collate: Any, is_batched: bool) -> Findings:
         """A data set is examined once, however many epochs and trials it has."""
@@ -50,9 +48,9 @@ class _Settings:
 
     def why_held(self, dataset: Any) -> str | None:
         """Why it has kept its own workers, although others were asked for."""
-        if (stream := self._sampled.get(key := (id(dataset), type(dataset)))) and stream.is_steered:
-            return _STEERED
-        return self._findings.get(key, Findings()).obstacle
+        if type(dataset) in STEERED:
+            return "it changes its sampler within an epoch, and workers read that ahead"
+        return self._findings.get((id(dataset), type(dataset)), Findings()).obstacle
 
     def begin_epoch(self, original: Callable[..., Any], loader: Any) -> Any:
         if not can_have_workers():  # as for a loader within another's worker
@@ -98,9 +96,8 @@ class _Settings:
             atexit.register(_stop_workers, weakref.ref(loader), weakref.ref(iterator))
         if link.order().may_go_on and not is_iterable:
             iterator._stepsweep_loader = loader
-        if loader.num_workers != own_workers and (sampler := snapshot_of_sampler(loader)):
-            stream_of(iterator).sampler = sampler
-            self._sampled[id(loader.dataset), type(loader.dataset)] = stream_of(iterator)
+        if loader.num_workers != own_workers:
+            stream_of(iterator).sampler = snapshot_of_sampler(loader)
         if loader.num_workers and not (own_workers or is_iterable):
             stream_of(iterator).is_stale = Snapshot(loader.dataset, loader.collate_fn).has_changed
             # Each tensor from a worker holds a file open, and the script may keep its batches.

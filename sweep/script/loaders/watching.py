@@ -182,6 +182,7 @@ class Loaders:
 
 
 LOADERS = Loaders()
+STEERED: set[type] = set()  # the kinds of data set whose sampler the script changes in an epoch
 
 
 def watch_loaders(keeps_indices: bool) -> None:
@@ -226,7 +227,9 @@ def _next_batch(original: Callable[..., Any], iterator: Any) -> Any:
     try:
         if stream.length is not None and stream.count >= stream.length:
             raise StopIteration
-        stream.is_steered |= bool(stream.count and stream.sampler and stream.sampler.has_changed())
+        if stream.count and stream.sampler and stream.sampler.has_changed():
+            stream.sampler, stream.is_steered = None, True
+            STEERED.add(type(stream.dataset))
         if stream.is_stale and (stream.is_steered or stream.is_stale()):
             _stop_workers(iterator, stream)
         while stream.to_ask and not stream.fetcher:
@@ -248,7 +251,7 @@ def _next_batch(original: Callable[..., Any], iterator: Any) -> Any:
         raise
     finally:
         LOADERS.waited_seconds += time.perf_counter() - start
-    if stream.sampler and not stream.is_steered:
+    if stream.sampler:
         stream.sampler.renew()
     LOADERS.draw(stream, batch)
     return batch
