@@ -13,16 +13,22 @@ _SECONDS = 15  # beyond a trial's own time; a longer evaluation is not waited fo
 class EpochEnds:
     def __init__(self, ledger: Ledger, finalist: Entry) -> None:
         self._ledger, self._finalist, self._plan = ledger, finalist, ledger.plan
-        self._limit = Setting.of("timeout", finalist.record.wall_seconds + _SECONDS)
         self._point, self._start = self._plan.point_of(finalist.record), self._plan.baseline()
         self._is_the_start = finalist.record.varied == self._start.varied
 
     def crash(self) -> str | None:
-        """How the finalist fails there, unless the start does too, as short epochs may cause."""
+        """How the finalist fails there, if the start does not. Short epochs may upset both."""
         if self._is_the_start or not self._plan.job.has_epochs_of_its_own(self._finalist.record):
             return None
         crash = _crash_in(self._time(self._finalist, self._trial(self._point)))
-        return crash if crash and not _has_failed(self._time_the_start()) else None
+        if crash is None or (found := self._time_the_start()).get("status") == "ok":
+            return crash
+        if found.get("message") != crash:
+            self._ledger.run.progress.warn(
+                f"The winner failed at the end of a shortened epoch ({crash.rstrip('.')}). The "
+                "start did not get through one either, so the settings may not be the cause."
+            )
+        return None
 
     def culprit(self) -> tuple[str, str] | None:
         """The first of its changes that also crashes alone. None if its batch size does."""
@@ -47,12 +53,12 @@ class EpochEnds:
             self._time_the_start()
 
     def _trial(self, point: Point) -> Trial:
-        return self._plan.trial(point, None, self._limit)
+        return self._plan.trial(point, None, _limit_for(self._finalist))
 
     def _time_the_start(self) -> Fields:
         start = self._ledger.entry("baseline", self._start)
         assert start is not None
-        return self._time(start, self._plan.baseline(self._limit))
+        return self._time(start, self._plan.baseline(_limit_for(start, self._finalist)))
 
     def _is_timed(self, entry: Entry) -> bool:
         note = self._ledger.latest(entry.attempts[0]).study
@@ -69,6 +75,10 @@ class EpochEnds:
         if self._ledger.is_late:
             return {}
         return self._ledger.run.ask(trial, "Trying the end of an epoch", "any", kind="epochs")
+
+
+def _limit_for(*entries: Entry) -> Setting:
+    return Setting.of("timeout", max(each.record.wall_seconds for each in entries) + _SECONDS)
 
 
 def _has_failed(found: Fields) -> bool:
