@@ -49,8 +49,13 @@ class Found:
     def signature(self) -> str:
         """It changes with the kinds of layers, the shapes of the weights, and which ones train."""
         kinds = sorted({type(module).__name__ for module in self.model.modules()})
-        weights = [(*each.shape, each.requires_grad) for each in self.model.parameters()]
-        return hashlib.sha256(repr((kinds, weights)).encode()).hexdigest()[:16]
+        return hashlib.sha256(repr((kinds, weights_of(self.model))).encode()).hexdigest()[:16]
+
+
+def weights_of(model: nn.Module) -> list[tuple[int, ...]]:
+    """Each one's shape, and whether it trains."""
+    made = (each for each in model.parameters() if not nn.parameter.is_lazy(each))
+    return [(*each.shape, each.requires_grad) for each in made]
 
 
 def holds(module: nn.Module, parameters: Collection[int]) -> bool:

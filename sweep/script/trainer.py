@@ -46,7 +46,7 @@ def batch_for(
 ) -> tuple[int, int]:
     """A trainer's batch size and accumulation, with those that were given in place of its own.
 
-    `kind` stands for its loss. A later stage with another was never checked, and keeps its batch.
+    `kind` stands for its loss and weights. A later stage with others keeps its own batch.
     """
     spec, own = link.spec(), (size, accumulation)
     assert spec.script is not None

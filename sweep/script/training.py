@@ -112,14 +112,12 @@ class Training:
         with self._our_own_work(), torch.inference_mode(False):
             found = find_model(parameters, called)
             if any(entry in self._seen for entry in found.entries):  # only its optimizer is new
-                if "optimizer.fused" in link.spec().turned_on and all(map(can_fuse, optimizers)):
-                    for optimizer in optimizers:
-                        fuse(optimizer, True, link.undo if link.order().may_go_on else Undo())
+                _fuse_if_asked(optimizers)
                 return
-            self._seen.update([found.model, *found.entries])
             if not STAGES.gets_the_settings(_kind_of(found, optimizers), compiles_a_function):
                 self._leave_alone(found, optimizers)
                 return
+            self._seen.update([found.model, *found.entries])
             subject = self._unverified = ScriptModel(
                 found,
                 optimizers,
@@ -138,7 +136,7 @@ class Training:
         """The settings may not suit a later model, such as a linear probe, and were not proved."""
         self._left_alone.update(optimizers)
         if link.spec().turned_on or not link.spec().leaves("precision"):
-            message = f"A later model of the script ({found.name}) runs without the settings."
+            message = f"A later model of the script ({found.name}) is left as it is."
             link.channel().warn("unused_setting", message)
 
     def _backward(self, losses: Any) -> None:
@@ -259,6 +257,12 @@ class Training:
         if is_long and self._observing and self._resume(self._observing.throw, ScriptEnded()):
             self._finish({"status": "ok"})
         return result
+
+
+def _fuse_if_asked(optimizers: Sequence[Any]) -> None:
+    if "optimizer.fused" in link.spec().turned_on and all(map(can_fuse, optimizers)):
+        for optimizer in optimizers:
+            fuse(optimizer, True, link.undo if link.order().may_go_on else Undo())
 
 
 def _kind_of(found: Found, optimizers: Sequence[Any]) -> object:

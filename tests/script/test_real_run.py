@@ -47,12 +47,13 @@ for fold in ("first", "second"):
 fit("again", torch.optim.Adam(model.parameters()), lambda: model(x).mean())
 probe, scale = nn.Linear(3, 1), nn.Parameter(torch.ones(1))
 fit("probe", torch.optim.SGD(probe.parameters()), lambda: probe(x).mean())
+fit("probe again", torch.optim.SGD(probe.parameters()), lambda: probe(x).mean())
 fit("scale", torch.optim.LBFGS([scale]), lambda: scale.square().sum())
 """)
     settings = ("channels_last=true", "optimizer.fused=true", "out=run")
     output = sweep("train", *settings, "--", sys.executable, "train.py", cwd=tmp_path)
-    assert re.findall(r"is fused: (\w+)", output) == ["True"] * 3 + ["False"] * 2
-    assert "runs without the settings" in output
+    assert re.findall(r"is fused: (\w+)", output) == ["True"] * 3 + ["False"] * 3
+    assert "is left as it is" in output
     (record,) = records(tmp_path / "run")
     assert record["training"]["seconds"]["steps with another model"] > 0
 
@@ -69,7 +70,7 @@ print("is fused:", bool(optimizer.param_groups[0]["fused"]))
     stages = f"for size in 1 1 2; do {sys.executable} train.py $size; done"
     output = sweep("train", "optimizer.fused=true", "--", "sh", "-ec", stages, cwd=tmp_path)
     assert re.findall(r"is fused: (\w+)", output) == ["True", "True", "False"]
-    assert "runs without the settings" in output and "Trained: 9 steps" in output
+    assert "is left as it is" in output and "Trained: 9 steps" in output
 
 
 def test_a_run_outlives_a_full_scratch_disk(tmp_path):

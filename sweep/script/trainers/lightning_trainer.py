@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from sweep.script import link
 from sweep.script import trainer as trainers
+from sweep.script.finding import weights_of
 from sweep.script.patching import around
 from sweep.script.trainers.again import for_each_order
 from sweep.script.trainers.lightning_progress import count_in, keep_checkpoints_at_own_size
@@ -111,7 +112,8 @@ def _resized(loader: Any, trainer: Any) -> Any:
     accumulation = vars(trainer).get("_stepsweep_accumulation", trainer.accumulate_grad_batches)
     own_global_batch = own and own * accumulation * trainer.world_size
     if own:
-        ranks, kind = trainer.world_size, type(trainer.lightning_module)
+        ranks, module = trainer.world_size, trainer.lightning_module
+        kind = type(module), weights_of(module)
         size, accumulation = trainers.batch_for(own, accumulation, ranks, holder, kind)
         if accumulation != trainer.accumulate_grad_batches:
             vars(trainer).setdefault("_stepsweep_accumulation", trainer.accumulate_grad_batches)

@@ -13,6 +13,7 @@ from sweep.base.errors import Unsupported
 from sweep.base.undo import Undo
 from sweep.script import link
 from sweep.script import trainer as trainers
+from sweep.script.finding import weights_of
 from sweep.script.loaders.waits import check_losses_on_the_device
 from sweep.script.patching import around
 from sweep.script.trainers.again import for_each_order
@@ -79,11 +80,14 @@ def _split_matters(trainer: Any) -> str | None:
 
 
 def _kind_of(trainer: Any) -> object:
-    """The code that makes its loss. A subclass may hold the loss as a module."""
-    parts = (value for name, value in vars(trainer).items() if name != "model_wrapped")
-    modules = [type(each) for each in parts if isinstance(each, torch.nn.Module)]
-    function = trainer.compute_loss_func
-    return type(trainer), modules, getattr(function, "__qualname__", type(function))
+    """Its weights, and the code that makes its loss. A subclass may hold losses as modules."""
+    held = [value for name, value in vars(trainer).items() if name != "model_wrapped"]
+    held += [each for value in held if type(value) is dict for each in value.values()]
+    modules = [type(each) for each in held if isinstance(each, torch.nn.Module)]
+    function = getattr(trainer.compute_loss_func, "func", trainer.compute_loss_func)  # of a partial
+    code = getattr(function, "__code__", None)
+    place = (code.co_filename, code.co_firstlineno) if code else type(function)
+    return type(trainer), modules, place, weights_of(trainer.model)
 
 
 def _resized(trainer: Any, base: Any, undo: Undo) -> trainers.Trainer:
