@@ -68,6 +68,7 @@ def test_the_oldest_versions_are_tuned_and_trained(oldest, tmp_path, name, argum
     assert "stepsweep" not in before
 
 
+@pytest.mark.slow
 def test_the_oldest_trainer_is_not_given_a_size_that_adds_a_step(oldest, tmp_path):
     source = Path(script("with_trainer")[1]).read_text().replace("3999", "4001")
     source = source.replace("max_steps=options.steps", "lr_scheduler_type='constant'")

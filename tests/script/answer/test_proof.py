@@ -173,7 +173,12 @@ SEES_EVERY_BATCH = "len([time.sleep(0.1 * bool(is_fused)) for _ in DataLoader(ra
 
 
 @pytest.mark.parametrize(
-    ("check", "is_out"), [("not is_fused", True), ("False", False), (SEES_EVERY_BATCH, False)]
+    ("check", "is_out"),
+    [
+        ("not is_fused", True),
+        pytest.param("False", False, marks=pytest.mark.slow),
+        pytest.param(SEES_EVERY_BATCH, False, marks=pytest.mark.slow),
+    ],
 )
 def test_a_setting_that_alone_crashes_at_an_epochs_end_is_out(command, tmp_path, check, is_out):
     (tmp_path / "train.py").write_text(CRASHING.format(check=check))
