@@ -52,6 +52,11 @@ def spec() -> TrialSpec:
     return asked().spec
 
 
+def undo_of_settings() -> Undo:
+    """Where no order follows, nothing is taken back, so the script's objects need not be held."""
+    return undo if order().may_go_on else Undo()
+
+
 def await_order() -> None:
     """Wait for the next. If there is none, the script's parent ends it meanwhile."""
     done = order().number

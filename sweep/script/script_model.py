@@ -15,7 +15,6 @@ from torch.utils.data import IterableDataset
 from sweep.base.checking import spell
 from sweep.base.errors import BadInput, Unsupported
 from sweep.base.fingerprint import fingerprint
-from sweep.base.undo import Undo
 from sweep.catalog.settings import SETTINGS
 from sweep.records.record import Facts, ScriptFacts
 from sweep.script import link
@@ -114,7 +113,7 @@ class ScriptModel:
             is_foreign=True,
             is_real_run=link.order().kind == "train",
             token_limit=TokenLimit(link.order().token_limit),
-            undo=link.undo if link.order().may_go_on else Undo(),
+            undo=link.undo_of_settings(),
         )
         if self.trainer or not link.order().number:  # or the loader is still an earlier trial's
             self._note_loader()  # now, since the first step may run out of memory

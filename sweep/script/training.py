@@ -17,7 +17,6 @@ from torch._dynamo.utils import counters
 from torch.utils.data import IterableDataset
 
 from sweep.base.errors import Unsupported
-from sweep.base.undo import Undo
 from sweep.script import link
 from sweep.script.finding import Found, find_model, holds
 from sweep.script.loaders.watching import LOADER_KEYS, LOADERS
@@ -262,7 +261,7 @@ class Training:
 def _fuse_if_asked(optimizers: Sequence[Any]) -> None:
     if "optimizer.fused" in link.spec().turned_on and all(map(can_fuse, optimizers)):
         for optimizer in optimizers:
-            fuse(optimizer, True, link.undo if link.order().may_go_on else Undo())
+            fuse(optimizer, True, link.undo_of_settings())
 
 
 def _kind_of(found: Found, optimizers: Sequence[Any]) -> object:

@@ -74,8 +74,8 @@ class _ScriptTrial(Trial):
         step = yield
         self._watcher.listener = None
         self._count += 1
-        batches = max(map(len, step.batches), default=0)
-        self._lengths += filter(None, [length.steps(batches) if length else None])
+        if length and (planned := length.steps(max(map(len, step.batches), default=0))):
+            self._lengths.append(planned)
         self._unchecked.append(step)
         if self._count <= _FIRST_STEPS:
             self._first.append(step)

@@ -13,8 +13,9 @@ _SECONDS = 15  # beyond a trial's own time; a longer evaluation is not waited fo
 class EpochEnds:
     def __init__(self, ledger: Ledger, finalist: Entry) -> None:
         self._ledger, self._finalist, self._plan = ledger, finalist, ledger.plan
-        self._point, self._start = self._plan.point_of(finalist.record), self._plan.baseline()
-        self._is_the_start = finalist.record.varied == self._start.varied
+        self._point, baseline = self._plan.point_of(finalist.record), self._plan.baseline()
+        self._start = ledger.entry("baseline", baseline)
+        self._is_the_start = finalist.record.varied == baseline.varied
 
     def crash(self) -> str | None:
         """How the finalist fails there, if the start does not. Short epochs may upset both."""
@@ -48,7 +49,7 @@ class EpochEnds:
         """Note how long the ends take, where that is still unknown."""
         if not self._is_timed(self._finalist):
             self._time(self._finalist, self._trial(self._point))
-        start = self._ledger.entry("baseline", self._start)
+        start = self._start
         if start and start.ok and not (self._is_the_start or self._is_timed(start)):
             self._time_the_start()
 
@@ -56,9 +57,8 @@ class EpochEnds:
         return self._plan.trial(point, None, _limit_for(self._finalist))
 
     def _time_the_start(self) -> Fields:
-        start = self._ledger.entry("baseline", self._start)
-        assert start is not None
-        return self._time(start, self._plan.baseline(_limit_for(start, self._finalist)))
+        assert self._start is not None
+        return self._time(self._start, self._plan.baseline(_limit_for(self._start, self._finalist)))
 
     def _is_timed(self, entry: Entry) -> bool:
         note = self._ledger.latest(entry.attempts[0]).study
