@@ -297,6 +297,20 @@ def test_a_python_that_would_run_unguarded_is_stopped(measure_script, tmp_path):
     assert "PYTHONPATH" in record.message
 
 
+def test_torchs_compile_workers_are_not_taken_for_an_unguarded_python(measure_script, tmp_path):
+    (tmp_path / "train.py").write_text("""
+import torch
+from torch._inductor.compile_worker.subproc_pool import SubprocPool
+SubprocPool(1).submit(int).result()
+optimizer = torch.optim.SGD((model := torch.nn.Linear(2, 2)).parameters())
+while True:
+    model(torch.ones(1, 2)).sum().backward()
+    optimizer.step()
+""")
+    record = measure_script([sys.executable, f"{tmp_path}/train.py"])
+    assert record.ok, record.message
+
+
 def test_the_user_s_own_sitecustomize_still_runs(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("MARK = 'theirs'")
     code = "import sitecustomize; print(sitecustomize.MARK)"

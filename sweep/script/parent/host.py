@@ -30,6 +30,7 @@ _READ_BYTES = 2**16
 _TAIL_BYTES, _TAIL_LINES = 20_000, 30  # of the script's output, to find and to show its error
 _AHEAD_SECONDS = 0.5  # of the launcher's own timeout, so that the message has the script's output
 _EXIT_SECONDS = 10  # killed processes take a moment to give their GPU memory back
+_COMPILE_WORKER = "torch/_inductor/compile_worker/"  # torch starts it with a PYTHONPATH of its own
 _BEFORE_STEPS = "the script's start, before it made an optimizer"
 
 
@@ -137,7 +138,7 @@ def _follow(
             return fields
         if fields != sent:  # so that the record has them if this worker is killed
             channel.send(**for_record(sent := fields))
-        if not fields.get("phase") and (command := _python_without_us()):
+        if not (order.number or fields.get("phase")) and (command := _python_without_us()):
             message = (
                 f"`{command}` ignores or replaces PYTHONPATH, so stepsweep cannot get into it."
             )
@@ -174,7 +175,8 @@ def _python_without_us() -> str | None:
     for child in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
             words, variables = child.cmdline(), child.environ()
-            runs_a_file = len(words) > 1 and any(word.endswith(".py") for word in words[1:])
+            files = [word for word in words[1:] if word.endswith(".py")]
+            runs_a_file = files and _COMPILE_WORKER not in files[0]
             skips_our_path = isolating_flag(words) or SITE not in variables.get("PYTHONPATH", "")
             if variables and runs_a_file and is_python(words[0]) and skips_our_path:
                 return " ".join(words)
