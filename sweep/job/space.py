@@ -27,6 +27,7 @@ class Point:
 class Seen:
     status: str  # a record's; `oom` also where it ran only thanks to allocator retries
     refused: str | None = None  # the key that an `unsupported` trial's message begins with, if any
+    failed_to_compile: bool = False
     rate: float = 0.0
     peak_bytes: float | None = None
     fixed_bytes: float | None = None  # the part that does not depend on the size

@@ -97,7 +97,7 @@ class Progress:
         if record.status == "error":
             if record.message in self._errors:
                 outcome = f"error: the same as in [{self._errors[record.message]}]"
-            elif record.traceback:
+            elif record.traceback and not (record.role == "screen" and record.failed_to_compile):
                 outcome = f"error in {record.phase}:\n{record.traceback.rstrip()}"
                 if record.message not in outcome:
                     outcome += f"\n{record.message}"

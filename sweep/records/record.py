@@ -228,6 +228,10 @@ class Record:
         return self.status == "ok"
 
     @property
+    def failed_to_compile(self) -> bool:
+        return self.status == "error" and self.phase == "compile"
+
+    @property
     def place(self) -> tuple[int, int]:
         """Identifies this attempt within its run."""
         return self.trial, self.attempt

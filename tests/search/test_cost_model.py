@@ -60,6 +60,17 @@ def test_a_setting_that_has_run_is_still_blamed_for_its_refusals():
     assert chances_of(space, history, [both.but(8)])[0] < 0.1
 
 
+def test_a_graph_that_failed_to_compile_is_not_tried_with_another_loader():
+    choices = dict.fromkeys(("compile", "channels_last", "data.pin_memory"), ("false", "true"))
+    start = Point(8, tuple(dict.fromkeys(choices, "false").items()))
+    space = Space(sizes=(8,), choices=typed(choices), start=start, **ON_GPU)
+    both, ok = start.but(compile="true", channels_last="true"), Seen(status="ok", rate=1)
+    history = {start: ok, start.but(channels_last="true"): ok}
+    history[both.but(**{"data.pin_memory": "true"})] = Seen(status="error", failed_to_compile=True)
+    again, alone = chances_of(space, history, [both, start.but(compile="true")])
+    assert again == 0 and alone > 0.2
+
+
 def test_buffers_of_one_size_are_not_expected_to_grow_with_the_batch():
     landscape = recorded("I")
     small = landscape.space.start.but(4, compile="blocks", fused_loss="true")

@@ -38,6 +38,12 @@ def chance_of_running(points: Points, history: History) -> np.ndarray:
             causes += [(_TOO_LARGE / len(sizes), points.sizes >= size) for size in sizes]
             causes += [(_TOO_SMALL / len(sizes), points.sizes <= size) for size in sizes]
         causes.append((_THAT_POINT, np.arange(len(points)) == row))
+        if history[point].failed_to_compile:  # so does every point that has the same graph
+            graph = having(*points.space.graph(point).variant)
+            same = graph & (points.sizes == point.size)
+            causes += [(_ONE_VALUE, graph), (_THAT_POINT, same)]
+            if not same[good].any():
+                causes = [(weight, hit) for weight, hit in causes if hit[same].all()]
         if named := [pair for pair in point.variant if pair[0] == history[point].refused]:
             elsewhere = ~np.isin(np.arange(len(points)), good)
             causes += [(_THE_VALUE_NAMED, having(*named)), (_NAMED_ELSEWHERE, elsewhere)]

@@ -15,7 +15,12 @@ def seen_in(record: Record, accumulation: int | None) -> Seen:
     if memory is None or memory.optimizer_bytes is None:
         first_word = re.split("[ =]", record.message)[0]
         refused = first_word if status == "unsupported" and first_word in record.varied else None
-        return Seen(status=status, refused=refused, cap_bytes=memory.cap_bytes if memory else None)
+        return Seen(
+            status=status,
+            refused=refused,
+            failed_to_compile=record.failed_to_compile,
+            cap_bytes=memory.cap_bytes if memory else None,
+        )
     compiling = record.first_step_seconds if record.compile_cache == "cold" else 0
     context = memory.context_bytes or 0
     state = (memory.weights_bytes or 0) + (memory.gradients_bytes or 0) + memory.optimizer_bytes
