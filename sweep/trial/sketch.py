@@ -1,6 +1,7 @@
 """A model's gradients, buffers and weights in a form that can be compared between processes."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -132,13 +133,13 @@ def _jitter(model: nn.Module, share: float, seed: int, undo: Undo | None) -> Non
 
     def put_back(weight: Tensor, number: int, values: Tensor) -> None:
         local = local_part(weight.data)
-        local.copy_(local.cpu().masked_scatter(digits(local, number).cpu() != 0, values))
+        local[digits(local, number) != 0] = values.to(local.device)
 
     for number, weight in enumerate(model.parameters(), start=seed * _SKETCH_SIZE):
         if weight.is_floating_point() and getattr(weight, "quant_state", None) is None:
             moves = digits(local := local_part(weight), number)
             if undo:  # only what moves, since a copy of a large model may not fit the host
-                undo.callback(put_back, weight, number, local.cpu().masked_select(moves.cpu() != 0))
+                undo.callback(put_back, weight, number, local[moves != 0].cpu())
             local.mul_(1 + 2 * share * moves)
 
 
@@ -153,11 +154,12 @@ def _signs(like: Tensor, seed: int) -> Tensor:
 
 @torch.no_grad()
 def _sketch(tensors: Iterable[Tensor | None]) -> list[float]:
-    total = torch.zeros(_SKETCH_SIZE, device="cpu")
+    totals: dict[torch.device, Any] = defaultdict(int)  # so that each is waited for only once
     for number, tensor in enumerate(tensors):
         if tensor is not None and tensor.is_floating_point():
             values = local_part(tensor).to_dense().flatten()
             signed = F.pad(values * _signs(values, number), (0, -len(values) % _SKETCH_SIZE))
             folded = signed.view(-1, _SKETCH_SIZE).sum(0, dtype=torch.float32)
-            total += folded.cpu().roll(number * _SKETCH_STRIDE)
-    return total.tolist()
+            totals[folded.device] += folded.roll(number * _SKETCH_STRIDE)
+    zeros = torch.zeros(_SKETCH_SIZE, device="cpu")
+    return sum((each.cpu() for each in totals.values()), zeros).tolist()

@@ -32,6 +32,7 @@ from sweep.trial.state.random_state import global_generators, state_of
 
 # An fp16 scaler starts too high on purpose. Two probes would then skip different steps.
 _MOST_SCALE = 2.0**10
+_SPARE_SHARE = 0.25  # of a GPU's memory, for later steps with longer batches
 
 
 def follow_steps(subject: ScriptModel) -> Observing:
@@ -84,6 +85,7 @@ class _Probe(Listener):
         self._begins_again = bool(link.order().may_go_on and subject.trainer)
         if self._begins_again:  # the next probe must begin from the same values
             _keep([*self._state.growing, *saved_buffers(self._model)], link.undo)
+        self._has_old_state = any(each.state for each in subject.optimizers)
         self._trajectory: Trajectory | None = None
         self._is_moving = False
         self._still: dict[str, Any] = {}  # what the script kept when the weights began to move
@@ -103,8 +105,9 @@ class _Probe(Listener):
     def moving(self) -> Iterator[None]:
         self._still, self._trajectory = self._kept_state(), Trajectory(self._model)
         with Undo() as undo:
-            if self._begins_again or link.order().ragged_epoch:
-                _keep((each for each in self._model.parameters() if each.requires_grad), undo)
+            if link.order().proof_steps and (self._begins_again or link.order().ragged_epoch):
+                weights = [each for each in self._model.parameters() if each.requires_grad]
+                _keep(weights, undo, on_device=_has_room_for(weights, self._subject.device))
             undo.set(self, _is_moving=True)
             yield
 
@@ -183,6 +186,7 @@ class _Probe(Listener):
             rounding=self._rounding,
             steps=self.steps,
             left_over=left_over,
+            has_old_state=self._has_old_state,
             split_matters=self._subject.trainer and self._subject.trainer.split_matters(),
             moved=sorted(self._moved),
             trajectory=self._trajectory.steps if self._trajectory else [],
@@ -191,9 +195,18 @@ class _Probe(Listener):
         return True
 
 
-def _keep(tensors: Iterable[Tensor], undo: Undo) -> None:
+def _keep(tensors: Iterable[Tensor], undo: Undo, *, on_device: bool = False) -> None:
     for each in tensors:
-        undo.callback(_put_back, each, local_part(each.detach()).to("cpu", copy=True))
+        place = each.device if on_device else "cpu"
+        undo.callback(_put_back, each, local_part(each.detach()).to(place, copy=True))
+
+
+def _has_room_for(tensors: Iterable[Tensor], device: torch.device) -> bool:
+    """Whether a copy fits beside the steps so far. Copying to the host takes seconds."""
+    if device.type != "cuda":
+        return False
+    free, total = torch.cuda.mem_get_info(device)
+    return sum(local_part(each).nbytes for each in tensors) < free - total * _SPARE_SHARE
 
 
 def _put_back(tensor: Tensor, values: Tensor) -> None:
@@ -214,8 +227,8 @@ def _generators_of_the_loop() -> list[Any]:
 @torch.no_grad()
 def _norm(tensors: Iterable[Tensor | None]) -> float:
     parts = (local_part(each).to_dense() for each in tensors if each is not None)
-    norms = [each.float().norm().cpu() for each in parts if not each.is_complex()]
-    return float(torch.stack(norms).norm()) if norms else 0.0
+    norms = [each.float().norm() for each in parts if not each.is_complex()]
+    return float(torch.stack([each.to(norms[0].device) for each in norms]).norm()) if norms else 0.0
 
 
 def _compute_types(subject: ScriptModel) -> Iterator[torch.dtype]:

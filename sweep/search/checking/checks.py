@@ -123,8 +123,9 @@ class Checks:
         return None
 
     def _samples(self, point: Point) -> int:
-        """In a step that is compared. Both sizes divide this, and both accumulate."""
-        return 2 * math.lcm(point.size, self._size_that_runs_untouched())
+        """In a step that is compared. Both sizes divide it. It accumulates if a real one does."""
+        times = 1 if self._plan.accumulation(point.size, point.variant) == 1 else 2
+        return times * math.lcm(point.size, self._size_that_runs_untouched())
 
     def _rule_out(self, finalist: Entry, warnings: dict[str, str]) -> None:
         self._ledger.run.progress.warn(" ".join(warnings.values()))

@@ -138,12 +138,17 @@ class Probes:
         return theirs, ours
 
     def _noisy(self, untouched: Trial, seed: int = 0) -> Fields | None:
-        if self.process == "any":  # different data would inflate the tolerance
-            first, again = (self._ask(each, "untouched") for each in (untouched, _again(untouched)))
-            if again["status"] != "ok" or not compared(again, first, iter(())).is_same:
-                raise Unchecked("The running process does not begin again from the same state.")
+        if self.process == "any" and not self._begins_alike(untouched):
+            raise Unchecked("The running process does not begin again from the same state.")
         answer = self._ask(untouched, "for rounding alone", kind="noise", noise_seed=seed)
         return answer if answer["status"] == "ok" else None
+
+    def _begins_alike(self, untouched: Trial) -> bool:
+        """Other data or state would pass for rounding. All but the optimizer's show in one step."""
+        first = self._ask(untouched, "untouched")
+        again = self._ask(untouched, "untouched", probe_steps=1, proof_steps=0)
+        is_ok = again["status"] == "ok" and not again.get("has_old_state")
+        return is_ok and compared(again, first, iter(())).is_same
 
     def _ask(self, trial: Trial, what: str, **given: Any) -> Fields:
         given = {"kind": "gradients", "draws_random_numbers": False} | given

@@ -11,9 +11,9 @@ from sweep.config.request import Request
 from sweep.launch.progress import Progress
 from sweep.runs.coordinator import Coordinator
 from sweep.search.checking.proof import proof_of
-from sweep.search.checking.same_maths import Probes
+from sweep.search.checking.same_maths import Probes, Unchecked
 from sweep.trial.sketch import _jitter, _turn_off_dropout
-from tests.command_line import BRIEF, script
+from tests.command_line import BRIEF, ROOT, script
 
 
 def trial(fault, *settings):
@@ -61,6 +61,17 @@ for step in range(9):
     found = probes.compare(untouched, changed)
     assert not found.is_same and "too late" in found.describe()
     assert probes.compare(changed, changed).is_same
+
+
+def test_an_optimizers_state_from_an_earlier_probe_does_not_pass_for_rounding(launcher, tmp_path):
+    source = (ROOT / "tests/scripts/with_trainer.py").read_text()
+    own = "trainer.optimizer = torch.optim.RAdam(trainer.model.parameters())\ntrainer.train()"
+    (tmp_path / "train.py").write_text(source.replace("trainer.train()", own))
+    command = [sys.executable, f"{tmp_path}/train.py"]
+    both = (Request([*BRIEF, *each], script_command=command) for each in ([], ["fused_loss=true"]))
+    run = Coordinator(tmp_path, launcher, {}, Progress(quiet=True))
+    with pytest.raises(Unchecked, match="same state"):
+        Probes(run, "any", probe_steps=1, proof_steps=4).compare(*(e.trial(e.first) for e in both))
 
 
 LANGUAGE = """
