@@ -50,8 +50,8 @@ def proof_figure(best: Entry) -> list[tuple[str, str, str]]:
     if not (proof := proof_of(best)):
         return []
     remark = (
-        f"losses differ by {proof.loss_difference:.1g} of {proof.loss_allowed:.1g} allowed, the "
-        f"weights' movement by {proof.weight_difference:.1g} of {proof.weight_allowed:.1g}"
+        f"losses differ by {proof.loss_difference:.2g} of {proof.loss_allowed:.2g} allowed, the "
+        f"weights' movement by {proof.weight_difference:.2g} of {proof.weight_allowed:.2g}"
     )
     if proof.clear_steps < proof.steps:
         hidden = f"from step {proof.clear_steps + 1} on"

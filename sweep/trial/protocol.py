@@ -182,7 +182,8 @@ class Trial(abc.ABC):
             channel.warn(
                 "uneven",
                 f"Steps took {factor:.1f} times as long in one block as in another, so this figure "
-                "is unsure; raise measure.seconds, and check that the machine is idle.",
+                "is unsure. Work that comes only every so many steps can cause that, or a busy "
+                "machine; raise measure.seconds.",
             )
         if self._slowdowns:
             causes = " and ".join(sorted(self._slowdowns))

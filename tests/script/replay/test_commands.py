@@ -6,15 +6,35 @@ import sys
 
 import pytest
 
-from tests.command_line import BRIEF, ROOT, sweep
+from tests.command_line import BRIEF, sweep
 from tests.script.replay import simulated_graphs
+
+IMAGES = """
+import torch
+from torch import nn
+torch.backends.cudnn.benchmark, device = True, "cuda" if torch.cuda.is_available() else "cpu"
+normed = lambda inputs: (nn.Conv2d(inputs, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU())
+model = nn.Sequential(*normed(3), *normed(16), nn.AvgPool2d(8), nn.Flatten(), nn.Linear(16, 10))
+optimizer = torch.optim.SGD(model.to(device).parameters(), lr=0.1, momentum=0.9)
+examples = torch.utils.data.TensorDataset(torch.randn(12_800, 3, 8, 8), torch.arange(12_800) % 10)
+loader = torch.utils.data.DataLoader(examples, 128, shuffle=True, num_workers=2)
+for epoch in range(999):
+    for images, labels in loader:
+        optimizer.zero_grad()
+        loss = nn.functional.cross_entropy(model(images.to(device)), labels.to(device))
+        loss.backward()
+        optimizer.step()
+        loss.item()
+    with torch.no_grad():
+        model.eval()(images.to(device)), model.train()
+"""
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("settings", ["", "compile=true channels_last=true data.non_blocking=true"])
 def test_a_study_replays_a_script_and_proves_it(tmp_path, settings):
-    command = [sys.executable, f"{ROOT}/benchmarks/scripts/small_images.py", "--width", "16"]
-    command += ["--examples", "12800"]
+    (tmp_path / "train.py").write_text(IMAGES)
+    command = [sys.executable, f"{tmp_path}/train.py"]
     fixed = ("compile=false", *settings.split(), "tune.max_trials=1", "tune.repeats=1")
     words = ("tune", "cuda_graph=true", "tune.offers=false", *fixed, f"out={tmp_path}")
     assert "Proof: the same over" in sweep(*words, "--", *command)
