@@ -216,6 +216,24 @@ def test_on_a_gpu_a_setting_after_others_weighs_as_in_a_new_start(in_turn, tmp_p
     assert found[0].facts.attends_in_fp32
 
 
+@pytest.mark.gpu
+def test_on_a_gpu_a_trial_after_a_replayed_one_weighs_as_before_it(in_turn, tmp_path):
+    (tmp_path / "train.py").write_text("""
+import torch
+torch.set_default_device("cuda")
+model = torch.nn.Sequential(torch.nn.Linear(64, 4096), torch.nn.Tanh(), torch.nn.Linear(4096, 1))
+optimizer, rows = torch.optim.SGD(model.parameters()), torch.ones(16_384, 64)
+while True:
+    (loss := model(rows).square().mean()).backward()
+    optimizer.step(), optimizer.zero_grad()
+""")
+    command, graphs = [sys.executable, f"{tmp_path}/train.py"], "cuda_graph=true"
+    found = in_turn(command, "", graphs, graphs, "", both=["device=cuda"])
+    assert outcomes(found) == [("ok", 1)] * 4
+    assert found[2].peak_bytes == pytest.approx(found[1].peak_bytes, rel=0.03)
+    assert found[3].peak_bytes == pytest.approx(found[0].peak_bytes, rel=0.03)
+
+
 def test_a_trainer_that_shuffles_otherwise_each_time_is_checked_in_new_starts(command, tmp_path):
     """Other batches in the running script must not pass for rounding."""
     shuffling = "order = torch.Generator().manual_seed(0)\ndef sampled():\n"

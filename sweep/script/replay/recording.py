@@ -75,7 +75,9 @@ class _Bridge(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
-        inner, (token,) = ctx.inner, ctx.saved_tensors
+        (token,), inner, outer = ctx.saved_tensors, ctx.inner, ctx.outer
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            del ctx.inner, ctx.outer  # or a loss that the script keeps would hold their memory
         if not _present(given):
             return (None,) * (2 + len(inner.leaves))
         if not torch.is_grad_enabled():
@@ -84,7 +86,7 @@ class _Bridge(torch.autograd.Function):
         ours = [each.detach().requires_grad_() for each in _present(given)]
         found = inner.gradients(_in_place_of(given, ours), create_graph=True)
         second = _Inner(_present(found), [*inner.leaves, *ours])
-        joined = _Bridge.apply(second, token, *ctx.outer, *_present(given))
+        joined = _Bridge.apply(second, token, *outer, *_present(given))
         return None, None, *_in_place_of(found, joined)
 
 

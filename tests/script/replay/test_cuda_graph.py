@@ -1,7 +1,9 @@
 """A replayed model ends at the eager run's weights and kept outputs, whatever its loop does."""
 
 import copy
+import gc
 import types
+import weakref
 
 import pytest
 import torch
@@ -106,6 +108,19 @@ def test_a_gan_that_freezes_its_critic_in_each_step(device):
         )
         ends.append(models.state_dict())
     torch.testing.assert_close(*ends, rtol=1e-4, atol=1e-5)
+
+
+def test_a_loss_that_the_script_keeps_does_not_keep_a_forgotten_graph(device):
+    """A loop still holds its last loss when the next trial begins."""
+    replayer = replayed(model := nn.Linear(2, 2, device=device), device)
+    for _ in range(12):
+        (loss := model(torch.ones(2, device=device)).sum()).backward()
+    graph = weakref.ref(replayer._cases[0].recordings[0]._inner)
+    replayer.forget()
+    gc.collect()
+    assert replayer.replays and loss.grad_fn and graph() is None
+    with pytest.raises(RuntimeError, match="a second time"):
+        loss.backward()
 
 
 def test_a_recording_holds_no_activations_of_its_warm_ups(device):
