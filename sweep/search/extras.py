@@ -28,8 +28,11 @@ def measure_extras(ledger: Ledger, checks: Checks, start: Entry) -> None:
 def _offer(ledger: Ledger, checks: Checks, winner: Entry, precision: str) -> Offer | None:
     """Time the winner at `precision`, in the process of its probe. None if that gains little."""
     point, setting = ledger.plan.point_of(winner.record), Setting.of("precision", precision)
-    trajectory = checks.trajectory_of(point, setting)
-    record = ledger.run.try_out(ledger.plan.trial(point, None, setting), f"Measuring {setting}")
+    trial = ledger.plan.trial(point, None, setting)
+    # A probe has no dropout, and so could not share the trial's compilation.
+    eagerly = [Setting.of("compile", False)] * trial.spec.compile.enabled
+    trajectory = checks.trajectory_of(point, setting, *eagerly)
+    record = ledger.run.try_out(trial, f"Measuring {setting}")
     gain = record.rate / winner.rate.value
     if gain < _WORTH_OFFERING or not Entry((record,)).is_sound:
         return None

@@ -38,6 +38,9 @@ def prepare(
     _fill_zero_matrices(model)
     # Compiled code then draws the numbers that eager code does. It must be compiled anew for that.
     undo.set(torch._inductor.config, fallback_random=order.draws_random_numbers)
+    # Convolutions then repeat exactly, so a setting that keeps their kernels differs by nothing.
+    is_asked = any(config.get("cudnn_benchmark") is True for config in order.configs)
+    undo.set(torch.backends.cudnn, deterministic=True, benchmark=is_asked)
     own = {each.dtype for each in model.parameters() if each.is_floating_point()}
     steps = [torch.finfo(each).eps / 2 for each in {*own, *types}]
     if device.type == "cuda":  # convolutions use TF32 by default

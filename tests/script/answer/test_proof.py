@@ -12,7 +12,8 @@ from sweep.launch.progress import Progress
 from sweep.runs.coordinator import Coordinator
 from sweep.search.checking.proof import proof_of
 from sweep.search.checking.same_maths import Probes, Unchecked
-from sweep.trial.sketch import _jitter, _turn_off_dropout
+from sweep.trial.order import WorkOrder
+from sweep.trial.sketch import _jitter, _turn_off_dropout, prepare
 from tests.command_line import BRIEF, ROOT, script
 
 
@@ -109,6 +110,16 @@ def test_a_probe_turns_off_each_rate_of_dropout(name):
     with Undo() as undo:
         _turn_off_dropout(module, undo)
         assert (getattr(module, name), module.dropout_keep_prob) == (0, 0.9)
+
+
+@pytest.mark.parametrize("asked", ["script", "true"])
+def test_a_probes_convolutions_repeat_and_are_timed_only_for_that_setting(monkeypatch, asked):
+    monkeypatch.setattr(cudnn := torch.backends.cudnn, "benchmark", True)
+    order = WorkOrder(kind="gradients", configs=(trial("none", f"cudnn_benchmark={asked}").config,))
+    with Undo() as undo:
+        prepare(torch.nn.Linear(2, 2), order, torch.device("cpu"), [], undo)
+        assert (cudnn.deterministic, cudnn.benchmark) == (True, asked == "true")
+    assert (cudnn.deterministic, cudnn.benchmark) == (False, True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
