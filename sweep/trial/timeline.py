@@ -1,6 +1,7 @@
 """Where a step's time goes: by its phases, and by its kernels."""
 
 import contextlib
+import os
 import time
 import warnings
 from collections import defaultdict
@@ -13,6 +14,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from sweep.records.record import Kernel
 
+_LOG_LEVEL = "KINETO_LOG_LEVEL"
 _TOP_KERNELS = 25  # about a screen of rows in the report
 
 
@@ -85,9 +87,20 @@ class Timeline:
 
 
 @contextlib.contextmanager
+def _unannounced() -> Iterator[None]:
+    """The first profiler reads this variable. Below this level, each prints its start and end."""
+    before, os.environ[_LOG_LEVEL] = os.environ.get(_LOG_LEVEL), "6"
+    try:
+        yield
+    finally:
+        del os.environ[_LOG_LEVEL]
+        os.environ.update({_LOG_LEVEL: before} if before else {})
+
+
+@contextlib.contextmanager
 def profiling(**options: Any) -> Iterator[profile]:
     with contextlib.ExitStack() as stack:
-        with warnings.catch_warnings():  # torch 2.10 and 2.11 say this at every start
+        with _unannounced(), warnings.catch_warnings():  # torch 2.10 and 2.11 warn at every start
             warnings.filterwarnings("ignore", ".*Profiler clears events")
             profiler = stack.enter_context(profile(**options))
         yield profiler

@@ -73,6 +73,20 @@ print("is fused:", bool(optimizer.param_groups[0]["fused"]))
     assert "is left as it is" in output and "Trained: 9 steps" in output
 
 
+def test_our_profiler_is_silent_under_a_scripts_own_log_level(tmp_path):
+    (tmp_path / "train.py").write_text("""
+import os, torch
+os.environ["KINETO_LOG_LEVEL"] = "5"
+optimizer = torch.optim.SGD((model := torch.nn.Linear(2, 2)).parameters())
+for step in range(20):
+    model(torch.ones(1, 2)).sum().backward()
+    optimizer.step()
+print("level", os.environ["KINETO_LOG_LEVEL"])
+""")
+    output = sweep("train", "device=cpu", "--", sys.executable, "train.py", cwd=tmp_path)
+    assert "level 5" in output and "profiler_start" not in output
+
+
 def test_a_run_outlives_a_full_scratch_disk(tmp_path):
     (tmp_path / "train.py").write_text("""
 import resource, time, torch

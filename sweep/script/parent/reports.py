@@ -28,8 +28,6 @@ def prepare(order: WorkOrder, spec: TrialSpec) -> tuple[list[str], dict[str, str
     paths = [SITE, *filter(None, [variables.get("PYTHONPATH")])]
     variables |= {"PYTHONPATH": os.pathsep.join(paths), "STEPSWEEP_SCRATCH": order.scratch}
     variables[nvml.FILE_VARIABLE] = nvml.library_file()
-    # The profiler that measures a CPU's memory would announce itself in the script's output.
-    variables.setdefault("KINETO_LOG_LEVEL", "6")
     if spec.device == "cpu":
         variables["CUDA_VISIBLE_DEVICES"] = ""
     elif ":" in spec.device and "CUDA_VISIBLE_DEVICES" not in assigned:
