@@ -14,6 +14,7 @@ from sweep.script.loaders.watching import LOADERS, Stream, stream_of
 from sweep.script.patching import around
 from sweep.script.replay.applying import MOST_STEPS_TO_A_REPLAY
 from sweep.script.script_model import Observing, ScriptEnded, ScriptModel
+from sweep.trial.memory.meters import GpuMeter
 from sweep.trial.stopwatch import synchronize
 
 _ENDS = 2  # the first also starts workers that may stay, and times the evaluation's kernels
@@ -31,6 +32,9 @@ def time_epoch_ends(subject: ScriptModel) -> Observing:
         ends.append((time.perf_counter() - (start or 0) + cutter.left_out_seconds, steps))
         subject.channel.send(epoch_ends=ends)
 
+    if isinstance(meter := subject.make_meter(), GpuMeter):  # no trial has seen its evaluation
+        link.undo.callback(meter.release)
+        meter.hold()
     link.undo.callback(around(_BaseDataLoaderIter, "__next__", cutter.next_batch))
     try:
         for count in range(1, MOST_STEPS_TO_A_REPLAY):

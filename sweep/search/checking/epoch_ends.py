@@ -24,7 +24,7 @@ class EpochEnds:
         crash = _crash_in(self._time(self._finalist, self._trial(self._point)))
         if crash is None or (found := self._time_the_start()).get("status") == "ok":
             return crash
-        if found.get("message") != crash:
+        if found.get("message") != crash or found.get("status") == "oom":
             self._ledger.run.progress.warn(
                 f"The winner failed at the end of a shortened epoch ({crash.rstrip('.')}). The "
                 "start did not get through one either, so the settings may not be the cause."

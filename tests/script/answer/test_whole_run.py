@@ -12,6 +12,9 @@ import pytest
 import torch
 
 from sweep.base.undo import Undo
+from sweep.config.request import Request
+from sweep.launch.progress import Progress
+from sweep.runs.coordinator import Coordinator
 from sweep.script.loaders.counts import count
 from sweep.script.loaders.dataset_changes import Snapshot
 from sweep.script.loaders.waits import copy_without_waiting
@@ -323,3 +326,22 @@ print("pinned", x.is_pinned(), "evaluated", len([*DataLoader(torch.ones(8, 2).cu
 """)
     output = sweep("train", "data.pin_memory=true", "--", sys.executable, "train.py", cwd=tmp_path)
     assert "pinned True evaluated 2" in output
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_an_epochs_end_is_held_to_the_cap_only_on_a_gpu(launcher, tmp_path, device):
+    (tmp_path / "train.py").write_text(f"""
+import torch
+optimizer = torch.optim.SGD((model := torch.nn.Linear(4, 4, device="{device}")).parameters())
+while True:
+    for x in torch.utils.data.DataLoader(torch.randn(2000, 4), 2):
+        model(x.to("{device}")).sum().backward()
+        optimizer.step()
+    torch.empty(2**29, device="{device}")
+""")
+    run, statuses = Coordinator(tmp_path, launcher, {}, Progress(quiet=True)), []
+    for cap in ("2GiB", "4GiB"):
+        words = [*BRIEF, f"device={device}", f"memory_cap={cap}"]
+        request = Request(words, script_command=[sys.executable, f"{tmp_path}/train.py"])
+        statuses.append(run.ask(request.trial(request.first), "", kind="epochs")["status"])
+    assert statuses == ["oom" if device == "cuda" else "ok", "ok"]
