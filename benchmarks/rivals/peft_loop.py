@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-_TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 _RANK, _GLOBAL_BATCH, _LENGTH, _WARMUP_STEPS = 16, 8, 2048, 3
 
 
@@ -39,7 +39,7 @@ def _with_unsloth(folder: str, in_4_bits: bool) -> Any:
     model, _ = FastLanguageModel.from_pretrained(folder, _LENGTH, load_in_4bit=in_4_bits)
     checkpointing = "unsloth" if in_4_bits else False
     return FastLanguageModel.get_peft_model(
-        model, _RANK, _TARGETS, use_gradient_checkpointing=checkpointing
+        model, _RANK, TARGETS, use_gradient_checkpointing=checkpointing
     )
 
 
@@ -58,7 +58,7 @@ def _with_peft(folder: str, in_4_bits: bool) -> Any:
     base = transformers.AutoModelForCausalLM.from_pretrained(folder, device_map="cuda", **options)
     if in_4_bits:
         base.gradient_checkpointing_enable({"use_reentrant": False})
-    model = peft.get_peft_model(base, peft.LoraConfig(r=_RANK, target_modules=_TARGETS))
+    model = peft.get_peft_model(base, peft.LoraConfig(r=_RANK, target_modules=TARGETS))
     for layer in base.model.layers:
         layer.forward = torch.compile(layer.forward)
     return model

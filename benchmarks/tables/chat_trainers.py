@@ -13,8 +13,9 @@ import tempfile
 import time
 from typing import Any
 
+from benchmarks.rivals.peft_loop import TARGETS
+
 _CAP_BYTES = 22 * 2**30
-_TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 _UNPADDED = {"padding_free": True, "max_length": None}
 _STEPS = {"Unsloth": 12, "TRL": 4}  # of an epoch
 _SETTINGS: dict[str, list[dict[str, Any]]] = {
@@ -30,8 +31,10 @@ _SETTINGS: dict[str, list[dict[str, Any]]] = {
 }
 
 
-def _with_unsloth(chats: Any, model: Any, recomputes: bool) -> Any:
+def _with_unsloth(model: Any, recomputes: bool) -> Any:
     from unsloth import FastLanguageModel
+
+    from benchmarks.scripts import chats
 
     checkpointing = "unsloth" if recomputes else False
     with tempfile.TemporaryDirectory() as folder:  # it takes a model only from a folder
@@ -41,7 +44,7 @@ def _with_unsloth(chats: Any, model: Any, recomputes: bool) -> Any:
             folder, chats.LONGEST, load_in_4bit=False, use_gradient_checkpointing=checkpointing
         )
     return FastLanguageModel.get_peft_model(
-        model, chats.RANK, _TARGETS, use_gradient_checkpointing=checkpointing
+        model, chats.RANK, TARGETS, use_gradient_checkpointing=checkpointing
     )
 
 
@@ -59,7 +62,7 @@ def measure(name: str, settings: dict[str, Any]) -> str:
 
     model, ends = chats.make_model(torch.bfloat16), list[float]()
     if name == "Unsloth":
-        model = _with_unsloth(chats, model, settings["gradient_checkpointing"])
+        model = _with_unsloth(model, settings["gradient_checkpointing"])
     examples = chats.make_examples(_STEPS[name])
     trainer = chats.make_trainer(
         model, examples, name == "TRL", num_train_epochs=2, disable_tqdm=True, **settings

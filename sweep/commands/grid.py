@@ -92,7 +92,7 @@ class _Queue:
         workload = self._workload(record.trial)
         errors = self._errors.setdefault(workload, [])
         raised_by_workload = (
-            record.status == "error" and record.phase != "compile" and bool(record.traceback)
+            record.status == "error" and not record.failed_to_compile and bool(record.traceback)
         )
         if errors is None or not raised_by_workload or set(errors) - {record.message}:
             self._errors[workload] = None

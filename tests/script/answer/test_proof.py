@@ -14,7 +14,8 @@ from sweep.search.checking.proof import proof_of
 from sweep.search.checking.same_maths import Probes, Unchecked
 from sweep.trial.order import WorkOrder
 from sweep.trial.sketch import _jitter, _turn_off_dropout, prepare
-from tests.command_line import BRIEF, ROOT, script
+from tests.command_line import BRIEF, script
+from tests.script.test_starts import with_edits
 
 
 def trial(fault, *settings):
@@ -65,10 +66,8 @@ for step in range(9):
 
 
 def test_an_optimizers_state_from_an_earlier_probe_does_not_pass_for_rounding(launcher, tmp_path):
-    source = (ROOT / "tests/scripts/with_trainer.py").read_text()
     own = "trainer.optimizer = torch.optim.RAdam(trainer.model.parameters())\ntrainer.train()"
-    (tmp_path / "train.py").write_text(source.replace("trainer.train()", own))
-    command = [sys.executable, f"{tmp_path}/train.py"]
+    command = with_edits("with_trainer", tmp_path, ("trainer.train()", own))
     both = (Request([*BRIEF, *each], script_command=command) for each in ([], ["fused_loss=true"]))
     run = Coordinator(tmp_path, launcher, {}, Progress(quiet=True))
     with pytest.raises(Unchecked, match="same state"):
