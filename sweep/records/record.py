@@ -103,7 +103,8 @@ class ScriptFacts:
     examples: int | None = None  # in the data set that it trains on
     longest_index: int | None = None  # of the data's longest example; -1 if none is longer
     planned_steps: int | None = None  # of its whole run, as its trainer or its loops have them
-    start_seconds: float | None = None  # from a new start to the end of its first step
+    # From a new start to the end of its first step, and what later steps spent on compiling.
+    start_seconds: float | None = None
     other_precisions: tuple[str, ...] = ()  # that may be faster, if it computes in fp32
     can_keep_workers: bool = False  # its loader's workers would give the same data if they stayed
     token_limit: int | None = None  # under `padding`, the most tokens whose activations are kept

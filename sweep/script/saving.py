@@ -1,6 +1,7 @@
 """What the script saves must load without stepsweep, so our changes stay out of it."""
 
 import contextlib
+import io
 from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import Any
@@ -67,12 +68,22 @@ def watch_torch() -> None:
         around(owner, name, _convert)
     for package in ("torch.onnx", "torch.export"):
         after_import(package, lambda module: around(module, "export", _convert))
+    after_import("PIL.Image", lambda module: around(module.Image, "save", _save_picture))
 
 
 def _save(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     for listener in listeners:
         listener()
     return original(*args, **kwargs)
+
+
+def _save_picture(
+    original: Callable[..., Any], image: Any, fp: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """torchvision and matplotlib save through PIL too. An augmentation may save to memory."""
+    if isinstance(fp, io.BytesIO):
+        return original(image, fp, *args, **kwargs)
+    return _save(original, image, fp, *args, **kwargs)
 
 
 def _pickle(original: Callable[..., Any], module: nn.Module, protocol: int) -> Any:

@@ -5,7 +5,7 @@ import importlib.util
 import os
 import shutil
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -14,14 +14,19 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from sweep.base.errors import BadInput, Unsupported, nearest
+from sweep.base.sizes import parse_size
 from sweep.catalog.groups import Compile
+from sweep.catalog.spec import TrialSpec
 from sweep.speed.padding.backbones import find_backbones
 from sweep.speed.structure import Forward, has_forward, parts_beside, wrap_forward
 from sweep.speed.target import Target
 
 # This fusion holds only from some number of tokens, so a shorter batch would be compiled again.
 _BY_SIZE = "triton.mix_order_reduction"
-_STEADY_CALLS = 8  # after so many of one shape, another is taken for an exception
+STEADY_CALLS = 8  # after so many of one shape, another is taken for an exception
+_MOST_EAGER_CALLS = 200  # if an exception comes more often, compiling for it pays
+_EAGER_MEMORY_TIMES = 3  # an eager step may need more than a compiled one
+Shapes = tuple[torch.Size, ...]  # of a call's inputs
 
 
 def apply(setting: Compile, target: Target) -> None:
@@ -58,17 +63,24 @@ def apply(setting: Compile, target: Target) -> None:
         call = _caller_of(forward)
         return torch.compile(call, dynamic=False if target.static else None, options=options)
 
+    # Asked once, since an eager call raises the peak by which the room is judged.
+    has_room = functools.cache(
+        functools.partial(has_room_to_run_eagerly, target.spec, target.device)
+    )
     inner = {module for part in parts for child in part.children() for module in child.modules()}
     of_any_length = {module for backbone in unpadded for module in backbone.modules()}
     for part in parts:
-        wrap_forward(part, compiled)
         if part in inner:  # torch 2.11 would break the outer graph at a compiled method
-            wrap_forward(part, _caller_of)
+            wrap_forward(part, lambda plain: _caller_of(compiled(plain)))
             continue
         if part in of_any_length:
-            wrap_forward(part, _with_open_lengths)
-        elif not target.static:
-            wrap_forward(part, _with_a_last_batch_apart)
+            wrap_forward(part, lambda plain: _with_open_lengths(compiled(plain)))
+        elif target.static:
+            wrap_forward(part, compiled)
+        else:
+            wrap_forward(
+                part, lambda plain: _with_a_last_batch_apart(compiled(plain), plain, has_room)
+            )
         if is_users_loop and not can_guard_weights:
             wrap_forward(part, functools.partial(_noticing_frozen_weights, [*part.parameters()]))
 
@@ -91,22 +103,52 @@ def _with_open_lengths(forward: Forward) -> Forward:
     return call
 
 
-def _with_a_last_batch_apart(forward: Forward) -> Forward:
-    """At an epoch's short batch, torch would turn to a slower graph for any size for good."""
-    calls = Counter[tuple[torch.Size, ...]]()  # by their inputs' shapes, until there is a third
+def _with_a_last_batch_apart(
+    compiled: Forward, eager: Forward, has_room: Callable[[], bool]
+) -> Forward:
+    """At an epoch's short batch, torch would compile again, and keep that slower graph for good.
+
+    So that batch runs eagerly, or else gets a graph of its own.
+    """
+    calls = Counter[Shapes]()  # until there is a third shape
+    is_recomputed = False  # a recomputation must run the same code as its forward pass did
 
     def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if len(calls) > 2 or torch.compiler.is_compiling():
-            return forward(module, *args, **kwargs)
+        nonlocal is_recomputed
+        if torch.compiler.is_compiling() or len(calls) > 2:
+            return compiled(module, *args, **kwargs)
+        is_recomputed |= torch._C._current_graph_task_id() != -1
+        if not (torch.is_grad_enabled() or (is_recomputed and module.training)):
+            return compiled(module, *args, **kwargs)
         tensors = (each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor))
-        calls[shape := tuple(each.shape for each in tensors)] += 1
+        calls[shapes := tuple(each.shape for each in tensors)] += 1
         usual, count = next(iter(calls.items()))
-        if len(calls) != 2 or shape == usual or count < _STEADY_CALLS:
-            return forward(module, *args, **kwargs)
+        if len(calls) != 2 or shapes == usual or count < STEADY_CALLS:
+            return compiled(module, *args, **kwargs)
+        is_rare = calls[shapes] <= _MOST_EAGER_CALLS and _has_fewer_rows(shapes, usual)
+        if is_rare and not is_recomputed and has_room():
+            return eager(module, *args, **kwargs)
         with torch._dynamo.config.patch(automatic_dynamic_shapes=False):
-            return forward(module, *args, **kwargs)
+            return compiled(module, *args, **kwargs)
 
     return call
+
+
+def _has_fewer_rows(shapes: Shapes, usual: Shapes) -> bool:
+    pairs = zip(shapes, usual, strict=False)
+    return len(shapes) == len(usual) and all(a[1:] == b[1:] and a[:1] <= b[:1] for a, b in pairs)
+
+
+def has_room_to_run_eagerly(spec: TrialSpec, device: torch.device) -> bool:
+    if spec.compile.memory_budget is not None:  # its graphs keep far less than eager code does
+        return False
+    if device.type != "cuda":
+        return spec.memory_cap is None
+    free, total = torch.cuda.mem_get_info(device)
+    room = free + torch.cuda.memory_reserved(device)
+    if spec.memory_cap:
+        room = min(room, parse_size(spec.memory_cap, "memory_cap").bytes_of(total))
+    return _EAGER_MEMORY_TIMES * torch.cuda.max_memory_reserved(device) <= room
 
 
 def _noticing_frozen_weights(weights: Sequence[nn.Parameter], forward: Forward) -> Forward:

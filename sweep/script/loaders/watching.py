@@ -59,6 +59,7 @@ class Stream:
     key: tuple[int, int | None] = (0, None)  # the id of its data set, and its batch size
     count: int = 0  # of the batches that the script has got in this pass
     length: int | None = None  # if set, the pass ends after so many
+    shortens_to: int | None = None  # if set, the next batch that is asked for has so many examples
     is_outdated: bool = False  # it was begun for an earlier trial
 
 
@@ -112,6 +113,8 @@ class Loaders:
 
     def queue(self, stream: Stream, indices: Any) -> Any:
         """Gives the indices to load, into which the longest example may have been put."""
+        if stream.shortens_to:
+            indices, stream.shortens_to = indices[: stream.shortens_to], None
         is_wanted = self._longest_left > 0 and self._longest[0] is stream.dataset
         is_longest = is_wanted and stream.has_plain_batches
         if is_longest:
@@ -172,6 +175,12 @@ class Loaders:
                 taken.setdefault(id(stream.dataset), []).extend(batches)
                 self.training = stream
         return list(taken.values()), not all(stream.trains for stream in active)
+
+    def has_a_short_one(self, batches: list[list[Counted]]) -> bool:
+        """Whether a step's batches, as `take` gave them, include one like an epoch's last."""
+        stream = self.training
+        size = stream and stream.has_plain_batches and stream.key[1]
+        return bool(size and batches and any((each.samples or size) < size for each in batches[-1]))
 
     def _used(self, stream: Stream, backward_passes: int) -> int:
         """Accelerate and Lightning draw one batch ahead, to learn which is an epoch's last."""

@@ -27,6 +27,8 @@ from sweep.trial.timeline import Moment, Timeline
 _STEPS_BEFORE_ROUTINE = 2
 # If another optimizer steps this often while the first does not, a new training has begun.
 _STEPS_TO_TAKE_OVER = 16
+# An activity. For a new shape, kernels are loaded, timed or compiled once.
+FIRST_SHORT_BATCH = "the first short batch"
 
 
 @dataclass(eq=False)
@@ -41,7 +43,7 @@ class Step:
     inference: Inference = field(default_factory=Inference)
     backward_passes: int = 0
     losses: list[Tensor] = field(default_factory=list)
-    activities: set[str] = field(default_factory=set)  # "evaluation", "saving", "skipped update"
+    activities: set[str] = field(default_factory=set)  # such as "evaluation" or "saving"
     is_usual: bool = True  # False: it has an activity that other steps lack, and is not timed
     compiled: bool = False
     learning_rate: float = 0.0
@@ -107,6 +109,7 @@ class Watcher:
         self._others: Counter[int] = Counter()
         self._first_called: int | None = None  # the id of a module, since the last backward pass
         self._unscaled, self.rhythm = list[Tensor](), Rhythm()
+        self._has_had_a_short_batch = False
         self.timeline: Timeline | None = None
         self.listener: Listener | None = None
         if self.scaler:
@@ -273,6 +276,9 @@ class Watcher:
             step.activities.discard("evaluation")
         elif drew_from_others:
             step.activities.add("evaluation")
+        if not self._has_had_a_short_batch and LOADERS.has_a_short_one(step.batches):
+            self._has_had_a_short_batch = True
+            step.activities.add(FIRST_SHORT_BATCH)
         rate = optimizer.param_groups[0].get("lr")
         step.learning_rate = rate if isinstance(rate, float) else 0.0  # a tensor would wait
         step.is_usual = all(step.activities <= earlier for earlier in self._earlier)

@@ -1,12 +1,14 @@
 """Time what a plain loop does between two epochs: it evaluates, saves and starts its workers.
 
-Its epochs are cut short for that, and so is a long evaluation.
+Its epochs are cut short for that, and so is a long evaluation. The short batch that ends an epoch
+is tried afterwards.
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import Any
 
+from torch.utils.data import BatchSampler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from sweep.script import link
@@ -14,7 +16,10 @@ from sweep.script.loaders.watching import LOADERS, Stream, stream_of
 from sweep.script.patching import around
 from sweep.script.replay.applying import MOST_STEPS_TO_A_REPLAY
 from sweep.script.script_model import Observing, ScriptEnded, ScriptModel
+from sweep.script.seeing.watcher import FIRST_SHORT_BATCH
+from sweep.speed.compile import STEADY_CALLS, has_room_to_run_eagerly
 from sweep.trial.memory.meters import GpuMeter
+from sweep.trial.protocol import Steps
 from sweep.trial.stopwatch import synchronize
 
 _ENDS = 2  # the first also starts workers that may stay, and times the evaluation's kernels
@@ -51,19 +56,51 @@ def time_epoch_ends(subject: ScriptModel) -> Observing:
                 if steps > _MOST_STEPS_AFTER_A_CUT:  # it keeps its batches, as `cycle` does
                     return True
             send()
+        if ends and (seconds := (yield from _time_a_short_batch(subject, cutter))):
+            ends[0] = ends[0][0] + seconds, ends[0][1] + 1
+            subject.channel.send(epoch_ends=ends)
     except ScriptEnded:
         if start and not ends:  # a last epoch's end has more in it than the others'
             send()
     return True
 
 
+def _time_a_short_batch(subject: ScriptModel, cutter: "_Cutter") -> Steps[float]:
+    """The seconds of its step. It is left out where it would be compiled, which takes too long."""
+    if not (LOADERS.training and (size := cutter.short_sizes.get(LOADERS.training))):
+        return 0.0
+    if subject.spec.compile.enabled:
+        if not has_room_to_run_eagerly(subject.spec, subject.device):
+            return 0.0
+        for _ in range(STEADY_CALLS):
+            yield
+    LOADERS.training.shortens_to = size
+    LOADERS.empty()
+    for _ in range(_MOST_STEPS_AFTER_A_CUT):
+        step = yield
+        if FIRST_SHORT_BATCH in step.activities:
+            synchronize(subject.device)
+            return float(step.seconds)
+    return 0.0
+
+
+def _short_size(batches: Any) -> int:
+    """Of the last batch that this sampler gives, or 0 if that is whole."""
+    is_short = isinstance(batches, BatchSampler) and not batches.drop_last
+    has_length = is_short and isinstance(getattr(batches, "sampler", None), Sized)
+    return len(batches.sampler) % batches.batch_size if has_length else 0
+
+
 class _Cutter:
     def __init__(self) -> None:
+        self.short_sizes: dict[Stream, int] = {}
         self._times: dict[Stream, list[float]] = {}  # at which each batch was asked for
         self.left_out_seconds = 0.0
 
     def next_batch(self, original: Callable[..., Any], iterator: Any) -> Any:
         stream = stream_of(iterator)
+        if stream.has_plain_batches and stream not in self.short_sizes:
+            self.short_sizes[stream] = _short_size(iterator._index_sampler)
         (times := self._times.setdefault(stream, [])).append(time.perf_counter())
         later = times[(len(times) + 1) // 2 :]  # the first batches wait for workers to start
         is_long = len(later) > 1 and times[-1] - times[1] > _EVALUATION_SECONDS

@@ -56,6 +56,7 @@ class _ScriptTrial(Trial):
         self._first: list[Step] = []
         self._lengths: list[int] = []  # of the whole run, as each of the first steps has it
         self._unchecked: list[Step] = []  # since the latest look at the loss
+        self._compiling: list[Step] = []  # after the first; they compile or record a graph
         self._count = self._untimed = 0
         self._spare: list[Block] = []  # each clean step so far, in case the script ends early
         self._unseen = {"evaluation": None, "the longest batch": None}
@@ -77,6 +78,8 @@ class _ScriptTrial(Trial):
         if length and (planned := length.steps(max(map(len, step.batches), default=0))):
             self._lengths.append(planned)
         self._unchecked.append(step)
+        if step.compiled and self._count > 1:
+            self._compiling.append(step)
         if self._count <= _FIRST_STEPS:
             self._first.append(step)
             self.channel.send(steps_seen=self._count)
@@ -262,6 +265,11 @@ class _ScriptTrial(Trial):
             self._check_loss(self._queued.pop())
         untimed = self._untimed if self._lengths_vary else None
         self._subject.report(unseen=tuple(self._unseen), untimed_steps=untimed)
+        script = self._subject.facts.script
+        if script and script.start_seconds and self.blocks:
+            usual = self.blocks[-1].seconds / self.blocks[-1].steps
+            extra = sum(max(0.0, step.seconds - usual) for step in self._compiling)
+            self._subject.report(start_seconds=script.start_seconds + extra)
         self._is_timed = True
 
     def explain(self, catch_up_steps: int) -> Steps[None]:

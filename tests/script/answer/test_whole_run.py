@@ -345,3 +345,43 @@ while True:
         request = Request(words, script_command=[sys.executable, f"{tmp_path}/train.py"])
         statuses.append(run.ask(request.trial(request.first), "", kind="epochs")["status"])
     assert statuses == ["oom" if device == "cuda" else "ok", "ok"]
+
+
+_SLOW_AT_A_NEW_SIZE = """
+import sys, time, torch
+optimizer = torch.optim.SGD((model := torch.nn.Linear(4, 4)).parameters())
+examples, workers, sizes = int(sys.argv[1]), int(sys.argv[2]), {4}
+while True:
+    for x in torch.utils.data.DataLoader(torch.randn(examples, 4), 4, num_workers=workers):
+        time.sleep(0.002 if len(x) in sizes else 2 * (len(x) == 3))
+        sizes.add(len(x))
+        model(x).sum().backward()
+        optimizer.step()
+"""
+
+
+@pytest.mark.parametrize("workers", ["0", "2"])
+def test_an_epochs_first_end_includes_its_short_batch(launcher, tmp_path, workers):
+    (tmp_path / "train.py").write_text(_SLOW_AT_A_NEW_SIZE)
+    words = [sys.executable, f"{tmp_path}/train.py", "4003", workers]
+    request = Request([*BRIEF, "device=cpu"], script_command=words)
+    run = Coordinator(tmp_path, launcher, {}, Progress(quiet=True))
+    first, second = run.ask(request.trial(request.first), "", kind="epochs")["epoch_ends"]
+    assert first[0] > 2 and first[1] == second[1] + 1
+
+
+def test_the_first_short_batch_and_saved_pictures_are_not_timed(tmp_path):
+    (tmp_path / "train.py").write_text("""
+import io, PIL.Image, torch
+optimizer = torch.optim.SGD((model := torch.nn.Linear(4, 4)).parameters())
+for epoch in range(2):
+    for number, x in enumerate(torch.utils.data.DataLoader(torch.randn(83, 4), 4)):
+        if number in (5, 10):
+            PIL.Image.new("L", (2, 2)).save("a.png" if number == 5 else io.BytesIO(), "png")
+        model(x).sum().backward()
+        optimizer.step()
+""")
+    output = sweep("train", "out=run", "--", sys.executable, "train.py", cwd=tmp_path)
+    assert "steps with saving" in output and "steps with the first short batch" in output
+    (record,) = records(tmp_path / "run")
+    assert record["blocks"][0]["steps"] == 42 - 3 - 2 - 1  # the first three warm up
