@@ -29,6 +29,7 @@ from sweep.trial.sketch import (
 )
 from sweep.trial.state.dataset_state import generators_in
 from sweep.trial.state.random_state import global_generators, state_of
+from sweep.trial.state.references import locals_of
 
 # An fp16 scaler starts too high on purpose. Two probes would then skip different steps.
 _MOST_SCALE = 2.0**10
@@ -217,7 +218,7 @@ def _generators_of_the_loop() -> list[Any]:
     """A data set's own generators are left out: they draw for each example, in the same order."""
     frames, frame = [], sys._getframe()
     while frame := frame.f_back:  # type: ignore[assignment]
-        frames.append(list(frame.f_locals.values()))
+        frames.append(list(locals_of(frame).values()))
     values = (value for variables in frames for value in variables)
     of_the_data = set(map(id, generators_in(LOADERS.training and LOADERS.training.dataset)))
     own = (each for each in generators_in(*values, depth=1) if id(each) not in of_the_data)

@@ -175,13 +175,14 @@ class Replayer:
         leaves, structure = tree_flatten(result)
         places = [place for place, each in enumerate(leaves) if isinstance(each, Tensor)]
         case.needs_gradients = any(leaves[place].requires_grad for place in places)
+        note_use = case.used.add  # an output that the script keeps must not hold the recordings
         for number, place in enumerate(places):
             if type(leaves[place]) is not Tensor:
                 self._give_up(f"it returns a {type(leaves[place]).__name__} that no graph can fill")
                 return result
             if leaves[place].requires_grad:
                 leaves[place] = leaves[place].clone()
-                leaves[place].register_hook(lambda _, number=number: case.used.add(number))
+                leaves[place].register_hook(lambda _, number=number: note_use(number))
         return tree_unflatten(leaves, structure)
 
     def _record(

@@ -15,7 +15,7 @@ from torch.utils.data import IterableDataset
 
 from sweep.script.seeing.source import LOOPS, is_called_after, nodes_around
 from sweep.script.seeing.watcher import Listener
-from sweep.trial.state.references import is_users_code
+from sweep.trial.state.references import is_users_code, locals_of
 
 _KEEPING_THE_LENGTH = ("enumerate", "tqdm", "track", "iter")  # of their first argument
 _HARMLESS = (ast.Name, ast.Attribute, ast.Subscript, ast.Constant, ast.BinOp, ast.UnaryOp)
@@ -145,4 +145,4 @@ def _value_of(node: ast.expr, frame: FrameType) -> Any:
         if isinstance(part, ast.expr) and not (is_harmless or isinstance(part, _HARMLESS)):
             raise _Unknown
     code = compile(ast.Expression(node), "<length>", "eval")
-    return eval(code, frame.f_globals, dict(frame.f_locals))
+    return eval(code, frame.f_globals, locals_of(frame))

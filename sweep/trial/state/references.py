@@ -4,6 +4,7 @@ import contextlib
 import dis
 import functools
 import gc
+import inspect
 import itertools
 import sys
 import types
@@ -19,6 +20,7 @@ T = TypeVar("T")
 DEPTH = 12  # a data set's nested transforms need about eight
 _MOST_ITEMS = 64  # a longer list or dict is data, and only its first items are looked into
 _MOST_OBJECTS = 50_000
+_SHARING_LOCALS = {"locals", "vars", "exec"}  # a function that uses these may hold that copy itself
 _is_users_file = functools.cache(is_users_file)
 
 
@@ -26,6 +28,15 @@ def instances(kind: type[T]) -> list[T]:
     gc.unfreeze()  # frozen objects are not listed
     # Not isinstance, which would wake lazy objects and deprecated aliases.
     return [each for each in gc.get_objects() if issubclass(type(each), kind)]
+
+
+def locals_of(frame: types.FrameType) -> dict[str, Any]:
+    """Before Python 3.13, a function's frame would keep this copy, and so a step's old tensors."""
+    values, code = dict(kept := frame.f_locals), frame.f_code
+    is_a_copy = type(kept) is dict and code.co_flags & inspect.CO_OPTIMIZED
+    if is_a_copy and not _SHARING_LOCALS.intersection(code.co_names):
+        kept.clear()
+    return values
 
 
 def counters_in(*roots: Any, kinds: tuple[type, ...] = (int,)) -> dict[str, str]:

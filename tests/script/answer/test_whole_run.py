@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 import sys
+import textwrap
 import threading
 import types
 
@@ -24,6 +25,7 @@ from sweep.script.seeing.length import Length
 from sweep.speed.channels_last import _let_views_copy
 from sweep.speed.fused_loss import fuse_head, fused_calls
 from sweep.speed.precision import faster_than_fp32
+from sweep.trial.state.references import locals_of
 from tests.command_line import BRIEF, ROOT, records, script, sweep
 
 
@@ -385,3 +387,27 @@ for epoch in range(2):
     assert "steps with saving" in output and "steps with the first short batch" in output
     (record,) = records(tmp_path / "run")
     assert record["blocks"][0]["steps"] == 42 - 3 - 2 - 1  # the first three warm up
+
+
+def test_a_loop_in_a_function_weighs_as_it_does_outside_one(measure_script, tmp_path):
+    loop = """
+import torch
+optimizer = torch.optim.SGD((model := torch.nn.Linear(4, 4096)).parameters())
+for step in range(99_999):
+    (outputs := model(torch.ones(256, 4))).sum().backward()
+    optimizer.step()
+"""
+    found = []
+    for source in (loop, "def main():" + textwrap.indent(loop, "    ") + "main()"):
+        (tmp_path / "train.py").write_text(source)
+        found.append(measure_script([sys.executable, f"{tmp_path}/train.py"]))
+    assert found[1].facts.script.planned_steps == 99_999
+    assert found[1].peak_bytes == pytest.approx(found[0].peak_bytes, rel=0.01)
+
+
+def test_reading_a_functions_variables_leaves_the_locals_that_it_keeps():
+    def train(rate):
+        config = locals()
+        return locals_of(sys._getframe())["rate"], config["rate"]
+
+    assert train(0.1) == (0.1, 0.1)

@@ -110,11 +110,12 @@ def test_a_gan_that_freezes_its_critic_in_each_step(device):
     torch.testing.assert_close(*ends, rtol=1e-4, atol=1e-5)
 
 
-def test_a_loss_that_the_script_keeps_does_not_keep_a_forgotten_graph(device):
-    """A loop still holds its last loss when the next trial begins."""
-    replayer = replayed(model := nn.Linear(2, 2, device=device), device)
+def test_what_the_script_keeps_does_not_keep_a_forgotten_graph(device):
+    """A loop still holds its last loss when the next trial begins, and maybe earlier outputs."""
+    replayer, outputs = replayed(model := nn.Linear(2, 2, device=device), device), []
     for _ in range(12):
-        (loss := model(torch.ones(2, device=device)).sum()).backward()
+        outputs.append(model(torch.ones(2, device=device)))
+        (loss := outputs[-1].sum()).backward()
     graph = weakref.ref(replayer._cases[0].recordings[0]._inner)
     replayer.forget()
     gc.collect()
