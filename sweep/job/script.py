@@ -181,9 +181,12 @@ class ScriptJob(Job):
         batch = f"{script.batch_size} x {script.accumulation}"
         ranks = f" on each of {script.world_size} ranks" if script.world_size > 1 else ""
         remarks = [f"A step has {record.facts.samples_per_step:,} samples, as {batch}{ranks}."]
-        if script.unseen:
+        has_evaluated = record.study and record.study.has_evaluated
+        if unseen := [
+            each for each in script.unseen if not (has_evaluated and each == "evaluation")
+        ]:
             remarks.append(
-                f"Not seen: {' and '.join(script.unseen)}. The real run may need more memory there."
+                f"Not seen: {' and '.join(unseen)}. The real run may need more memory there."
             )
         return remarks
 

@@ -89,6 +89,8 @@ class StudyNote:
     # In a winner and a baseline: the seconds that the first epoch's end adds, and a later one's.
     # Empty if that could not be measured. None: it was not tried.
     epoch_ends: tuple[float, ...] | None = None
+    epoch_peak_bytes: int | None = None  # on a GPU, with those ends and an epoch's short batch
+    has_evaluated: bool = False  # that peak includes an evaluation
     offers: tuple[Offer, ...] | None = None  # in a winner. None: they were not measured
     # After nothing has fitted, an attempt with these overrides is no point of the search.
     fallback: Fallback | None = None

@@ -29,17 +29,24 @@ _EVALUATION_SECONDS = 1.5  # a longer pass is cut off here, and its rest is proj
 
 
 def time_epoch_ends(subject: ScriptModel) -> Observing:
-    """It sends `epoch_ends`: for each, its seconds, and the training steps that are among them."""
+    """It sends `epoch_ends`: for each, its seconds, and the training steps that are among them.
+
+    On a GPU it also sends the peak, as `epoch_peak_bytes`, and whether the script `has_evaluated`.
+    """
     cutter, ends, start, steps = _Cutter(), list[tuple[float, int]](), None, 0
 
     def send() -> None:
+        subject.channel.send(epoch_ends=ends, epoch_peak_bytes=on_gpu and on_gpu.read().peak_bytes)
+
+    def end_epoch() -> None:
         synchronize(subject.device)
         ends.append((time.perf_counter() - (start or 0) + cutter.left_out_seconds, steps))
-        subject.channel.send(epoch_ends=ends)
+        send()
 
-    if isinstance(meter := subject.make_meter(), GpuMeter):  # no trial has seen its evaluation
-        link.undo.callback(meter.release)
-        meter.hold()
+    on_gpu = meter if isinstance(meter := subject.make_meter(), GpuMeter) else None
+    if on_gpu:  # no trial has seen its evaluation
+        link.undo.callback(on_gpu.release)
+        on_gpu.hold()
     link.undo.callback(around(_BaseDataLoaderIter, "__next__", cutter.next_batch))
     try:
         for count in range(1, MOST_STEPS_TO_A_REPLAY):
@@ -51,17 +58,18 @@ def time_epoch_ends(subject: ScriptModel) -> Observing:
             stream.length, cutter.left_out_seconds = stream.count, 0.0
             start, steps = time.perf_counter(), 0
             while LOADERS.training is stream:
-                yield
+                if "evaluation" in (yield).activities and on_gpu:
+                    subject.channel.send(has_evaluated=True)
                 steps += 1
                 if steps > _MOST_STEPS_AFTER_A_CUT:  # it keeps its batches, as `cycle` does
                     return True
-            send()
+            end_epoch()
         if ends and (seconds := (yield from _time_a_short_batch(subject, cutter))):
             ends[0] = ends[0][0] + seconds, ends[0][1] + 1
-            subject.channel.send(epoch_ends=ends)
+            send()
     except ScriptEnded:
         if start and not ends:  # a last epoch's end has more in it than the others'
-            send()
+            end_epoch()
     return True
 
 

@@ -8,6 +8,7 @@ from sweep.search.checking.proof import Fields
 from sweep.search.ledger import Ledger
 
 _SECONDS = 15  # beyond a trial's own time; a longer evaluation is not waited for
+_OF_THE_PEAK = ("epoch_peak_bytes", "has_evaluated")
 
 
 class EpochEnds:
@@ -69,6 +70,10 @@ class EpochEnds:
             step, timed = entry.seconds_per_step or 0, found.get("epoch_ends", ())
             ends = () if _has_failed(found) else (max(0, took - n * step) for took, n in timed)
             self._ledger.note(entry.attempts[0], epoch_ends=tuple(ends))
+            if not _has_failed(found):
+                seen = {key: found[key] for key in _OF_THE_PEAK if key in found}
+                for attempt in entry.attempts:
+                    self._ledger.note(attempt, **seen)
         return found
 
     def _ask(self, trial: Trial) -> Fields:

@@ -411,3 +411,34 @@ def test_reading_a_functions_variables_leaves_the_locals_that_it_keeps():
         return locals_of(sys._getframe())["rate"], config["rate"]
 
     assert train(0.1) == (0.1, 0.1)
+
+
+@pytest.mark.gpu
+def test_the_promised_peak_covers_a_plain_loops_evaluation(tmp_path):
+    (tmp_path / "train.py").write_text("""
+import torch
+optimizer = torch.optim.SGD((model := torch.nn.Linear(4, 1024, device="cuda")).parameters())
+loader = torch.utils.data.DataLoader(torch.randn(400_001, 4), 2)
+for epoch in range(9):
+    for x in loader:
+        model(x.cuda()).sum().backward()
+        optimizer.step()
+    with torch.no_grad():
+        model(torch.ones(2**19, 4, device="cuda"))
+""")
+    fixed = ("compile=false", "tune.max_trials=1", "tune.repeats=1", "tune.offers=false")
+    output = sweep(
+        "tune",
+        *BRIEF,
+        *fixed,
+        "device=cuda",
+        "out=run",
+        "--",
+        sys.executable,
+        "train.py",
+        cwd=tmp_path,
+    )
+    steps = max(each["memory"]["peak_bytes"] for each in records(tmp_path / "run")) / 2**30
+    best = json.loads((tmp_path / "run/best.json").read_text())
+    assert best["peak_memory_gib"] == pytest.approx(steps + 2, abs=0.2)
+    assert "Not seen: evaluation" not in output
