@@ -35,7 +35,7 @@ def best_figures(run: Run) -> dict[str, Any] | None:
     for name in ("samples_per_second", "tokens_per_second", "pass_tokens_per_second", "mfu"):
         if all(row[name] is not None for row in rows):
             figures[name] = statistics.fmean(row[name] for row in rows)
-    figures["peak_memory_gib"] = best.peak_bytes and best.peak_bytes / GIB
+    figures["peak_memory_gib"] = best.promised_bytes and best.promised_bytes / GIB
     for name in ("allocated_gib", "reserved_gib"):
         figures[name] = max(filter(None, (row[name] for row in rows)), default=None)
     figures["seconds_per_step"] = best.seconds_per_step

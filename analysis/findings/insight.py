@@ -57,11 +57,12 @@ def _epoch_size(best: Entry) -> int | None:
 
 
 def memory_figure(entry: Entry) -> list[tuple[str, str, str]]:
-    if not ((memory := entry.record.memory) and entry.peak_bytes):
+    if not ((memory := entry.record.memory) and (peak := entry.promised_bytes)):
         return []
     cap = f"of a {format_size(memory.cap_bytes)} cap"
     kind = "" if memory.kind == "process" else ", tensors only"
-    return [("Peak memory", format_size(entry.peak_bytes), cap + kind)]
+    ends = "" if peak == entry.peak_bytes else ", at an epoch's end"
+    return [("Peak memory", format_size(peak), cap + kind + ends)]
 
 
 def _own_run(best: Entry) -> tuple[int, float] | None:

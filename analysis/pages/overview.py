@@ -38,7 +38,7 @@ def overview_page(runs: list[Run]) -> Page:
             row += [
                 Cell(rate, best.rate.value),
                 Cell(interval(best.rate)),
-                size_cell(best.peak_bytes),
+                size_cell(best.promised_bytes),
             ]
             sentences.append(f"{run.title}: {rate} with {headline.settings}.")
         else:

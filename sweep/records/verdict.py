@@ -94,13 +94,13 @@ class Entry:
 
     @property
     def peak_bytes(self) -> int | None:
-        """With the ends of epochs, where a study has tried them."""
-        ends = (record.study.epoch_peak_bytes for record in self.attempts if record.study)
-        return max(filter(None, (self._peak_of_steps, *ends)), default=None)
+        return max(filter(None, (record.peak_bytes for record in self.attempts)), default=None)
 
     @property
-    def _peak_of_steps(self) -> int | None:
-        return max(filter(None, (record.peak_bytes for record in self.attempts)), default=None)
+    def promised_bytes(self) -> int | None:
+        """The peak with the ends of epochs, which are tried for a winner and not for its rivals."""
+        ends = (record.study.epoch_peak_bytes for record in self.attempts if record.study)
+        return max(filter(None, (self.peak_bytes, *ends)), default=None)
 
     @property
     def card(self) -> str:
@@ -169,7 +169,7 @@ class Entry:
         return Standing(
             rate=self.rate.value,
             changes=note.changes if note else 0,
-            peak_bytes=self._peak_of_steps or 0,  # its rivals have had no ends tried
+            peak_bytes=self.peak_bytes or 0,
             error=error / self.rate.value,
             samples=(self.record.per_step("samples") or 0) if is_open else 0,
         )

@@ -112,9 +112,10 @@ def _with_a_last_batch_apart(
     """
     calls = Counter[Shapes]()  # until there is a third shape
     is_recomputed = False  # a recomputation must run the same code as its forward pass did
+    is_regular = False  # the second shape came early, and so is no exception
 
     def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        nonlocal is_recomputed
+        nonlocal is_recomputed, is_regular
         if torch.compiler.is_compiling() or len(calls) > 2:
             return compiled(module, *args, **kwargs)
         is_recomputed |= torch._C._current_graph_task_id() != -1
@@ -123,7 +124,8 @@ def _with_a_last_batch_apart(
         tensors = (each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor))
         calls[shapes := tuple(each.shape for each in tensors)] += 1
         usual, count = next(iter(calls.items()))
-        if len(calls) != 2 or shapes == usual or count < STEADY_CALLS:
+        is_regular |= shapes != usual and count < STEADY_CALLS
+        if len(calls) != 2 or shapes == usual or is_regular:
             return compiled(module, *args, **kwargs)
         is_rare = calls[shapes] <= _MOST_EAGER_CALLS and _has_fewer_rows(shapes, usual)
         if is_rare and not is_recomputed and has_room():

@@ -34,23 +34,32 @@ def time_epoch_ends(subject: ScriptModel) -> Observing:
     On a GPU it also sends the peak, as `epoch_peak_bytes`, and whether the script `has_evaluated`.
     """
     cutter, ends, start, steps = _Cutter(), list[tuple[float, int]](), None, 0
+    meter, activities = subject.make_meter(), set[str]()
+
+    def hold_to_the_cap() -> None:
+        """No trial has seen its evaluation. Each call allows for the context as it has grown."""
+        if isinstance(meter, GpuMeter):
+            meter.hold()
 
     def send() -> None:
-        subject.channel.send(epoch_ends=ends, epoch_peak_bytes=on_gpu and on_gpu.read().peak_bytes)
+        subject.channel.send(epoch_ends=ends)
+        if isinstance(meter, GpuMeter):
+            peak, has_evaluated = meter.read().peak_bytes, "evaluation" in activities
+            subject.channel.send(epoch_peak_bytes=peak, has_evaluated=has_evaluated)
 
     def end_epoch() -> None:
         synchronize(subject.device)
         ends.append((time.perf_counter() - (start or 0) + cutter.left_out_seconds, steps))
         send()
+        hold_to_the_cap()
 
-    on_gpu = meter if isinstance(meter := subject.make_meter(), GpuMeter) else None
-    if on_gpu:  # no trial has seen its evaluation
-        link.undo.callback(on_gpu.release)
-        on_gpu.hold()
+    link.undo.callback(meter.release)
+    hold_to_the_cap()
     link.undo.callback(around(_BaseDataLoaderIter, "__next__", cutter.next_batch))
     try:
         for count in range(1, MOST_STEPS_TO_A_REPLAY):
             yield
+            hold_to_the_cap()
             if count >= _WARMING_STEPS and not subject.why_nothing_replays():
                 break
         while len(ends) < _ENDS and (stream := LOADERS.training):
@@ -58,8 +67,7 @@ def time_epoch_ends(subject: ScriptModel) -> Observing:
             stream.length, cutter.left_out_seconds = stream.count, 0.0
             start, steps = time.perf_counter(), 0
             while LOADERS.training is stream:
-                if "evaluation" in (yield).activities and on_gpu:
-                    subject.channel.send(has_evaluated=True)
+                activities |= (yield).activities
                 steps += 1
                 if steps > _MOST_STEPS_AFTER_A_CUT:  # it keeps its batches, as `cycle` does
                     return True
@@ -82,10 +90,13 @@ def _time_a_short_batch(subject: ScriptModel, cutter: "_Cutter") -> Steps[float]
             return 0.0
         for _ in range(STEADY_CALLS):
             yield
-    LOADERS.training.shortens_to = size
+    subject.channel.send(has_shortened_a_batch=True)
+    (stream := LOADERS.training).shortens_to = size
     LOADERS.empty()
     for _ in range(_MOST_STEPS_AFTER_A_CUT):
         step = yield
+        if LOADERS.training is not stream:  # the script ends an epoch at such a batch
+            break
         if FIRST_SHORT_BATCH in step.activities:
             synchronize(subject.device)
             return float(step.seconds)
@@ -93,10 +104,10 @@ def _time_a_short_batch(subject: ScriptModel, cutter: "_Cutter") -> Steps[float]
 
 
 def _short_size(batches: Any) -> int:
-    """Of the last batch that this sampler gives, or 0 if that is whole."""
-    is_short = isinstance(batches, BatchSampler) and not batches.drop_last
-    has_length = is_short and isinstance(getattr(batches, "sampler", None), Sized)
-    return len(batches.sampler) % batches.batch_size if has_length else 0
+    """Of the last batch that this sampler gives, or 0 if that is whole or unknown."""
+    is_torchs = type(batches).__iter__ is BatchSampler.__iter__
+    is_short = is_torchs and not batches.drop_last and isinstance(batches.sampler, Sized)
+    return len(batches.sampler) % batches.batch_size if is_short else 0
 
 
 class _Cutter:

@@ -23,7 +23,7 @@ class EpochEnds:
         if self._is_the_start or not self._plan.job.has_epochs_of_its_own(self._finalist.record):
             return None
         crash = _crash_in(self._time(self._finalist, self._trial(self._point)))
-        if crash is None or (found := self._time_the_start()).get("status") == "ok":
+        if crash is None or _got_through(found := self._time_the_start()):
             return crash
         if found.get("message") != crash or found.get("status") == "oom":
             self._ledger.run.progress.warn(
@@ -86,8 +86,14 @@ def _limit_for(*entries: Entry) -> Setting:
     return Setting.of("timeout", max(each.record.wall_seconds for each in entries) + _SECONDS)
 
 
+def _got_through(found: Fields) -> bool:
+    """A script may expect a short batch only in an epoch's last place, and ours comes earlier."""
+    may_be_ours = found.get("has_shortened_a_batch") and found.get("status") != "oom"
+    return bool(may_be_ours) or found.get("status") == "ok"
+
+
 def _has_failed(found: Fields) -> bool:
-    return found.get("status") in ("error", "oom")
+    return found.get("status") in ("error", "oom") and not _got_through(found)
 
 
 def _crash_in(found: Fields) -> str | None:

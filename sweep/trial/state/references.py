@@ -20,7 +20,7 @@ T = TypeVar("T")
 DEPTH = 12  # a data set's nested transforms need about eight
 _MOST_ITEMS = 64  # a longer list or dict is data, and only its first items are looked into
 _MOST_OBJECTS = 50_000
-_SHARING_LOCALS = {"locals", "vars", "exec"}  # a function that uses these may hold that copy itself
+_OF_A_FRAME_ALONE = 3  # references to its locals: its own, our variable, and `getrefcount`'s
 _is_users_file = functools.cache(is_users_file)
 
 
@@ -32,9 +32,9 @@ def instances(kind: type[T]) -> list[T]:
 
 def locals_of(frame: types.FrameType) -> dict[str, Any]:
     """Before Python 3.13, a function's frame would keep this copy, and so a step's old tensors."""
-    values, code = dict(kept := frame.f_locals), frame.f_code
-    is_a_copy = type(kept) is dict and code.co_flags & inspect.CO_OPTIMIZED
-    if is_a_copy and not _SHARING_LOCALS.intersection(code.co_names):
+    values = dict(kept := frame.f_locals)
+    is_a_copy = type(kept) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    if is_a_copy and sys.getrefcount(kept) <= _OF_A_FRAME_ALONE:  # `locals()` gives the same dict
         kept.clear()
     return values
 

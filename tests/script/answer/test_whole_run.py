@@ -22,6 +22,7 @@ from sweep.script.loaders.waits import copy_without_waiting
 from sweep.script.loaders.watching import Stream, _next_from_buffer
 from sweep.script.replay.cuda import noticing_waits
 from sweep.script.seeing.length import Length
+from sweep.search.checking.epoch_ends import _got_through
 from sweep.speed.channels_last import _let_views_copy
 from sweep.speed.fused_loss import fuse_head, fused_calls
 from sweep.speed.precision import faster_than_fp32
@@ -372,6 +373,28 @@ def test_an_epochs_first_end_includes_its_short_batch(launcher, tmp_path, worker
     assert first[0] > 2 and first[1] == second[1] + 1
 
 
+@pytest.mark.parametrize(
+    "edit",
+    [
+        ("sizes.add(len(x))", "assert len(x) == 4"),  # as if it skipped its last batch by its place
+        ("time.sleep(", "if len(x) < 4: break\n        time.sleep("),
+        (", 4, num_workers", ", batch_sampler=Own(), num_workers"),
+    ],
+)
+def test_a_short_batch_that_the_script_never_takes_adds_nothing(launcher, tmp_path, edit):
+    own = """
+class Own(torch.utils.data.BatchSampler):
+    __init__, batch_size = lambda _: None, 4
+    __iter__ = lambda _: iter([[0, 1, 2, 3]] * 1000)
+while"""
+    (tmp_path / "train.py").write_text(_SLOW_AT_A_NEW_SIZE.replace(*edit).replace("\nwhile", own))
+    words = [sys.executable, f"{tmp_path}/train.py", "4003", "0"]
+    request = Request([*BRIEF, "device=cpu"], script_command=words)
+    run = Coordinator(tmp_path, launcher, {}, Progress(quiet=True))
+    found = run.ask(request.trial(request.first), "", kind="epochs")
+    assert _got_through(found) and [steps for _, steps in found["epoch_ends"]] == [1, 1]
+
+
 def test_the_first_short_batch_and_saved_pictures_are_not_timed(tmp_path):
     (tmp_path / "train.py").write_text("""
 import io, PIL.Image, torch
@@ -392,6 +415,7 @@ for epoch in range(2):
 def test_a_loop_in_a_function_weighs_as_it_does_outside_one(measure_script, tmp_path):
     loop = """
 import torch
+print(len(vars(torch)))
 optimizer = torch.optim.SGD((model := torch.nn.Linear(4, 4096)).parameters())
 for step in range(99_999):
     (outputs := model(torch.ones(256, 4))).sum().backward()
