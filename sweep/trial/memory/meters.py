@@ -28,6 +28,9 @@ from sweep.trial.timeline import profiling
 
 _NEARLY_ALL = 0.999
 _LOG_LEVEL, _ONLY_ERRORS = "FLAGS_caffe2_log_level", 2  # of torch's native code
+# CUDA graphs need a stream. torch then makes a pool of them, of about 70 MiB, which stays in the
+# process. A later trial without graphs would not have it in a new process. By the GPU's uuid.
+_STREAM_BYTES: dict[str, int] = {}
 
 
 def tensor_bytes(tensors: Iterable[Any]) -> int:
@@ -148,6 +151,11 @@ class GpuMeter(Meter):
             )
         cap = _cap_bytes(spec, self._total, free + self._process_bytes(), channel)
         super().__init__(Memory(kind="process", cap_bytes=cap, device_bytes=self._total))
+        self._of_earlier_trials = 0 if spec.replays else _STREAM_BYTES.get(uuid, 0)
+        if spec.replays and uuid not in _STREAM_BYTES:
+            without = self._process_bytes()
+            torch.cuda.Stream(device)
+            _STREAM_BYTES[uuid] = max(0, self._process_bytes() - without)
 
     def _process_bytes(self) -> int:
         if own := (self.nvml.process_bytes() or {}).get(self._pid or -1):
@@ -191,7 +199,7 @@ class GpuMeter(Meter):
         stats = self.keep_peaks()
         # The context grows as kernels load and graphs are captured.
         outside = self._process_bytes() - stats.get("reserved_bytes.all.current", 0)
-        self._context = max(self._context, outside)
+        self._context = max(self._context, outside - self._of_earlier_trials)
         return dataclasses.replace(
             self.limits,
             peak_bytes=self._reserved + self._context,
