@@ -26,14 +26,16 @@ from tests.command_line import script, sweep
     ],
 )
 def test_kept_workers_give_the_very_data_that_new_ones_would(tmp_path, habit, workers):
-    untouched = subprocess.check_output(command := script("epochs", habit), text=True)
+    untouched = subprocess.check_output(command := script("loaders/epochs", habit), text=True)
     output = sweep("train", "data.persistent_workers=true", "--", *command, cwd=tmp_path)
     assert untouched.strip().replace("from 9", f"from {workers}") in output
     assert ("has no effect" in output) == (habit == "cache")
 
 
 def test_added_workers_give_the_data_that_the_script_would_have_read(tmp_path):
-    untouched = subprocess.check_output(command := script("changing_data"), text=True, cwd=tmp_path)
+    untouched = subprocess.check_output(
+        command := script("loaders/changing_data"), text=True, cwd=tmp_path
+    )
     added = ("data.workers=2", "data.persistent_workers=true")
     output = sweep("train", *added, "--", *command, cwd=tmp_path)
     assert re.findall("saw .*", output) == untouched.splitlines()
