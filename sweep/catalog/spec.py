@@ -13,6 +13,7 @@ from sweep.base.checking import (
     Rule,
     Seconds,
 )
+from sweep.base.sizes import parse_size
 from sweep.catalog.declaration import label_of
 from sweep.catalog.groups import Compile, Data, Parallel, Precision, Scheduler
 from sweep.catalog.models import Model
@@ -104,6 +105,11 @@ class TrialSpec:
     def leaves(self, key: str) -> bool:
         """Whether a speed setting is left to the user's own script."""
         return label_of(self.speed[key]) == SCRIPT
+
+    def cap_bytes(self, device_bytes: int) -> int | None:
+        if self.memory_cap is None:
+            return None
+        return parse_size(self.memory_cap, "memory_cap").bytes_of(device_bytes)
 
     @property
     def source(self) -> Script | Model:

@@ -9,7 +9,6 @@ from typing import Any
 from sweep.base.errors import BadInput, RunError
 from sweep.base.files import remove_folder
 from sweep.base.host import cpu_name, host_cores, host_memory
-from sweep.base.sizes import parse_size
 from sweep.catalog.spec import TrialSpec
 from sweep.job.choose import job_of
 from sweep.launch.devices import Device, claim, usable_devices
@@ -177,9 +176,7 @@ class LocalLauncher:
         if spec.parallel.world_size > 1 or "autotune" in (spec.compile.mode or ""):
             return 1.0  # tuning kernels beside other work would pick the wrong ones
         total = self.devices_for(spec)[0].total_bytes or host_memory()[0]
-        cap = total
-        if spec.memory_cap:
-            cap = parse_size(spec.memory_cap, "memory_cap").bytes_of(total)
+        cap = spec.cap_bytes(total) or total
         memory_share = min(launch.memory_bytes or total * _ASSUMED_MEMORY_SHARE, cap) / total
         if spec.compile.scope == "blocks" and not spec.compile.wants_cuda_graphs:
             memory_share /= 2  # compiling by blocks holds only one layer's activations at a time

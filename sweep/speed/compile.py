@@ -14,11 +14,16 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from sweep.base.errors import BadInput, Unsupported, nearest
-from sweep.base.sizes import parse_size
 from sweep.catalog.groups import Compile
 from sweep.catalog.spec import TrialSpec
 from sweep.speed.padding.backbones import find_backbones
-from sweep.speed.structure import Forward, has_forward, parts_beside, wrap_forward
+from sweep.speed.structure import (
+    Forward,
+    has_forward,
+    is_in_a_backward_pass,
+    parts_beside,
+    wrap_forward,
+)
 from sweep.speed.target import Target
 
 # This fusion holds only from some number of tokens, so a shorter batch would be compiled again.
@@ -118,7 +123,7 @@ def _with_a_last_batch_apart(
         nonlocal is_recomputed, is_regular
         if torch.compiler.is_compiling() or len(calls) > 2:
             return compiled(module, *args, **kwargs)
-        is_recomputed |= torch._C._current_graph_task_id() != -1
+        is_recomputed |= is_in_a_backward_pass()
         if not (torch.is_grad_enabled() or (is_recomputed and module.training)):
             return compiled(module, *args, **kwargs)
         tensors = (each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor))
@@ -147,9 +152,7 @@ def has_room_to_run_eagerly(spec: TrialSpec, device: torch.device) -> bool:
     if device.type != "cuda":
         return spec.memory_cap is None
     free, total = torch.cuda.mem_get_info(device)
-    room = free + torch.cuda.memory_reserved(device)
-    if spec.memory_cap:
-        room = min(room, parse_size(spec.memory_cap, "memory_cap").bytes_of(total))
+    room = min(free + torch.cuda.memory_reserved(device), spec.cap_bytes(total) or total)
     return _EAGER_MEMORY_TIMES * torch.cuda.max_memory_reserved(device) <= room
 
 

@@ -152,6 +152,11 @@ def is_under_a_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def is_in_a_backward_pass() -> bool:
+    """A module that is called there is being recomputed."""
+    return torch._C._current_graph_task_id() != -1
+
+
 def nodes_behind(outputs: Any) -> list[Any]:
     """The nodes of the autograd graph that made the tensors in `outputs`."""
     waiting = [each.grad_fn for each in tree_leaves(outputs) if isinstance(each, Tensor)]

@@ -23,7 +23,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from sweep.script.replay.cuda import Cuda
 from sweep.script.replay.reads import Reads, Trace, is_plain
 from sweep.script.replay.recording import Call, CannotRecord, Recording, tensors_among
-from sweep.speed.structure import Forward, nodes_behind
+from sweep.speed.structure import Forward, is_in_a_backward_pass, is_under_a_transform, nodes_behind
 from sweep.trial.state.random_state import state_of
 from sweep.trial.state.user_code import users_code_has
 from sweep.trial.stopwatch import note_recording
@@ -240,10 +240,9 @@ def _are_linked(outputs: Sequence[Tensor]) -> bool:
 
 def _is_special() -> bool:
     """Evaluation, a recomputation, and calls under a checkpoint or a transform such as `vmap`."""
-    is_in_backward = torch._C._current_graph_task_id() != -1
-    has_mode = torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active()
-    saves_otherwise = _has_saved_tensor_hooks()
-    return bool(not torch.is_grad_enabled() or is_in_backward or has_mode or saves_otherwise)
+    if not torch.is_grad_enabled() or is_in_a_backward_pass() or is_under_a_transform():
+        return True
+    return bool(torch._C._len_torch_dispatch_stack()) or _has_saved_tensor_hooks()
 
 
 def _has_saved_tensor_hooks() -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from sweep.records.record import ModuleCost
-from sweep.speed.structure import has_forward
+from sweep.speed.structure import has_forward, is_in_a_backward_pass
 from sweep.trial.memory.meters import tensor_bytes
 from sweep.trial.stopwatch import synchronize
 from sweep.trial.timeline import Timeline
@@ -60,14 +60,14 @@ class ModuleCosts:
         self._known = {each.data_ptr() for each in self._model.parameters() if _is_plain(each)}
 
     def _in(self, name: str, *_: Any) -> None:
-        if torch._C._current_graph_task_id() == -1:  # or checkpointing is calling it again
+        if not is_in_a_backward_pass():
             self._current = name
             self._timeline.mark(f"forward {name}")
 
     def _out(self, name: str, module: nn.Module, inputs: Any, output: Any) -> None:
         self._in(_REST)
         outputs = [each for each in tree_leaves(output) if _is_plain(each) and each.grad_fn]
-        if outputs and torch._C._current_graph_task_id() == -1:
+        if outputs and not is_in_a_backward_pass():
             outputs[0].register_hook(functools.partial(self._backward, name))
 
     def _backward(self, name: str, gradient: Tensor) -> None:
