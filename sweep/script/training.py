@@ -66,7 +66,8 @@ class Training:
         self._unverified: ScriptModel | None = None  # until its first backward pass
         self._switchable: ScriptModel | None = None  # the model, if another order may follow on it
         self._observing: Observing | None = None
-        STAGES.steps, self._is_done, self._watcher.has_had_a_short_batch = 0, False, False
+        STAGES.steps, self._is_done = 0, False
+        self._watcher.begin_order()
         link.channel().enter("the script's start, before its first optimizer step")
 
     def add(self, optimizer: torch.optim.Optimizer) -> None:

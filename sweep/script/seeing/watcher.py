@@ -81,7 +81,6 @@ class Watcher:
         listener: If set, it is told before and after each backward pass and each update.
         steps: How many have ended in this process.
         rhythm: How its steps differ from each other.
-        has_had_a_short_batch: Whether one has come under the present settings.
         scaler: The loss scaler that the script last used.
         optimizer: The first optimizer to step. Others belong to its step, as in a GAN.
     """
@@ -90,6 +89,7 @@ class Watcher:
         self._on_backward, self._on_step = on_backward, on_step
         self._device = torch.device("cpu")
         self._updates = self.steps = 0
+        self._has_had_a_short_batch = False  # under the present settings
         self.scaler: Any = None
         self.reset()
         # In a training step that the script compiles, the compiler must pass these by.
@@ -110,11 +110,14 @@ class Watcher:
         self._others: Counter[int] = Counter()
         self._first_called: int | None = None  # the id of a module, since the last backward pass
         self._unscaled, self.rhythm = list[Tensor](), Rhythm()
-        self.has_had_a_short_batch = False
         self.timeline: Timeline | None = None
         self.listener: Listener | None = None
         if self.scaler:
             self.scaler._per_optimizer_states.clear()
+
+    def begin_order(self) -> None:
+        """Under other settings, a short batch needs its kernels anew."""
+        self._has_had_a_short_batch = False
 
     @property
     def optimizer(self) -> Any:
@@ -277,8 +280,8 @@ class Watcher:
             step.activities.discard("evaluation")
         elif drew_from_others:
             step.activities.add("evaluation")
-        if not self.has_had_a_short_batch and LOADERS.has_a_short_one(step.batches):
-            self.has_had_a_short_batch = True
+        if not self._has_had_a_short_batch and LOADERS.has_a_short_one(step.batches):
+            self._has_had_a_short_batch = True
             step.activities.add(FIRST_SHORT_BATCH)
         rate = optimizer.param_groups[0].get("lr")
         step.learning_rate = rate if isinstance(rate, float) else 0.0  # a tensor would wait

@@ -33,74 +33,94 @@ def time_epoch_ends(subject: ScriptModel) -> Observing:
 
     On a GPU it also sends the peak, as `epoch_peak_bytes`, and whether the script `has_evaluated`.
     """
-    cutter, ends, start, steps = _Cutter(), list[tuple[float, int]](), None, 0
-    meter, activities = subject.make_meter(), set[str]()
+    return _EpochEnds(subject).run()
 
-    def hold_to_the_cap() -> None:
+
+class _EpochEnds:
+    def __init__(self, subject: ScriptModel) -> None:
+        self._subject, self._cutter, meter = subject, _Cutter(), subject.make_meter()
+        self._meter = meter if isinstance(meter, GpuMeter) else None
+        self._ends: list[tuple[float, int]] = []
+        self._activities: set[str] = set()
+        self._start: float | None = None  # of the latest end
+        self._steps = 0  # since then
+        link.undo.callback(meter.release)
+        link.undo.callback(around(_BaseDataLoaderIter, "__next__", self._cutter.next_batch))
+
+    def run(self) -> Observing:
+        try:
+            yield from self._warm_up()
+            while len(self._ends) < _ENDS and (stream := LOADERS.training):
+                if not (yield from self._cut_short(stream)):
+                    return True
+                self._note_end()
+            if self._ends and (seconds := (yield from self._time_a_short_batch())):
+                self._ends[0] = self._ends[0][0] + seconds, self._ends[0][1] + 1
+                self._send()
+        except ScriptEnded:
+            if self._start and not self._ends:  # a last epoch's end has more in it than the others'
+                self._note_end()
+        return True
+
+    def _hold_to_the_cap(self) -> None:
         """No trial has seen its evaluation. Each call allows for the context as it has grown."""
-        if isinstance(meter, GpuMeter):
-            meter.hold()
+        if self._meter:
+            self._meter.hold()
 
-    def send() -> None:
-        subject.channel.send(epoch_ends=ends)
-        if isinstance(meter, GpuMeter):
-            peak, has_evaluated = meter.read().peak_bytes, "evaluation" in activities
-            subject.channel.send(epoch_peak_bytes=peak, has_evaluated=has_evaluated)
-
-    def end_epoch() -> None:
-        synchronize(subject.device)
-        ends.append((time.perf_counter() - (start or 0) + cutter.left_out_seconds, steps))
-        send()
-        hold_to_the_cap()
-
-    link.undo.callback(meter.release)
-    hold_to_the_cap()
-    link.undo.callback(around(_BaseDataLoaderIter, "__next__", cutter.next_batch))
-    try:
+    def _warm_up(self) -> Steps[None]:
+        self._hold_to_the_cap()
         for count in range(1, MOST_STEPS_TO_A_REPLAY):
             yield
-            hold_to_the_cap()
-            if count >= _WARMING_STEPS and not subject.why_nothing_replays():
-                break
-        while len(ends) < _ENDS and (stream := LOADERS.training):
-            synchronize(subject.device)
-            stream.length, cutter.left_out_seconds = stream.count, 0.0
-            start, steps = time.perf_counter(), 0
-            while LOADERS.training is stream:
-                activities |= (yield).activities
-                steps += 1
-                if steps > _MOST_STEPS_AFTER_A_CUT:  # it keeps its batches, as `cycle` does
-                    return True
-            end_epoch()
-        if ends and (seconds := (yield from _time_a_short_batch(subject, cutter))):
-            ends[0] = ends[0][0] + seconds, ends[0][1] + 1
-            send()
-    except ScriptEnded:
-        if start and not ends:  # a last epoch's end has more in it than the others'
-            end_epoch()
-    return True
+            self._hold_to_the_cap()
+            if count >= _WARMING_STEPS and not self._subject.why_nothing_replays():
+                return
 
+    def _cut_short(self, stream: Stream) -> Steps[bool]:
+        """Whether another epoch then began. A script may keep its batches, as `cycle` does."""
+        synchronize(self._subject.device)
+        stream.length, self._cutter.left_out_seconds = stream.count, 0.0
+        self._start, self._steps = time.perf_counter(), 0
+        while LOADERS.training is stream:
+            self._activities |= (yield).activities
+            self._steps += 1
+            if self._steps > _MOST_STEPS_AFTER_A_CUT:
+                return False
+        return True
 
-def _time_a_short_batch(subject: ScriptModel, cutter: "_Cutter") -> Steps[float]:
-    """The seconds of its step. It is left out where it would be compiled, which takes too long."""
-    if not (LOADERS.training and (size := cutter.short_sizes.get(LOADERS.training))):
-        return 0.0
-    if subject.spec.compile.enabled:
-        if not has_room_to_run_eagerly(subject.spec, subject.device):
+    def _note_end(self) -> None:
+        synchronize(self._subject.device)
+        seconds = time.perf_counter() - (self._start or 0) + self._cutter.left_out_seconds
+        self._ends.append((seconds, self._steps))
+        self._send()
+        self._hold_to_the_cap()
+
+    def _send(self) -> None:
+        self._subject.channel.send(epoch_ends=self._ends)
+        if self._meter:
+            peak, has_evaluated = self._meter.read().peak_bytes, "evaluation" in self._activities
+            self._subject.channel.send(epoch_peak_bytes=peak, has_evaluated=has_evaluated)
+
+    def _time_a_short_batch(self) -> Steps[float]:
+        """The seconds of its step. It is left out where it would be compiled, which is slow."""
+        subject = self._subject
+        if not (LOADERS.training and (size := self._cutter.short_sizes.get(LOADERS.training))):
             return 0.0
-        for _ in range(STEADY_CALLS):
-            yield
-    subject.channel.send(has_shortened_a_batch=True)
-    (stream := LOADERS.training).shortens_to = size
-    LOADERS.empty()
-    for _ in range(_MOST_STEPS_AFTER_A_CUT):
-        step = yield
-        if LOADERS.training is not stream:  # the script ends an epoch at such a batch
-            break
-        if FIRST_SHORT_BATCH in step.activities:
-            synchronize(subject.device)
-            return float(step.seconds)
-    return 0.0
+        if subject.spec.compile.enabled:
+            if not has_room_to_run_eagerly(subject.spec, subject.device):
+                return 0.0
+            for _ in range(STEADY_CALLS):
+                yield
+        subject.channel.send(has_shortened_a_batch=True)
+        (stream := LOADERS.training).shortens_to = size
+        LOADERS.empty()
+        for _ in range(_MOST_STEPS_AFTER_A_CUT):
+            step = yield
+            if LOADERS.training is not stream:  # the script ends an epoch at such a batch
+                break
+            if FIRST_SHORT_BATCH in step.activities:
+                synchronize(subject.device)
+                return float(step.seconds)
+        return 0.0
 
 
 def _short_size(batches: Any) -> int:

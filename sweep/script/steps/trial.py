@@ -58,6 +58,7 @@ class _ScriptTrial(Trial):
         self._unchecked: list[Step] = []  # since the latest look at the loss
         self._compiling: list[Step] = []  # after the first; they compile or record a graph
         self._count = self._untimed = 0
+        self._start_seconds: float | None = None  # to the end of the first step, in a new process
         self._spare: list[Block] = []  # each clean step so far, in case the script ends early
         self._unseen = {"evaluation": None, "the longest batch": None}
         self._is_timed = self._lengths_vary = False
@@ -102,8 +103,7 @@ class _ScriptTrial(Trial):
             step = yield from self._step()
         self.meter.forgive_retries()
         if not link.order().number:
-            started = (link.SCRATCH / link.ORDER).stat().st_mtime
-            self._subject.report(start_seconds=time.time() - started)
+            self._start_seconds = time.time() - (link.SCRATCH / link.ORDER).stat().st_mtime
         return first.seconds, first.loss
 
     def find_peak(self) -> Steps[TimingPlan]:
@@ -264,12 +264,11 @@ class _ScriptTrial(Trial):
         if self._queued:
             self._check_loss(self._queued.pop())
         untimed = self._untimed if self._lengths_vary else None
-        self._subject.report(unseen=tuple(self._unseen), untimed_steps=untimed)
-        script = self._subject.facts.script
-        if script and script.start_seconds and self.blocks:
+        start = self._start_seconds
+        if start and self.blocks:
             usual = self.blocks[-1].seconds / self.blocks[-1].steps
-            extra = sum(max(0.0, step.seconds - usual) for step in self._compiling)
-            self._subject.report(start_seconds=script.start_seconds + extra)
+            start += sum(max(0.0, step.seconds - usual) for step in self._compiling)
+        self._subject.report(unseen=tuple(self._unseen), untimed_steps=untimed, start_seconds=start)
         self._is_timed = True
 
     def explain(self, catch_up_steps: int) -> Steps[None]:
