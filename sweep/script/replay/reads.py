@@ -105,12 +105,16 @@ class Reads:
         self._reads_any_name = bool(own_names & _BY_ANY_NAME)
         self.tensors: list[Tensor] = []
         self.generators = global_generators()
-        self._slots: list[tuple[Any, str]] = []  # a namespace, and a name in it
+        # Each watched name, and its namespace.
+        self._spaces, self._keys = list[Any](), list[str]()
         self._sized: list[Any] = []  # namespaces, in which a name may appear later
         self._whole: list[Any] = []  # lists, sets, and views of dicts' values
         self._cells: list[types.CellType] = []
         self._by_value: list[Any] = []  # arrays on the host, and counters
         self._follow([model, *self._globals(trace), *_global_hooks()])
+        self._dense = [each for each in self.tensors if not each.is_sparse]
+        self._sized += self._whole
+        self._whole = [each for each in self._whole if len(each)]  # most are a module's hooks
         self._state, self._values, self._facts = GlobalStateGuard(), *self._read()
         self.obstacle = trace.host_call and f"its forward calls `{trace.host_call}`"
         inner = (each for each in model.modules() if each is not model)
@@ -130,8 +134,7 @@ class Reads:
         for code, namespace in trace.globals_of.items():
             for name in code.co_names if is_users_code(code) else ():
                 if name in namespace and name in globals_in(code):
-                    self._slots.append((namespace, name))
-                    yield namespace[name]
+                    yield from self._watch_names(namespace, [name])
                 else:  # it may be imported within the function
                     yield from map(
                         sys.modules.get, (name, f"{namespace.get('__package__')}.{name}")
@@ -179,7 +182,8 @@ class Reads:
             value = dict.values(value)
         elif not issubclass(type(value), list | tuple | set) and type(value).__name__ != "deque":
             return []
-        self._whole.append(value)
+        if not issubclass(type(value), tuple):
+            self._whole.append(value)
         return list(value)
 
     def _attributes_of(self, value: Any) -> list[Any]:
@@ -193,7 +197,11 @@ class Reads:
     def _named_in(self, namespace: Any) -> list[Any]:
         names = [name for name in namespace if self._reads_any_name or name in self._names]
         self._sized.append(namespace)
-        self._slots += [(namespace, name) for name in names]
+        return self._watch_names(namespace, names)
+
+    def _watch_names(self, namespace: Any, names: list[str]) -> list[Any]:
+        self._spaces += [namespace] * len(names)
+        self._keys += names
         return [namespace[name] for name in names]
 
     def _closure_of(self, function: types.FunctionType) -> list[Any]:
@@ -208,19 +216,22 @@ class Reads:
         return [*values, function.__defaults__]
 
     def _read(self) -> tuple[list[Any], list[Any]]:
-        """What must be the same objects, and what must be equal."""
-        values = [namespace.get(name) for namespace, name in self._slots]
+        """What must be the same objects, and what must be equal. The GPU may idle meanwhile."""
+        values = list(map(operator.getitem, self._spaces, self._keys))
         values += map(contents_of_cell, self._cells)
         values += itertools.chain.from_iterable(self._whole)
         facts = [
-            list(map(len, (*self._sized, *self._whole))),
-            [(each.data_ptr(), each.requires_grad) for each in self.tensors if not each.is_sparse],
+            list(map(len, self._sized)),
+            [(each.data_ptr(), each.requires_grad) for each in self._dense],
             list(map(_value_of, self._by_value)),
         ]
         return values, facts
 
     def are_unchanged(self) -> bool:
-        values, facts = self._read()
+        try:
+            values, facts = self._read()
+        except KeyError:  # a name is gone
+            return False
         if facts != self._facts or not self._state.check():
             return False
         return all(map(operator.is_, values, self._values)) or all(
@@ -229,8 +240,8 @@ class Reads:
 
     def first_change(self) -> str:
         """For a message."""
-        pairs = zip(self._slots, self._values, strict=False)
-        names = (name for (space, name), old in pairs if not _is_same(space.get(name), old))
+        watched = zip(self._spaces, self._keys, self._values, strict=False)
+        names = (name for space, name, old in watched if not _is_same(space.get(name), old))
         return next((f"`{name}`" for name in names), "some state")
 
 
