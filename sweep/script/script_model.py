@@ -22,7 +22,6 @@ from sweep.script import trainer as trainers
 from sweep.script.finding import Found
 from sweep.script.guard.opening import configs_read
 from sweep.script.loaders.settings import loader_settings
-from sweep.script.loaders.waits import copy_without_waiting
 from sweep.script.loaders.watching import LOADER_KEYS, LOADERS
 from sweep.script.own import OwnSettings
 from sweep.script.patching import around
@@ -38,6 +37,8 @@ from sweep.script.seeing.counting import (
 )
 from sweep.script.seeing.totals import Totals, counted_in, padding_share
 from sweep.script.seeing.watcher import Step, Watcher
+from sweep.script.waits.copies import copy_without_waiting
+from sweep.script.waits.losses import read_losses_early
 from sweep.speed.applying import prepare_process, speed_up, verify
 from sweep.speed.attention import facts_behind, uses_attention
 from sweep.speed.padding.backbones import find_backbones
@@ -99,6 +100,9 @@ class ScriptModel:
             raise BadInput(
                 f"device={self.spec.device}, but the script trains on {self.device.type}."
             )
+        self._removes_waits = bool(link.given("data.non_blocking")) and self.device.type == "cuda"
+        # A trainer logs copies of its losses, and a sum over ranks leaves no sign on a tensor.
+        self._reads_losses_early = self._removes_waits and not self.trainer and ranks == 1
         self._own = OwnSettings(found, optimizers, self.spec, compiles_a_function)
         self.facts = self._first_facts()
         self._compare_with_the_study(is_first)
@@ -193,8 +197,10 @@ class ScriptModel:
             speed_up(self._target)
             if "cuda_graph" in spec.turned_on:
                 self._replayers = replay_models(self._target)
-            if link.given("data.non_blocking"):
-                copy_without_waiting(self.device, undo)
+            if self._removes_waits:
+                own_copies = copy_without_waiting(self.device, undo)
+                if self._reads_losses_early:
+                    read_losses_early(self.device, own_copies, undo)
             self._own.hide_from_its_compiler()
             self.watcher.watch(self.found.watched, eager_evaluation=spec.compile.enabled)
         self.watcher.restart(self.device)
@@ -240,7 +246,8 @@ class ScriptModel:
     def make_meter(self) -> Meter:
         if self.device.type != "cuda":
             return CpuMeter(self.spec, self.channel)
-        meter = GpuMeter(self.spec, self.device, self.channel, link.asked().gpus_before)
+        before, makes_streams = link.asked().gpus_before, self._reads_losses_early
+        meter = GpuMeter(self.spec, self.device, self.channel, before, makes_streams=makes_streams)
 
         def reset(original: Callable[..., None], *args: Any) -> None:
             meter.keep_peaks()  # a script may reset them to log peaks of its own

@@ -14,9 +14,9 @@ from sweep.base.undo import Undo
 from sweep.script import link
 from sweep.script import trainer as trainers
 from sweep.script.finding import weights_of
-from sweep.script.loaders.waits import check_losses_on_the_device
 from sweep.script.patching import around
 from sweep.script.trainers.again import for_each_order
+from sweep.script.waits.trainer_check import check_losses_on_the_device
 
 _HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _PAIRING_TRAINERS = ("KTOTrainer", "BCOTrainer")  # TRL's; their loss compares a batch's examples

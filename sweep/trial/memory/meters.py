@@ -28,8 +28,8 @@ from sweep.trial.timeline import profiling
 
 _NEARLY_ALL = 0.999
 _LOG_LEVEL, _ONLY_ERRORS = "FLAGS_caffe2_log_level", 2  # of torch's native code
-# CUDA graphs need a stream. torch then makes a pool of them, of about 70 MiB, which stays in the
-# process. A later trial without graphs would not have it in a new process. By the GPU's uuid.
+# For one stream, as CUDA graphs need, torch makes a pool of about 70 MiB that stays in the process.
+# A later trial without streams would not have it in a new process. By the GPU's uuid.
 _STREAM_BYTES: dict[str, int] = {}
 
 
@@ -59,10 +59,9 @@ def release_memory(device: torch.device) -> None:
 
 
 def _cap_bytes(spec: TrialSpec, total: int, free: int, channel: Channel) -> int:
-    if spec.memory_cap is None:
+    if (cap := spec.cap_bytes(total)) is None:
         margin = parse_size(spec.memory_margin, "memory_margin", allow_zero=True)
         return max(0, free - margin.bytes_of(total))
-    cap = parse_size(spec.memory_cap, "memory_cap").bytes_of(total)
     if cap > free:
         channel.warn(
             "cap_above_free",
@@ -121,6 +120,8 @@ class GpuMeter(Meter):
         device: torch.device,
         channel: Channel,
         usage_before: Mapping[str, Usage] | None = None,
+        *,
+        makes_streams: bool = False,
     ) -> None:
         self._spec, self._device, self._channel = spec, device, channel
         card = torch.cuda.get_device_properties(device)
@@ -151,8 +152,9 @@ class GpuMeter(Meter):
             )
         cap = _cap_bytes(spec, self._total, free + self._process_bytes(), channel)
         super().__init__(Memory(kind="process", cap_bytes=cap, device_bytes=self._total))
-        self._of_earlier_trials = 0 if spec.replays else _STREAM_BYTES.get(uuid, 0)
-        if spec.replays and uuid not in _STREAM_BYTES:
+        makes_streams = makes_streams or spec.replays
+        self._of_earlier_trials = 0 if makes_streams else _STREAM_BYTES.get(uuid, 0)
+        if makes_streams and uuid not in _STREAM_BYTES:
             without = self._process_bytes()
             torch.cuda.Stream(device)
             _STREAM_BYTES[uuid] = max(0, self._process_bytes() - without)

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from sweep.base.undo import Undo
-from sweep.script.loaders.waits import copy_without_waiting
 from sweep.script.replay.cuda import noticing_waits
+from sweep.script.waits.copies import copy_without_waiting
 from sweep.speed.channels_last import _let_views_copy
 from sweep.speed.fused_loss import fuse_head, fused_calls
 from tests.command_line import ROOT, sweep
