@@ -196,7 +196,7 @@ class ScriptModel:
                 self._set_precision()
             speed_up(self._target)
             if "cuda_graph" in spec.turned_on:
-                self._replayers = replay_models(self._target)
+                self._replayers = replay_models(self._target, self.optimizers)
             if self._removes_waits:
                 own_copies = copy_without_waiting(self.device, undo)
                 if self._reads_losses_early:

@@ -55,3 +55,14 @@ class Cuda:
         # After a failure, torch would stay on our stream.
         with torch.cuda.stream(self._stream), capturing(graph, pool, self._stream):
             yield graph
+
+    @contextlib.contextmanager
+    def recording_an_update(self) -> Iterator[Any]:
+        """Streams of a high priority are another pool, so no model's workspaces end with it."""
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(self.device, priority=-1)
+        with torch.cuda.stream(stream), capturing(graph, None, stream):
+            yield graph
+
+    def is_recording(self) -> bool:
+        """The script may record graphs of its own."""
+        return torch.cuda.is_current_stream_capturing()

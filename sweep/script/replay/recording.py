@@ -43,7 +43,9 @@ class _Inner:
         used = [pair for pair in pairs if pair[1] is not None]
         outputs, gradients = zip(*used, strict=True)
         options = {"retain_graph": True, "allow_unused": True, "create_graph": create_graph}
-        return torch.autograd.grad(outputs, self.leaves, gradients, **options)
+        # As the script's own passes run. In another thread, cuDNN would time its kernels again.
+        with torch.autograd.set_multithreading_enabled(False):
+            return torch.autograd.grad(outputs, self.leaves, gradients, **options)
 
     def replayed(self, given: Gradients) -> Gradients | None:
         """None if other outputs have a gradient than those that it was recorded for."""

@@ -53,7 +53,7 @@ def copy_without_waiting(device: torch.device, undo: Undo) -> OwnCopies:
 
 
 def is_on_the_default_stream(device: torch.device) -> bool:
-    return torch.cuda.current_stream(device) == torch.cuda.default_stream(device)
+    return not torch._C._cuda_getCurrentRawStream(device.index)  # a `Stream` is slow to make
 
 
 def _pinned_copy(tensor: Tensor) -> Tensor:

@@ -108,11 +108,12 @@ def read_losses_early(device: torch.device, own_copies: OwnCopies, undo: Undo) -
     if users_code_has(_MAKES_A_STREAM):
         return
     backward_began, streams = torch.cuda.Event(), list[torch.cuda.Stream]()
+    default_stream = torch.cuda.default_stream(device)
 
     def on_backward() -> bool:
         if own_copies.use_other_streams or not is_on_the_default_stream(device):
             return False
-        backward_began.record(torch.cuda.default_stream(device))
+        backward_began.record(default_stream)
         own_copies.may_be_running = False  # each read waits for those so far
         return True
 

@@ -38,6 +38,16 @@ class Graph(TorchDispatchMode):
                         ours.copy_(theirs)
 
 
+class Update(Graph):
+    """As on a GPU, recording changes nothing."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if not function._schema.is_mutable:
+            return super().__torch_dispatch__(function, types, args, kwargs)
+        with torch._C._DisableTorchDispatch():
+            return self.operations.append((function, *memory_of((args, kwargs or {}, None))))
+
+
 class SimulatedCuda:
     device, generator = torch.device("cpu"), torch.default_generator
 
@@ -49,3 +59,9 @@ class SimulatedCuda:
 
     def recording(self, after=None):
         return Graph()
+
+    def recording_an_update(self):
+        return Update()
+
+    def is_recording(self):
+        return False

@@ -48,7 +48,7 @@ model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.1), nn.Li
 optimizer = torch.optim.Adam(model.parameters())
 if ours := sys.modules.get("_stepsweep.script.script_model"):
     from simulated_graphs import SimulatedCuda
-    def replay_models(target):
+    def replay_models(target, optimizers):
         ours.wrap_forward(model, (replayer := ours.Replayer(model, SimulatedCuda())).wrap)
         return [replayer]
     ours.wrap_forward = sys.modules["_stepsweep.speed.structure"].wrap_forward

@@ -1,5 +1,6 @@
 """A script reads its loss before the GPU has ended the step, and always gets the right value."""
 
+import inspect
 import io
 import subprocess
 import sys
@@ -92,7 +93,8 @@ def test_following_losses_leaves_other_uses_of_tensors_alone(known):
 
 
 @pytest.fixture
-def early_reads():
+def early_reads(monkeypatch):
+    monkeypatch.setattr("sweep.script.waits.losses.users_code_has", lambda _: False)
     with Undo() as undo:
         read_losses_early(GPU, copy_without_waiting(GPU, undo), undo)
         yield
@@ -153,8 +155,15 @@ def test_a_read_still_ends_the_scripts_own_copies(early_reads, copy):
     *_, loss = losses_on(GPU)
     loss.backward()
     keep_the_gpu_busy()
+    assert loss.item() == 5 and not torch.cuda.default_stream().query()
     copy(values, pinned)
     assert loss.item() == 5 and torch.cuda.default_stream().query()
+
+
+def test_a_script_that_makes_streams_keeps_its_waits():
+    with Undo() as undo:
+        read_losses_early(GPU, copy_without_waiting(GPU, undo), undo)  # this module makes one
+        assert inspect.isbuiltin(torch.ones(()).item)
 
 
 @pytest.mark.gpu
