@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from sweep.base.checking import Count, Flag, Natural
-from sweep.catalog.declaration import Effect, SpeedSetting
+from sweep.catalog.declaration import Effect, Situation, SpeedSetting
 
 
 def _of_the_loader(mean: float, spread: float) -> Effect:
@@ -71,12 +71,21 @@ PERSISTENT_WORKERS = SpeedSetting(
     drivers="script",
     **_PART,
 )
+
+
+def _non_blocking_priors(situation: Situation) -> dict[str, Effect]:
+    """A plain loop mostly reads its loss in each step, and the GPU then idles until the next."""
+    script = situation.facts.script
+    device = (-0.005, 0.012) if script and script.trainer else (-0.04, 0.05)
+    return {"data.non_blocking=true": Effect(device, (-0.03, 0.06), (0, 0.001))}
+
+
 NON_BLOCKING = SpeedSetting(
     key="data.non_blocking",
-    title="No waits for copies to the GPU, or for a trainer's check of the loss",
+    title="No waits for copies to the GPU, or for a look at the loss",
     values=Flag,
     candidates=lambda situation: [True] if situation.on_gpu else [],
-    priors={"data.non_blocking=true": Effect((-0.005, 0.012), (-0.03, 0.06), (0, 0.001))},
+    priors_for=_non_blocking_priors,
     drivers="script",
     stage=None,
     changes_graph=False,
