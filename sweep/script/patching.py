@@ -1,6 +1,7 @@
 """Change other packages inside the script's process. This imports only the standard library."""
 
 import builtins
+import contextlib
 import functools
 import importlib.util
 import io
@@ -13,6 +14,7 @@ from types import ModuleType
 from typing import Any
 
 Callback = Callable[[ModuleType], object]
+_DONE: set[str] = set()  # see `is_first_to`
 
 
 class _ImportWatcher:
@@ -67,6 +69,15 @@ def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> Callable[[], N
 
     setattr(owner, name, replacement)
     return lambda: setattr(owner, name, original)
+
+
+def is_first_to(what: str, undo: contextlib.ExitStack) -> bool:
+    """A script may train many models, and a patch of the whole process must not pile up."""
+    if what in _DONE:
+        return False
+    _DONE.add(what)
+    undo.callback(_DONE.discard, what)
+    return True
 
 
 def patch(module: ModuleType, name: str, wrapper: Callable[..., Any]) -> None:

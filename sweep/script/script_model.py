@@ -24,7 +24,7 @@ from sweep.script.guard.opening import configs_read
 from sweep.script.loaders.settings import loader_settings
 from sweep.script.loaders.watching import LOADER_KEYS, LOADERS
 from sweep.script.own import OwnSettings
-from sweep.script.patching import around
+from sweep.script.patching import around, is_first_to
 from sweep.script.replay.applying import replay_models, why_nothing_replays
 from sweep.script.replay.replayer import Replayer
 from sweep.script.saving import noting_changes
@@ -197,7 +197,7 @@ class ScriptModel:
             speed_up(self._target)
             if "cuda_graph" in spec.turned_on:
                 self._replayers = replay_models(self._target, self.optimizers)
-            if self._removes_waits:
+            if self._removes_waits and is_first_to("remove waits", undo):
                 own_copies = copy_without_waiting(self.device, undo)
                 if self._reads_losses_early:
                     read_losses_early(self.device, own_copies, undo)

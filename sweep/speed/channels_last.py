@@ -16,7 +16,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from sweep.base.errors import Unsupported
 from sweep.base.undo import Undo
-from sweep.speed.structure import Forward, is_under_a_transform, wrap_forward
+from sweep.speed.structure import (
+    Forward,
+    is_under_a_transform,
+    replace_tensor_methods,
+    wrap_forward,
+)
 from sweep.speed.target import Target
 
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}  # by a weight's number of axes
@@ -82,8 +87,8 @@ def _let_views_copy(undo: Undo) -> None:
                 raise
         return view(tensor.contiguous(), *args, **kwargs)
 
-    undo.set_methods(
-        Tensor, view=view_or_copy, view_as=lambda tensor, other: tensor.view(other.shape)
+    replace_tensor_methods(
+        undo, view=view_or_copy, view_as=lambda tensor, other: tensor.view(other.shape)
     )
 
 

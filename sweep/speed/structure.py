@@ -1,4 +1,4 @@
-"""Find a model's repeated layers and its head, and change what a module's forward does."""
+"""Find a model's repeated layers and its head, and change what a forward or a tensor does."""
 
 import functools
 import inspect
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.jit import ScriptModule
 from torch.utils._pytree import tree_leaves
 
+from sweep.base.undo import Undo
 from sweep.records.record import Facts
 
 Forward = Callable[..., Any]
@@ -145,6 +146,26 @@ class _LikeScriptMethod:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._method, name)
+
+
+class _OfInstances:
+    def __init__(self, original: Callable[..., Any], replacement: Callable[..., Any]) -> None:
+        self._original, self._replacement = original, replacement
+
+    def __get__(self, instance: Any, owner: Any = None) -> Callable[..., Any]:
+        return self._original if instance is None else MethodType(self._replacement, instance)
+
+
+def replace_tensor_methods(undo: Undo, **methods: Callable[..., Any]) -> None:
+    """The class itself still gives the originals.
+
+    torch hands `Tensor.to` to a subclass's `__torch_function__`, which compares it with the one
+    that it saw on import. With another, torchvision's masks would stop being masks.
+    """
+    torch._dynamo.eval_frame.skip_code(_OfInstances.__get__.__code__)  # or it would be compiled
+    for name, new in methods.items():
+        new.__name__ = name  # by which the compiler knows a tensor's method
+        undo.set(Tensor, **{name: _OfInstances(getattr(Tensor, name), new)})
 
 
 def is_under_a_transform() -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from sweep.base.errors import Unsupported
-from sweep.script.patching import around
+from sweep.script.patching import around, is_first_to
 from sweep.script.replay.cuda import Cuda
 from sweep.script.replay.replayer import Replayer
 from sweep.script.replay.updates import replay_updates
@@ -27,7 +27,8 @@ def replay_models(target: Target, optimizers: Sequence[Any]) -> list[Replayer]:
         target.undo.callback(replayer.forget)
     for optimizer in optimizers:
         replay_updates(optimizer, Cuda(target.device), target.undo)
-    target.undo.callback(around(torch.autograd, "backward", _in_this_thread))
+    if is_first_to("keep backward passes in this thread", target.undo):
+        target.undo.callback(around(torch.autograd, "backward", _in_this_thread))
     return replayers
 
 

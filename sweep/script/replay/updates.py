@@ -42,8 +42,11 @@ class _Update:
         copy.param_groups = [
             group | {"params": [*copy.state], "lr": self._rate, "capturable": True}
         ]
+        sizes = list(map(len, copy.state.values()))
         with cuda.recording_an_update() as self._graph:
             inspect.unwrap(type(optimizer).step)(copy)
+        if sizes != list(map(len, copy.state.values())):
+            raise RuntimeError("It makes the optimizer's state, which each replay would make anew.")
 
     def replay(self, gradients: list[Any], rate: float) -> None:
         if rate != self._rate_now:

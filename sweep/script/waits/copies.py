@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from sweep.base.undo import Undo
+from sweep.speed.structure import replace_tensor_methods
 
 _MOST_BYTES = 2**27  # more is a model or a data set, which must not stay in pinned memory
 _ONE_THREAD_BYTES = 2**24  # one thread copies this much in less time than torch takes to wake all
@@ -29,9 +30,8 @@ def copy_without_waiting(device: torch.device, undo: Undo) -> OwnCopies:
     def replacing(copy: Callable[..., Tensor]) -> Callable[..., Tensor]:
         name = copy.__name__
 
+        @torch.compiler.disable
         def call(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-            if torch.compiler.is_compiling():
-                return copy(tensor, *args, **kwargs)
             is_decided = kwargs.get("non_blocking") or any(type(each) is bool for each in args)
             places = (*args, *kwargs.values())
             if _is_a_batch(tensor) and (name == "cuda" or any(map(_names_a_gpu, places))):
@@ -48,7 +48,7 @@ def copy_without_waiting(device: torch.device, undo: Undo) -> OwnCopies:
         return call
 
     methods = Tensor.to, Tensor.cuda, Tensor.copy_
-    undo.set_methods(Tensor, **{each.__name__: replacing(each) for each in methods})
+    replace_tensor_methods(undo, **{each.__name__: replacing(each) for each in methods})
     return own
 
 

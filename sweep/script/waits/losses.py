@@ -17,13 +17,15 @@ from torch import Tensor
 from sweep.base.undo import Undo
 from sweep.script.patching import around
 from sweep.script.waits.copies import OwnCopies, is_on_the_default_stream
+from sweep.speed.structure import replace_tensor_methods
 from sweep.trial.state.user_code import users_code_has
 
 _MOST_NODES = 32  # behind a loss; its terms, and the loss before any scaling, are among them
 _MOST_DETACHED = 16
 # In an autograd node's metadata: the version that its result had when a backward pass began.
 _VERSION = "stepsweep: version"
-_MAKES_A_STREAM = re.compile(rb"Stream\(")  # it may count on a wait to keep its streams apart
+# Such code may count on a read to end all work, to keep its streams apart or to read its events.
+_NEEDS_ITS_WAITS = re.compile(rb"Stream\(|\.elapsed_time\(")
 
 
 class KnownValues:
@@ -99,13 +101,13 @@ def follow_losses(device: torch.device, on_backward: Callable[[], bool], undo: U
         return detached
 
     undo.callback(around(torch.autograd, "backward", torch.compiler.disable(backward)))
-    undo.set_methods(Tensor, detach=torch.compiler.disable(detach))
+    replace_tensor_methods(undo, detach=torch.compiler.disable(detach))
     undo.set(Tensor, data=_Data(known))
     return known
 
 
 def read_losses_early(device: torch.device, own_copies: OwnCopies, undo: Undo) -> None:
-    if users_code_has(_MAKES_A_STREAM):
+    if users_code_has(_NEEDS_ITS_WAITS):
         return
     backward_began, streams = torch.cuda.Event(), list[torch.cuda.Stream]()
     default_stream = torch.cuda.default_stream(device)
@@ -133,4 +135,4 @@ def read_losses_early(device: torch.device, own_copies: OwnCopies, undo: Undo) -
 
     known = follow_losses(device, on_backward, undo)
     reads = Tensor.item, Tensor.__float__, Tensor.cpu
-    undo.set_methods(Tensor, **{each.__name__: early(each) for each in reads})
+    replace_tensor_methods(undo, **{each.__name__: early(each) for each in reads})

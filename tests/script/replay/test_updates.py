@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import types
 import weakref
 
 import pytest
@@ -93,6 +94,15 @@ def test_an_update_is_recorded_again_after_a_change(device, late):
 def test_an_update_whose_options_keep_changing_runs_eagerly(device):
     assert not replays_in(device, schedule=lambda each: lr_scheduler.OneCycleLR(each, 0.1, 99))
     assert not replays_in(device, scales=True)
+
+
+@pytest.mark.parametrize(("kind", "options"), [(AdamW, {}), (SGD, {"momentum": 0.9})])
+def test_an_update_is_not_recorded_while_the_script_drops_its_state(device, kind, options):
+    def schedule(optimizer):
+        steps = iter(range(STEPS))
+        return types.SimpleNamespace(step=lambda: next(steps) < 5 and optimizer.state.clear())
+
+    assert replays_in(device, kind, schedule=schedule, **options) >= 2 * (STEPS - 9)
 
 
 def test_an_update_that_the_script_compiles_runs_once_in_each_step(device):

@@ -92,6 +92,19 @@ def test_following_losses_leaves_other_uses_of_tensors_alone(known):
     assert compiled(weight).tolist() == [4, 4]
 
 
+def test_a_model_compiles_as_it_does_without_our_methods(known):
+    class Codebook(torch.nn.Linear):
+        def forward(self, x):
+            self.bias.data.copy_(x.detach().cpu().mean(0))
+            return super().forward(x.to(torch.float32))
+
+    with Undo() as undo:
+        copy_without_waiting(GPU, undo)
+        model = torch.compile(Codebook(2, 2), backend="aot_eager", fullgraph=True)
+        model(torch.ones(3, 2)).sum().backward()
+    assert model.bias.tolist() == [1, 1]
+
+
 @pytest.fixture
 def early_reads(monkeypatch):
     monkeypatch.setattr("sweep.script.waits.losses.users_code_has", lambda _: False)
@@ -193,3 +206,21 @@ print("was ahead:", ahead > 10, file=sys.stderr)
     early = ("data.non_blocking=true", *settings.split())
     output = sweep("train", *early, "--", *words, cwd=tmp_path)
     assert untouched in output and "was ahead: True" in output
+
+
+@pytest.mark.gpu
+def test_each_further_model_adds_nothing_to_a_backward_pass(tmp_path):
+    (tmp_path / "train.py").write_text("""
+import inspect, torch
+depths = []
+for fold in range(6):
+    optimizer = torch.optim.SGD((model := torch.nn.Linear(2, 2).cuda()).parameters())
+    for step in range(30):
+        loss = model(torch.ones(4, 2).cuda()).sum()
+        loss.register_hook(lambda _: depths.append(len(inspect.stack(0))))
+        loss.backward()
+        optimizer.step()
+print("stack grew by", depths[-1] - depths[29])
+""")
+    words = ("data.non_blocking=true", "cuda_graph=true", "--", sys.executable, "train.py")
+    assert "stack grew by 0" in sweep("train", *words, cwd=tmp_path)
