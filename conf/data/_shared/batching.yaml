@@ -8,4 +8,4 @@ pin_memory: true    # on a GPU
 prefetch: 2         # micro-batches that each worker prepares ahead
 # A script can turn these two on or off. The built-in loop always has them.
 persistent_workers: true   # keep a loader's workers between epochs
-non_blocking: true         # do not wait for the GPU to copy a batch, or to check a loss
+non_blocking: true         # do not wait for the GPU to copy a batch, or longer than a loss needs

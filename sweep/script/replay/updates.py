@@ -58,9 +58,7 @@ class _Update:
 
 @dataclass
 class _Group:
-    key: Any = (
-        None  # all that a graph would keep: its options, and its tensors' shapes and addresses
-    )
+    key: Any = None  # what a graph would keep: options, shapes and addresses
     steps: int = 0  # in a row with that key
     update: _Update | None = None
 
