@@ -44,6 +44,7 @@ class Situation:
     distributed: bool  # under DDP or FSDP
     sharded: bool  # under FSDP
     has_our_loop: bool = True
+    has_trainer: bool = False  # such as transformers' or Lightning's
 
     @property
     def has_large_head(self) -> bool:

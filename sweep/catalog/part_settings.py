@@ -75,8 +75,7 @@ PERSISTENT_WORKERS = SpeedSetting(
 
 def _non_blocking_priors(situation: Situation) -> dict[str, Effect]:
     """A plain loop mostly reads its loss in each step, and the GPU then idles until the next."""
-    script = situation.facts.script
-    device = (-0.005, 0.012) if script and script.trainer else (-0.04, 0.05)
+    device = (-0.005, 0.012) if situation.has_trainer else (-0.04, 0.05)
     return {"data.non_blocking=true": Effect(device, (-0.03, 0.06), (0, 0.001))}
 
 

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from sweep.base.secrets import masked
-from sweep.catalog.declaration import label_of
+from sweep.catalog.declaration import Situation, label_of
 from sweep.catalog.script import BATCH_KEYS, Checked, Script, split_variables
 from sweep.catalog.settings import SCRIPT_SETTINGS
 from sweep.job.protocol import Job
@@ -104,6 +104,10 @@ class ScriptJob(Job):
 
     def can_begin_again(self, facts: Facts | None) -> bool:
         return script_facts(facts).trainer is not None
+
+    def situation(self, facts: Facts | None, on_gpu: bool) -> Situation:
+        has_trainer = script_facts(facts).trainer is not None
+        return dataclasses.replace(super().situation(facts, on_gpu), has_trainer=has_trainer)
 
     def own_settings(self, facts: Facts | None) -> dict[str, str]:
         return script_facts(facts).own
