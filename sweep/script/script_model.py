@@ -318,7 +318,8 @@ class ScriptModel:
         is_held = stream and (
             stream.is_steered or workers not in (None, stream.settings["data.workers"])
         )
-        if stream and is_held and (reason := loader_settings().why_held(stream.dataset)):
+        reason = stream and is_held and loader_settings().why_held(stream.dataset, stream.collate)
+        if reason:
             raise Unsupported(f"data.workers would change what the script learns from: {reason}.")
         for key in (key for key in LOADER_KEYS if not self.spec.leaves(key)):
             if stream is None or stream.settings[key] != self.spec.speed[key]:

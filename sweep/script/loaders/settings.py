@@ -1,10 +1,12 @@
 """Give the script's DataLoaders other workers, where that leaves their data as it is."""
 
 import atexit
+import contextlib
 import functools
 import resource
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -26,31 +28,45 @@ _CHANGED = ("num_workers", "pin_memory", "prefetch_factor", "timeout")
 _PREFETCH_FACTOR = 2  # torch's default, which it leaves unset without workers
 
 
+@dataclass
+class _Known:
+    findings: Findings | None = None
+    can_keep_workers: bool | None = None
+
+
 class _Settings:
     def __init__(self) -> None:
         self._keeps_streams = False
-        self._findings: dict[tuple[int, type], Findings] = {}
-        self._can_keep: dict[tuple[int, type], bool] = {}
+        self._known: dict[tuple[object, ...], _Known] = {}
         self._kept = KeptWorkers()
 
+    def _known_of(self, dataset: Any, collate: Any) -> _Known:
+        """A data set is examined once with each collate function, however many epochs it has."""
+        function = collate.func if isinstance(collate, functools.partial) else collate
+        key = id(dataset), type(dataset), getattr(function, "__code__", type(function))
+        if key not in self._known:
+            self._known[key] = _Known()
+            # Another may get its address. A list has no weak references, nor code of its own.
+            with contextlib.suppress(TypeError):
+                weakref.finalize(dataset, self._known.pop, key)
+        return self._known[key]
+
     def examine(self, dataset: Any, collate: Any, is_batched: bool) -> Findings:
-        """A data set is examined once, however many epochs and trials it has."""
-        key = id(dataset), type(dataset)
-        if key not in self._findings:
-            self._findings[key] = examine(dataset, collate, is_batched)
-        return self._findings[key]
+        if (known := self._known_of(dataset, collate)).findings is None:
+            known.findings = examine(dataset, collate, is_batched)
+        return known.findings
 
     def can_keep_workers(self, dataset: Any, collate: Any, is_batched: bool) -> bool:
-        if (key := (id(dataset), type(dataset))) not in self._can_keep:
+        if (known := self._known_of(dataset, collate)).can_keep_workers is None:
             is_indexed = not isinstance(dataset, IterableDataset)
-            self._can_keep[key] = is_indexed and can_keep_workers(dataset, collate, is_batched)
-        return self._can_keep[key]
+            known.can_keep_workers = is_indexed and can_keep_workers(dataset, collate, is_batched)
+        return known.can_keep_workers
 
-    def why_held(self, dataset: Any) -> str | None:
+    def why_held(self, dataset: Any, collate: Any) -> str | None:
         """Why it has kept its own workers, although others were asked for."""
         if type(dataset) in STEERED:
             return "it changes its sampler within an epoch, and workers read that ahead"
-        return self._findings.get((id(dataset), type(dataset)), Findings()).obstacle
+        return (self._known_of(dataset, collate).findings or Findings()).obstacle
 
     def begin_epoch(self, original: Callable[..., Any], loader: Any) -> Any:
         if not can_have_workers():  # as for a loader within another's worker
@@ -106,7 +122,8 @@ class _Settings:
         return iterator
 
     def _is_held(self, loader: Any) -> bool:
-        return bool(self._findings_of(loader).obstacle or self.why_held(loader.dataset))
+        obstacle = self._findings_of(loader).obstacle
+        return bool(obstacle or self.why_held(loader.dataset, loader.collate_fn))
 
     def _keeps(self, loader: Any) -> bool:
         is_asked = link.given("data.persistent_workers") and not link.order().is_probe

@@ -9,6 +9,7 @@ import torch
 
 from sweep.script.loaders.counts import count
 from sweep.script.loaders.dataset_changes import Snapshot
+from sweep.script.loaders.settings import loader_settings
 from sweep.script.loaders.watching import Stream, _next_from_buffer
 from tests.command_line import script, sweep
 
@@ -116,3 +117,20 @@ def test_batches_that_a_stream_had_ready_come_in_order_and_at_its_own_pace():
     assert found == [(number, min(number + 4, 8)) for number in range(8)]
     with pytest.raises(StopIteration):
         _next_from_buffer(stream, draw)
+
+
+def test_a_data_set_at_an_earlier_ones_address_is_examined_anew(monkeypatch):
+    class Rows:
+        reads, step = 0, 0
+
+        def __getitem__(self, index):
+            self.reads += self.step
+            return self.reads
+
+    monkeypatch.setattr("sweep.script.loaders.settings.id", lambda _: 1, raising=False)
+    settings, held = loader_settings.__wrapped__(), []
+    for step in (0, 1):
+        (rows := Rows()).step = step
+        held.append(bool(settings.examine(rows, list, True).held_by))
+        del rows
+    assert held == [False, True]

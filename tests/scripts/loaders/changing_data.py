@@ -84,7 +84,8 @@ def write_anew(count=iter(range(9))):  # noqa: B008
 
 
 write_anew()
-cached = DataLoader(range(4), 2, collate_fn=lambda rows: torch.tensor([read_once()]))
+train("before the cache", DataLoader(indices := range(4), 2))
+cached = DataLoader(indices, 2, collate_fn=lambda rows: torch.tensor([read_once()]))
 train("cache", cached, each_epoch=write_anew)
 train("many", many := DataLoader(torch.zeros(200)))
 print("saw", b"_stepsweep." in pickle.dumps(many))
