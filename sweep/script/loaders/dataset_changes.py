@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from sweep.trial.state.references import (
+    AROUND_A_METHOD,
     codes_in,
     contents_of_cell,
     globals_in,
@@ -25,7 +26,7 @@ from sweep.trial.state.references import (
 
 _OF_LIBRARIES = {"dataset", "datasets", "indices", "transform", "transforms", "target_transform"}
 _PLAIN = (bool, int, float, str, type(None))
-_CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
+_CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType, *AROUND_A_METHOD)
 _MOST_BYTES = 2**30  # reading more in each epoch would take longer than starting workers does
 _SAMPLED = 64  # of a list's or an array's items, so many are looked at before each batch
 _MOST_MARKED = 32  # lists, arrays and tensors, nearest first; further ones are single examples

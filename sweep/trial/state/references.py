@@ -18,6 +18,7 @@ from sweep.trial.state.user_code import is_users_file
 
 T = TypeVar("T")
 DEPTH = 12  # a data set's nested transforms need about eight
+AROUND_A_METHOD = (property, staticmethod, classmethod, functools.cached_property)
 _MOST_ITEMS = 64  # a longer list or dict is data, and only its first items are looked into
 _MOST_OBJECTS = 50_000
 _OF_A_FRAME_ALONE = 3  # references to its locals: its own, our variable, and `getrefcount`'s
@@ -69,6 +70,8 @@ def _parts(value: Any) -> Iterator[tuple[object, Any]]:
         yield from (("function", value.func), ("args", value.args), ("keywords", value.keywords))
     elif kind is types.FunctionType:
         yield from _used_by(value)
+    elif issubclass(kind, AROUND_A_METHOD):
+        yield from ((name, getattr(value, name, None)) for name in ("fget", "__func__", "func"))
     elif issubclass(kind, type):
         if is_users_module(value.__module__):
             yield from (*vars(value).items(), ("bases", value.__bases__))

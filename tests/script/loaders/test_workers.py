@@ -23,6 +23,8 @@ from tests.command_line import script, sweep
         ("tensor", 5),
         ("global", 6),
         ("module", 6),
+        ("property", 6),
+        ("static", 6),
         ("cache", 9),
     ],
 )

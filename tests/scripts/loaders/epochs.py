@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 
 has = sys.argv[1:].__contains__
 torch.manual_seed(0)
-SHIFT = np.zeros(1)
+SHIFT, FOR_A_PROPERTY, FOR_A_STATIC_METHOD = np.zeros(1), 0, 0
 
 
 class Points(Dataset):
@@ -23,6 +23,14 @@ class Points(Dataset):
     def __len__(self):
         return len(self.rows)
 
+    @property
+    def offset(self):
+        return FOR_A_PROPERTY + self.more()
+
+    @staticmethod
+    def more():
+        return FOR_A_STATIC_METHOD
+
     def __getitem__(self, index):
         noise = random.random() + np.random.rand() + torch.rand(()).item()
         noise = self.cache.setdefault(index, noise) if has("cache") else noise
@@ -30,6 +38,7 @@ class Points(Dataset):
             self.rows[index]["y"]
             + self.values[index].item()
             + self.level
+            + self.offset
             + SHIFT[0]
             + settings.shift()
         )
@@ -60,5 +69,7 @@ for epoch in range(3):
         data.rows[3]["y"] += has("row")
         data.values[5] += has("tensor")
         SHIFT[0] += has("global")
+        FOR_A_PROPERTY += has("property")
+        FOR_A_STATIC_METHOD += has("static")
         settings.SHIFT += has("module")
 print(f"checksum {checksum} {torch.rand(()):.6f}, from {len(loaders)} workers")
