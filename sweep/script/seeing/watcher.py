@@ -1,6 +1,7 @@
 """See the script's steps: its calls of the model, its backward passes and its optimizers."""
 
 import math
+import statistics
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
@@ -16,7 +17,7 @@ from torch.optim.optimizer import (
 
 from sweep.script import saving
 from sweep.script.loaders.counts import Counted, count, first_tensor
-from sweep.script.loaders.watching import LOADERS
+from sweep.script.loaders.watching import LOADERS, Stream
 from sweep.script.patching import around
 from sweep.script.seeing.rhythm import Inference, Rhythm
 from sweep.speed.structure import Forward, wrap_forward
@@ -29,6 +30,10 @@ _STEPS_BEFORE_ROUTINE = 2
 _STEPS_TO_TAKE_OVER = 16
 # An activity. For a new shape, kernels are loaded, timed or compiled once.
 FIRST_SHORT_BATCH = "the first short batch"
+# Workers start anew with each epoch. Every trial times some starts of epochs shorter than this.
+# Those of longer ones would fall into a few trials by chance, so they are timed apart.
+_LONG_EPOCH_SECONDS = 1.0
+_RECENT_STEPS = 9  # their median is the time of a step
 
 
 @dataclass(eq=False)
@@ -105,6 +110,7 @@ class Watcher:
         """Forget the steps so far, of which the last may have been cut off."""
         self._step, self._graphs = Step(Moment(self._device)), compiled_graphs()
         self._earlier: deque[set[str]] = deque(maxlen=_STEPS_BEFORE_ROUTINE)
+        self._host_seconds: deque[float] = deque(maxlen=_RECENT_STEPS)
         self._depth: Counter[str] = Counter()  # of calls that may nest; the outermost counts
         self._lead: Callable[[], Any] = lambda: None
         self._others: Counter[int] = Counter()
@@ -274,7 +280,8 @@ class Watcher:
 
     def _end_step(self, optimizer: Any) -> None:
         step, self.steps = self._step, self.steps + 1
-        step.end = Moment(self._device)
+        step.end, stream = Moment(self._device), LOADERS.training
+        self._host_seconds.append(step.end.host_seconds - step.start.host_seconds)
         step.batches, drew_from_others = LOADERS.take(step.backward_passes)
         if self.rhythm.step_ended(step.inference.is_rollout(step.inputs) and not drew_from_others):
             step.activities.discard("evaluation")
@@ -283,6 +290,8 @@ class Watcher:
         if not self._has_had_a_short_batch and LOADERS.has_a_short_one(step.batches):
             self._has_had_a_short_batch = True
             step.activities.add(FIRST_SHORT_BATCH)
+        if stream and not step.activities and self._turns_a_long_epoch(stream, step):
+            step.activities.add("the turn of an epoch")
         rate = optimizer.param_groups[0].get("lr")
         step.learning_rate = rate if isinstance(rate, float) else 0.0  # a tensor would wait
         step.is_usual = all(step.activities <= earlier for earlier in self._earlier)
@@ -290,3 +299,10 @@ class Watcher:
         self._earlier.append(step.activities)
         self._step, self._graphs = Step(step.end), compiled_graphs()
         self._on_step(step)
+
+    def _turns_a_long_epoch(self, stream: Stream, step: Step) -> bool:
+        """`stream` fed the step before. If the script reads ahead, two steps in a row do."""
+        if not (stream.has_ended and stream.settings["data.workers"] and step.batches):
+            return False
+        steps = stream.count / len(step.batches[-1])
+        return steps * statistics.median(self._host_seconds) > _LONG_EPOCH_SECONDS

@@ -93,6 +93,27 @@ for epoch in range(2):
     assert record["blocks"][0]["steps"] == 42 - 3 - 2 - 1  # the first three warm up
 
 
+@pytest.mark.parametrize(
+    ("batches", "pause", "reads_ahead", "left_out"),
+    [(30, 0.04, 0, 1), (30, 0.04, 1, 3), (6, 0, 0, 0)],
+)
+def test_only_a_long_epochs_turn_is_not_timed(tmp_path, batches, pause, reads_ahead, left_out):
+    (tmp_path / "train.py").write_text(f"""
+import itertools, time, torch
+optimizer = torch.optim.SGD((model := torch.nn.Linear(4, 4)).parameters())
+loader = torch.utils.data.DataLoader(torch.randn({batches}, 4), num_workers=1)
+ahead = lambda: (x for x, _ in itertools.pairwise(itertools.chain(loader, [None])))
+for epoch in range(2):
+    for x in ahead() if {reads_ahead} else loader:
+        time.sleep({pause})
+        model(x).sum().backward()
+        optimizer.step()
+""")
+    sweep("train", "out=run", "--", sys.executable, "train.py", cwd=tmp_path)
+    (record,) = records(tmp_path / "run")
+    assert record["blocks"][0]["steps"] == 2 * batches - 3 - left_out
+
+
 @pytest.mark.gpu
 def test_the_promised_peak_covers_a_plain_loops_evaluation(tmp_path):
     (tmp_path / "train.py").write_text("""

@@ -17,7 +17,7 @@ def wait_until(moment):
     host = max(host, moment)
 class Moment:
     def __init__(self, _):
-        self.at = max(host, device)
+        self.at, self.host_seconds = max(host, device), host
     def has_passed(self):
         return self.at <= host
     def since(self, earlier):
