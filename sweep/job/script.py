@@ -135,7 +135,7 @@ class ScriptJob(Job):
         ends = next(filter(None, (each.study and each.study.epoch_ends for each in attempts)), ())
         if ends and script.examples and facts.samples_per_step:
             epochs = round(script.planned_steps / max(1, script.examples / facts.samples_per_step))
-            seconds += ends[0] + max(0, epochs - 1) * ends[-1]
+            seconds += sum(ends[: max(1, epochs)]) + max(0, epochs - len(ends)) * ends[-1]
         return seconds
 
     def times_the_baselines_steps(self, facts: Facts | None) -> bool:

@@ -86,7 +86,7 @@ class StudyNote:
     must_beat_start: bool = False  # the start could be recommended in place of this confirmation
     split_checked: bool = False  # in a baseline: another batch size was seen to train alike
     hold: Hold | None = None
-    # In a winner and a baseline: the seconds that the first epoch's end adds, and a later one's.
+    # In a winner and a baseline: the seconds that each epoch's end adds. The last one recurs.
     # Empty if that could not be measured. None: it was not tried.
     epoch_ends: tuple[float, ...] | None = None
     epoch_peak_bytes: int | None = None  # on a GPU, with those ends and an epoch's short batch

@@ -23,6 +23,7 @@ from sweep.trial.protocol import Steps
 from sweep.trial.stopwatch import synchronize
 
 _ENDS = 2  # the first also starts workers that may stay, and times the evaluation's kernels
+_MOST_ENDS = 6  # the last stands for all later ones, so it should neither compile nor record
 _WARMING_STEPS = 2
 _MOST_STEPS_AFTER_A_CUT = 8  # from batches that the script had read ahead
 _EVALUATION_SECONDS = 1.5  # a longer pass is cut off here, and its rest is projected
@@ -43,14 +44,14 @@ class _EpochEnds:
         self._ends: list[tuple[float, int]] = []
         self._activities: set[str] = set()
         self._start: float | None = None  # of the latest end
-        self._steps = 0  # since then
+        self._steps, self._has_compiled = 0, False  # since then
         link.undo.callback(meter.release)
         link.undo.callback(around(_BaseDataLoaderIter, "__next__", self._cutter.next_batch))
 
     def run(self) -> Observing:
         try:
             yield from self._warm_up()
-            while len(self._ends) < _ENDS and (stream := LOADERS.training):
+            while self._needs_another_end() and (stream := LOADERS.training):
                 if not (yield from self._cut_short(stream)):
                     return True
                 self._note_end()
@@ -61,6 +62,9 @@ class _EpochEnds:
             if self._start and not self._ends:  # a last epoch's end has more in it than the others'
                 self._note_end()
         return True
+
+    def _needs_another_end(self) -> bool:
+        return len(self._ends) < (_MOST_ENDS if self._has_compiled else _ENDS)
 
     def _hold_to_the_cap(self) -> None:
         """No trial has seen its evaluation. Each call allows for the context as it has grown."""
@@ -79,9 +83,11 @@ class _EpochEnds:
         """Whether another epoch then began. A script may keep its batches, as `cycle` does."""
         synchronize(self._subject.device)
         stream.length, self._cutter.left_out_seconds = stream.count, 0.0
-        self._start, self._steps = time.perf_counter(), 0
+        self._start, self._steps, self._has_compiled = time.perf_counter(), 0, False
         while LOADERS.training is stream:
-            self._activities |= (yield).activities
+            step = yield
+            self._activities |= step.activities
+            self._has_compiled |= step.compiled
             self._steps += 1
             if self._steps > _MOST_STEPS_AFTER_A_CUT:
                 return False

@@ -54,6 +54,26 @@ def test_an_epochs_first_end_includes_its_short_batch(launcher, tmp_path, worker
     assert first[0] > 2 and first[1] == second[1] + 1
 
 
+@pytest.mark.parametrize(("compiles", "count"), [("False", 2), ("epoch == 2", 3), ("True", 6)])
+def test_an_end_that_compiles_does_not_stand_for_the_later_ones(
+    launcher, tmp_path, compiles, count
+):
+    (tmp_path / "train.py").write_text(f"""
+import torch
+optimizer = torch.optim.SGD((model := torch.nn.Linear(4, 4)).parameters())
+for epoch in range(99):
+    if epoch and {compiles}:
+        torch.compile(eval("lambda x: x + 1"), backend="eager")(torch.ones(1))
+    for x in torch.utils.data.DataLoader(torch.randn(400, 4), 4):
+        model(x).sum().backward()
+        optimizer.step()
+""")
+    words = [sys.executable, f"{tmp_path}/train.py"]
+    request = Request([*BRIEF, "device=cpu"], script_command=words)
+    run = Coordinator(tmp_path, launcher, {}, Progress(quiet=True))
+    assert len(run.ask(request.trial(request.first), "", kind="epochs")["epoch_ends"]) == count
+
+
 @pytest.mark.parametrize(
     "edit",
     [

@@ -2,9 +2,14 @@
 
 import json
 import sys
+from types import SimpleNamespace
 
+import pytest
 import torch
 
+from sweep.job.script import ScriptJob
+from sweep.records.notes import StudyNote
+from sweep.records.record import Facts, ScriptFacts
 from sweep.speed.precision import faster_than_fp32
 from tests.command_line import BRIEF, records
 
@@ -58,3 +63,11 @@ def test_tf32_is_offered_only_where_it_is_not_in_use(monkeypatch):
     assert faster_than_fp32(mixed, gpu) == ("tf32", "bf16")
     with torch.backends.cudnn.flags(allow_tf32=False):
         assert faster_than_fp32(convolving, gpu) == ("tf32", "bf16")
+
+
+@pytest.mark.parametrize(("epochs", "seconds"), [(1, 1), (2, 7), (100, 7 + 98 * 0.5)])
+def test_only_the_last_of_the_timed_ends_recurs(epochs, seconds):
+    script = ScriptFacts(planned_steps=10 * epochs, examples=40)
+    facts = Facts(parameters=1, trainable_parameters=1, samples_per_step=4, script=script)
+    attempt = SimpleNamespace(facts=facts, study=StudyNote(point={}, epoch_ends=(1, 6, 0.5)))
+    assert ScriptJob.run_seconds(None, [attempt], 1.0) == 10 * epochs + seconds
