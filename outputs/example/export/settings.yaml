@@ -7,7 +7,7 @@ accumulation: 1
 # What it measured with these settings
 promise:
   changes: batch_size 8 → 64, accumulation 8 → 1, optimizer.fused off → on
-  samples_per_second: 55334.98640420873
+  samples_per_second: 52137.23244191407
   tokens_per_second: null
   peak_memory_gib: 0.016554541885852814
   device_name: AMD EPYC
